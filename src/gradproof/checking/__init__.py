@@ -1,0 +1,1 @@
+"""Judging the gradient of a layer. The only importer of torch."""

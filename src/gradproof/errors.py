@@ -1,0 +1,35 @@
+"""The exceptions that users see."""
+
+from dataclasses import dataclass
+
+
+class UsageError(ValueError):
+    """A call or command that cannot be carried out as given."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """A position in formula text. Lines and columns count from 1."""
+
+    file: str
+    line: int
+    column: int
+    text: str
+    """The whole line."""
+
+
+class FormulaError(ValueError):
+    """Formula text that cannot be read: says where, what, and what to do."""
+
+    def __init__(self, cause: str, place: Place, hint: str = "") -> None:
+        super().__init__(cause, place, hint)
+        self.cause, self.place, self.hint = cause, place, hint
+
+    def __str__(self) -> str:
+        place = self.place
+        lines = [f"{place.file}:{place.line}:{place.column}: {self.cause}"]
+        if place.text.strip():
+            start = max(0, place.column - 60)
+            excerpt = "".join(c if c.isprintable() else " " for c in place.text[start : start + 110])
+            lines += [f"    {excerpt.rstrip()}", f"    {' ' * (place.column - 1 - start)}^"]
+        return "\n".join([*lines, self.hint] if self.hint else lines)
