@@ -1,0 +1,1 @@
+"""Formulas to NumPy and torch modules."""

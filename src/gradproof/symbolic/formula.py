@@ -1,0 +1,138 @@
+"""A formula: arguments, definitions in order, and the names that it returns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal
+
+from sympy import Expr, Rational, Symbol
+
+from ..errors import Place
+from .indices import substitute, symbol_names
+from .nodes import Choices, Compare, Element, Index, element, names_in
+
+Kind = Literal["input", "data", "index", "noise"]
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    kind: Kind
+    sizes: tuple[Expr, ...]
+    """One size per subscript."""
+    axes: tuple[int, ...]
+    """How many subscripts each axis of the caller's array holds: `x[N, (G, K)]` has `(1, 2)`."""
+    choices: Choices | None = None
+    """The range of an `index` argument."""
+
+    def at(self, *subscripts: Expr) -> Element:
+        return Element(self.choices or Symbol(self.name), *subscripts)
+
+
+@dataclass(frozen=True)
+class Constant:
+    symbol: Symbol
+    """Without assumptions, since a call may override the default; a size symbol if it is used as a size."""
+    default: Rational
+
+    @property
+    def name(self) -> str:
+        return str(self.symbol.name)
+
+
+@dataclass(frozen=True)
+class Definition:
+    """`name[indices] = body`."""
+
+    name: str
+    indices: tuple[Index, ...]
+    body: Expr
+    axes: tuple[int, ...] = ()
+    """As for an argument; it matters for outputs alone."""
+    written: Expr | None = field(default=None, compare=False)
+    """The body as its author arranged it, unevaluated: for display only."""
+
+    @property
+    def sizes(self) -> tuple[Expr, ...]:
+        return tuple(index.size for index in self.indices)
+
+    @property
+    def head(self) -> Element:
+        return self.at(*self.indices)
+
+    def at(self, *subscripts: Expr) -> Element:
+        return element(self.name, subscripts)
+
+    def body_at(self, subscripts: tuple[Expr, ...]) -> Expr:
+        return substitute(self.body, dict(zip(self.indices, subscripts, strict=True)))
+
+    def with_body(self, body: Expr) -> "Definition":
+        return self if body == self.body else replace(self, body=body, written=None)
+
+
+@dataclass(frozen=True)
+class Claim:
+    """`left = right`, for all sizes, values and free indices."""
+
+    left: Expr
+    right: Expr
+    indices: tuple[Index, ...]
+    written: tuple[Expr, Expr]
+    """Both sides unevaluated. Evaluation cancels `x / x`, so what a claim needs to be defined is read from these."""
+    place: Place
+
+
+@dataclass(frozen=True)
+class Passage:
+    """One statement or free-standing comment of the file, for reports."""
+
+    prose: str
+    """The comment lines above the statement and on its own lines, without their `#`."""
+    items: tuple[Argument | Constant | Compare | Definition | Claim, ...]
+    """What the statement declares; nothing for a comment that stands alone."""
+
+
+@dataclass(frozen=True)
+class Formula:
+    name: str
+    arguments: tuple[Argument, ...]
+    definitions: tuple[Definition, ...]
+    outputs: tuple[str, ...]
+    constants: tuple[Constant, ...] = ()
+    assumptions: tuple[Compare, ...] = ()
+    """Each holds for all its free indices."""
+    requirements: tuple[Compare, ...] = ()
+    """Tests on sizes without which a subscript would leave its axis. Generated code enforces them."""
+    claims: tuple[Claim, ...] = ()
+    passages: tuple[Passage, ...] = ()
+
+    @cached_property
+    def arrays(self) -> Mapping[str, Argument | Definition]:
+        return {array.name: array for array in (*self.arguments, *self.definitions)}
+
+    @cached_property
+    def defined(self) -> Mapping[str, Definition]:
+        return {definition.name: definition for definition in self.definitions}
+
+    @property
+    def inputs(self) -> tuple[Argument, ...]:
+        return tuple(argument for argument in self.arguments if argument.kind == "input")
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        """Every array, constant and size: what a new name must avoid."""
+        sizes = [size for array in self.arrays.values() for size in array.sizes]
+        return frozenset([*self.arrays, *(constant.name for constant in self.constants), *symbol_names(*sizes)])
+
+    def needed_by(self, names: set[str]) -> set[str]:
+        """`names` and every array that they are computed from."""
+        needed = set(names)
+        for definition in reversed(self.definitions):
+            if definition.name in needed:
+                needed |= names_in(definition.body)
+        return needed
+
+    def pruned(self) -> "Formula":
+        """Without the definitions that no output needs."""
+        needed = self.needed_by(set(self.outputs))
+        return replace(self, definitions=tuple(each for each in self.definitions if each.name in needed))

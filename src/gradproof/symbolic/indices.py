@@ -1,0 +1,126 @@
+"""Index binding: substitution without capture, fresh names, and the range of a subscript."""
+
+from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache
+from itertools import chain, count
+
+import sympy
+from sympy import Expr, S
+
+from .functions import Abs, Clip, Floor, Max, Min
+from .nodes import Element, Index, Reduction, rebuilt
+
+INDEX_NAMES = "ijklmnpqrs"
+
+
+@lru_cache(maxsize=4096)
+def free_indices(expr: Expr) -> frozenset[Index]:
+    if isinstance(expr, Index):
+        return frozenset([expr])
+    inside = frozenset[Index]().union(*map(free_indices, expr.args))
+    return inside - set(expr.indices) if isinstance(expr, Reduction) else inside
+
+
+def fresh_name(wanted: str, taken: Collection[str]) -> str:
+    return next(name for name in chain([wanted], (f"{wanted}_{n}" for n in count(2))) if name not in taken)
+
+
+def fresh_index(size: Expr, taken: Collection[str]) -> Index:
+    names = chain(INDEX_NAMES, (f"i{n}" for n in count(1)))
+    return Index(next(name for name in names if name not in taken), size)
+
+
+def symbol_names(*exprs: Expr) -> set[str]:
+    """Every name in the expressions, bound or free: a fresh index should look like none of them."""
+    return {symbol.name for expr in exprs for symbol in expr.atoms(sympy.Symbol)}
+
+
+def renaming(indices: Iterable[Index], clashes: Collection[str], taken: Iterable[str]) -> dict[Index, Index]:
+    """A fresh index for each one whose name is in `clashes`."""
+    taken, renamed = {*taken, *clashes}, {}
+    for index in indices:
+        if index.name in clashes:
+            renamed[index] = fresh_index(index.size, taken)
+            taken.add(renamed[index].name)
+    return renamed
+
+
+def rebound(reduction: Reduction, avoid: Collection[str]) -> Reduction:
+    """The same reduction, with none of its own indices named as in `avoid`."""
+    if not any(index.name in avoid for index in reduction.indices):
+        return reduction
+    renamed = renaming(reduction.indices, avoid, symbol_names(reduction))
+    indices = (renamed.get(index, index) for index in reduction.indices)
+    return type(reduction)(substitute(reduction.body, renamed), *indices, evaluate=False)
+
+
+def substitute(expr: Expr, values: Mapping[Index, Expr]) -> Expr:
+    """Replace free indices, all at once. A bound index that would capture a replacement is renamed."""
+    values = {index: values[index] for index in free_indices(expr) if values.get(index, index) != index}
+    if not values:
+        return expr
+    if isinstance(expr, Index):
+        return values[expr]
+    if isinstance(expr, Reduction):
+        expr = rebound(expr, {index.name for value in values.values() for index in free_indices(value)})
+        return expr.func(substitute(expr.body, values), *expr.indices)
+    return rebuilt(expr, lambda child: substitute(child, values))
+
+
+def unshadowed(expr: Expr, scope: Collection[str]) -> Expr:
+    """The same expression, in which no reduction reuses the name of an index that is in scope."""
+    if isinstance(expr, Reduction):
+        expr = rebound(expr, scope)
+        scope = {*scope, *(index.name for index in expr.indices)}
+    return rebuilt(expr, lambda child: unshadowed(child, scope))
+
+
+def canonical(expr: Expr, depth: int = 0) -> Expr:
+    """Name bound indices by their depth, so that expressions which differ only in those names compare equal."""
+    if not isinstance(expr, Reduction):
+        return rebuilt(expr, lambda child: canonical(child, depth))
+    renamed = {index: Index(f"#{depth + n}", index.size) for n, index in enumerate(expr.indices)}
+    return expr.func(canonical(substitute(expr.body, renamed), depth + len(renamed)), *renamed.values())
+
+
+def is_integral(expr: Expr) -> bool:
+    """Whether `expr` is built from indices, sizes and `index` arguments by operations that keep integers exact."""
+    if isinstance(expr, Element):
+        return expr.choices is not None
+    if isinstance(expr, Floor):
+        return all(map(is_integral, expr.args[0].as_numer_denom()))
+    if expr.is_Pow:
+        return is_integral(expr.base) and expr.exp.is_Integer and bool(expr.exp > 0)
+    if isinstance(expr, (sympy.Add, sympy.Mul, Abs, Max, Min, Clip)):
+        return all(map(is_integral, expr.args))
+    return bool(expr.is_Atom and expr.is_integer)
+
+
+def extent(subscript: Expr) -> tuple[Expr, Expr] | None:
+    """The least and greatest value of a subscript, in terms of sizes; None unless it is linear in its indices."""
+    if isinstance(subscript, Element):
+        choices = subscript.choices
+        exact = choices is not None and choices.sentinel is None
+        if exact and all(isinstance(inner, Index | Element) and extent(inner) for inner in subscript.subscripts):
+            return S.Zero, subscript.choices.size - 1  # type: ignore[union-attr]
+        return None
+    if subscript.has(Element):
+        return None
+    low = high = substitute(subscript, dict.fromkeys(free_indices(subscript), S.Zero))
+    for index in free_indices(subscript):
+        step = sympy.expand(substitute(subscript, {index: index + 1}) - subscript)
+        if free_indices(step) or not (step.is_nonnegative or step.is_nonpositive):
+            return None
+        if step.is_nonnegative:
+            high += step * (index.size - 1)
+        else:
+            low += step * (index.size - 1)
+    return sympy.expand(low), sympy.expand(high)
+
+
+def in_range(subscript: Expr, size: Expr) -> bool:
+    """Whether the subscript is in `range(size)` for all sizes and values."""
+    if isinstance(subscript, Index) and subscript.size == size:
+        return True
+    bounds = extent(subscript)
+    return bool(bounds and bounds[0].is_nonnegative and sympy.expand(size - 1 - bounds[1]).is_nonnegative)

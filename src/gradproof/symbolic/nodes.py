@@ -1,0 +1,216 @@
+"""The SymPy nodes of index notation.
+
+SymPy's own `Sum`, `Piecewise` and `Indexed` capture indices and move them out of their sums, so the engine has its
+own. To SymPy's algebra each is an opaque factor. Only `indices.substitute` may replace an index.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, Self
+
+import sympy
+from sympy import Expr, S, Symbol
+
+
+def size_symbol(name: str) -> Symbol:
+    return Symbol(name, integer=True, positive=True)
+
+
+BATCH = size_symbol("...")
+"""The number of entries in the axes written `...`, which a formula sees as one axis."""
+
+
+class _Ranged(Symbol):
+    """A name for integers in `range(size)`."""
+
+    __slots__ = ("sentinel", "size")
+    size: Expr
+    sentinel: int | None
+
+    def __new__(cls, name: str, size: Expr, sentinel: int | None = None) -> Self:
+        self: Self = Symbol.__xnew__(cls, name, integer=True, nonnegative=True)
+        self.size, self.sentinel = sympy.sympify(size, strict=True), sentinel
+        return self
+
+    def _hashable_content(self) -> tuple[Any, ...]:
+        return (self.name, self.size, str(self.sentinel))
+
+    def __getnewargs_ex__(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return (self.name, self.size, self.sentinel), {}
+
+
+class Index(_Ranged):
+    """An index and the size that it runs over."""
+
+
+class Choices(_Ranged):
+    """The label of an `index` argument, whose entries are in `range(size)` or equal the sentinel."""
+
+
+class Literal(Symbol):
+    """A number with the digits that its author typed. Only as-written expressions hold one."""
+
+
+class Node(Expr):
+    is_commutative = True
+    is_number = False
+
+    def __new__(cls, *args: Any, evaluate: bool = True) -> Any:
+        args = tuple(sympy.sympify(arg, strict=True) for arg in args)
+        folded = cls.fold(*args) if evaluate else None
+        return Expr.__new__(cls, *args) if folded is None else folded
+
+    @classmethod
+    def fold(cls, *args: Any) -> Expr | None:
+        """A simpler expression of the same value, if there is an obvious one."""
+        return None
+
+
+class Element(Node):
+    """`x[i, j]`: one entry of a named array. A scalar has no subscripts."""
+
+    @property
+    def name(self) -> str:
+        return str(self.args[0].name)
+
+    @property
+    def subscripts(self) -> tuple[Expr, ...]:
+        return tuple(self.args[1:])
+
+    @property
+    def choices(self) -> Choices | None:
+        """The range of the values, for an entry of an `index` argument."""
+        return self.args[0] if isinstance(self.args[0], Choices) else None
+
+    @property
+    def free_symbols(self) -> set[Symbol]:
+        return set().union(*(subscript.free_symbols for subscript in self.subscripts))
+
+
+def element(name: str, subscripts: tuple[Expr, ...] = ()) -> Element:
+    return Element(Symbol(name), *subscripts)
+
+
+class Reduction(Node):
+    """`Reduction(body, *indices)` binds the indices in the body."""
+
+    @classmethod
+    def fold(cls, *args: Any) -> Expr | None:
+        return args[0] if len(args) == 1 or args[0] is S.Zero else None
+
+    @property
+    def body(self) -> Expr:
+        return self.args[0]
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return tuple(self.args[1:])
+
+    @property
+    def free_symbols(self) -> set[Symbol]:
+        return set(self.body.free_symbols) - set(self.indices)
+
+
+class Sum(Reduction):
+    pass
+
+
+class Mean(Reduction):
+    """Only as-written expressions hold one: evaluated, it is a sum over the count."""
+
+    @classmethod
+    def fold(cls, *args: Any) -> Expr:
+        return Sum(*args) / sympy.Mul(*(index.size for index in args[1:]))
+
+
+class Amax(Reduction):
+    pass
+
+
+class Amin(Reduction):
+    pass
+
+
+class Delta(Node):
+    """The Kronecker delta of two integer expressions."""
+
+    @classmethod
+    def fold(cls, *args: Any) -> Expr | None:
+        gap = args[0] - args[1]
+        if gap.is_Number:
+            return S.One if gap is S.Zero else S.Zero
+        return Expr.__new__(cls, *sorted(args, key=lambda side: (not isinstance(side, Index), side.sort_key())))
+
+
+COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "==": operator.eq,
+    "!=": operator.ne,
+}
+
+
+class Compare(Node):
+    """`left >= right` and the like: the test of a `Where`, or an assumption. Build one with `compare`."""
+
+    @property
+    def operator(self) -> str:
+        return str(self.args[0].name)
+
+    @property
+    def left(self) -> Expr:
+        return self.args[1]
+
+    @property
+    def right(self) -> Expr:
+        return self.args[2]
+
+    @property
+    def free_symbols(self) -> set[Symbol]:
+        return set(self.left.free_symbols | self.right.free_symbols)
+
+
+def compare(left: Expr | int, symbol: str, right: Expr | int) -> Compare:
+    return Compare(Symbol(symbol), left, right)
+
+
+class Where(Node):
+    """`Where(test, taken, otherwise)`. The branch not taken has no effect, even if it is NaN."""
+
+    @classmethod
+    def fold(cls, *args: Any) -> Expr | None:
+        test, taken, otherwise = args
+        if taken == otherwise:
+            return taken
+        if test.left.is_Rational and test.right.is_Rational:
+            return taken if COMPARISONS[test.operator](test.left, test.right) else otherwise
+        return None
+
+
+class Stop(Node):
+    """The value of its argument, with no gradient."""
+
+
+class Surrogate(Node):
+    """`Surrogate(value, stand_in)`: the value of the first with the gradient of the second."""
+
+
+class Diff(Node):
+    """`Diff(expression, element)`, in claims: a Jacobian entry."""
+
+
+class Expect(Node):
+    """In claims: the expectation over the noise."""
+
+
+def rebuilt(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    """`expr` with `change` applied to each child. The caller answers for index binding."""
+    args = tuple(change(arg) for arg in expr.args)
+    return expr if args == expr.args else expr.func(*args)
+
+
+def names_in(expr: Expr) -> set[str]:
+    """The arrays that `expr` reads."""
+    return {entry.name for entry in expr.atoms(Element)}

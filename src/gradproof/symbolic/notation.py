@@ -1,0 +1,116 @@
+"""Expressions as text in the formula language."""
+
+from decimal import Decimal
+from typing import Any
+
+import sympy
+from sympy import Expr, S
+from sympy.printing.str import StrPrinter
+
+from .formula import Definition
+from .functions import RULES
+from .nodes import BATCH, Compare, Element, Node
+
+LONGEST_FRACTION = 100
+"""A larger denominator reads better as a decimal, where there is an exact one."""
+
+
+def show(expr: Expr, *, as_written: bool = False) -> str:
+    """`expr` in the formula language. An as-written expression keeps its author's order."""
+    return str(_Notation({"order": "none" if as_written else None}).doprint(expr))
+
+
+def show_definition(definition: Definition) -> str:
+    written = definition.written
+    return f"{show(definition.head)} = {show(definition.body) if written is None else show(written, as_written=True)}"
+
+
+def decimal(number: sympy.Rational) -> str | None:
+    """The number's digits, if they end and are easier to read than its fraction."""
+    if number.q <= LONGEST_FRACTION:
+        return None
+    digits = repr(float(number))
+    return digits if Decimal(digits).as_integer_ratio() == (number.p, number.q) else None
+
+
+class _Notation(StrPrinter):
+    def _call(self, name: str, *args: Expr) -> str:
+        return f"{name}({', '.join(map(self._print, args))})"
+
+    def _print_Node(self, node: Node) -> str:
+        return self._call(RULES[type(node)].name if type(node) in RULES else type(node).__name__.lower(), *node.args)
+
+    def _print_Reduction(self, node: Any) -> str:
+        return self._call(type(node).__name__.lower(), *node.indices, node.body)
+
+    # SymPy finds a method by class name, and has its own for these.
+    _print_Sum = _print_Reduction
+    _print_Max = _print_Min = _print_Abs = _print_Node
+
+    def _print_Element(self, entry: Element) -> str:
+        return f"{entry.name}[{', '.join(map(self._print, entry.subscripts))}]" if entry.subscripts else entry.name
+
+    def _print_Compare(self, test: Compare) -> str:
+        return f"{self._print(test.left)} {test.operator} {self._print(test.right)}"
+
+    def _print_Symbol(self, symbol: sympy.Symbol) -> str:
+        return "sum(..., 1)" if symbol == BATCH else str(symbol.name)
+
+    def _print_Exp1(self, _: Expr) -> str:
+        return "exp(1)"
+
+    def _print_NegativeInfinity(self, _: Expr) -> str:
+        return "-inf"
+
+    def _print_Rational(self, number: sympy.Rational) -> str:
+        return decimal(number) or str(super()._print_Rational(number))
+
+    def _tight(self, expr: Expr, level: str) -> str:
+        text = str(self._print(expr))
+        loose = expr.is_Add or text.startswith("-") or (expr.is_Rational and "/" in text)
+        loose |= level != "Mul" and (expr.is_Mul or (expr.is_Pow and text.startswith("1 /")))
+        loose |= level == "Pow" and expr.is_Pow and expr.exp != S.Half
+        return f"({text})" if loose else text
+
+    def _print_Add(self, add: Expr, order: Any = None) -> str:
+        terms = [f"({self._print(term)})" if term.is_Add else self._print(term) for term in self._as_ordered_terms(add)]
+        if self.order != "none":
+            terms.sort(key=lambda term: term.startswith("-"))
+        return terms[0] + "".join(f" - {term[1:]}" if term[0] == "-" else f" + {term}" for term in terms[1:])
+
+    def _print_Mul(self, product: Expr) -> str:
+        if self.order == "none":
+            return self._written_product(product.args)
+        coefficient, rest = product.as_coeff_Mul()
+        factors = sorted(rest.as_ordered_factors(), key=lambda factor: not factor.is_number)
+        over = [factor for factor in factors if not _is_reciprocal(factor)]
+        under = [factor.base**-factor.exp for factor in factors if _is_reciprocal(factor)]
+        size = abs(coefficient)
+        top, bottom = (size, S.One) if not size.is_Rational or decimal(size) else size.as_numer_denom()
+        over = [top] * (top != 1 or not over) + over
+        under = [bottom] * (bottom != 1) + under
+        text = "-" * bool(coefficient < 0) + " * ".join(self._tight(factor, "Mul") for factor in over)
+        if len(under) > 1:
+            return f"{text} / ({' * '.join(self._tight(factor, 'Mul') for factor in under)})"
+        return f"{text} / {self._tight(under[0], 'Div')}" if under else text
+
+    def _written_product(self, factors: tuple[Expr, ...]) -> str:
+        first, *rest = factors
+        if first is S.NegativeOne:
+            return f"-{self._tight(rest[0], 'Mul')}"
+        text = self._print(first) if first.is_Mul else self._tight(first, "Mul")
+        for factor in rest:
+            divides = factor.is_Pow and factor.exp is S.NegativeOne
+            text += f" / {self._tight(factor.base, 'Div')}" if divides else f" * {self._tight(factor, 'Div')}"
+        return str(text)
+
+    def _print_Pow(self, power: Expr, rational: bool = False) -> str:
+        if power.exp is S.Half:
+            return self._call("sqrt", power.base)
+        if _is_reciprocal(power):
+            return f"1 / {self._tight(power.base**-power.exp, 'Div')}"
+        return f"{self._tight(power.base, 'Pow')}^{self._tight(power.exp, 'Pow')}"
+
+
+def _is_reciprocal(factor: Expr) -> bool:
+    return bool(factor.is_Pow and factor.exp.is_Rational and factor.exp < 0)

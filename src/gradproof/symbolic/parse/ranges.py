@@ -1,0 +1,50 @@
+"""Subscripts that can leave their axis: allowed in a branch not taken, and nowhere else."""
+
+from collections.abc import Callable, Iterator
+
+from sympy import Expr
+
+from ...errors import FormulaError
+from ..formula import Formula
+from ..indices import extent, in_range
+from ..nodes import Compare, Element, Where, compare
+from ..notation import show
+
+
+def requirements(formula: Formula, error: Callable[[str, str, str], FormulaError]) -> tuple[Compare, ...]:
+    """The tests on sizes that keep every subscript outside a `where` in range. `error` takes a definition's name."""
+    needed: dict[Compare, None] = {}
+    exposed = set(formula.outputs)
+    for definition in reversed(formula.definitions):
+        for entry in _always_read(definition.body) if definition.name in exposed else ():
+            exposed.add(entry.name)
+            for subscript, size in zip(entry.subscripts, formula.arrays[entry.name].sizes, strict=True):
+                if in_range(subscript, size):
+                    continue
+                choices = subscript.choices if isinstance(subscript, Element) else None
+                if choices is not None and choices.sentinel is not None and choices.sentinel != 0:
+                    hint = f"Read it only in a branch: where({show(subscript)} != {choices.sentinel}, ..., 0)."
+                    raise error(
+                        definition.name, f"{show(entry)} is read where its subscript is {choices.sentinel}", hint
+                    )
+                if (bounds := extent(subscript)) is None:
+                    continue
+                for slack, test in (
+                    (bounds[0], compare(bounds[0], ">=", 0)),
+                    (size - 1 - bounds[1], compare(size, ">", bounds[1])),
+                ):
+                    if slack.is_negative:
+                        hint = "Read it only in a branch of where. Subscripts do not wrap round."
+                        raise error(
+                            definition.name, f"the subscript {show(subscript)} of {entry.name} leaves its axis", hint
+                        )
+                    if not slack.is_nonnegative:
+                        needed[test] = None
+    return tuple(needed)
+
+
+def _always_read(expr: Expr) -> Iterator[Element]:
+    if isinstance(expr, Element):
+        yield expr
+    for child in expr.args[:1] if isinstance(expr, Where) else expr.args:
+        yield from _always_read(child)

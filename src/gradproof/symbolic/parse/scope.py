@@ -1,0 +1,173 @@
+"""What the names in a statement mean, and the size that each index takes."""
+
+import difflib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from lark import Token, Tree
+from sympy import Expr
+
+from ...errors import FormulaError
+from ..formula import Argument, Definition
+from ..functions import RULES, LogAddExp
+from ..nodes import BATCH, Amax, Amin, Index, Mean, Sum
+from ..notation import show
+from .syntax import KEYWORDS, Source, Syntax
+
+REDUCTIONS = {"sum": Sum, "mean": Mean, "amax": Amax, "amin": Amin}
+FUNCTIONS = {rule.name: (node, rule.arity) for node, rule in RULES.items() if node is not LogAddExp}
+SPECIAL_FORMS = {"sqrt": 1, "where": 3, "delta": 2, "stop": 1, "surrogate": 2, "diff": 2, "expect": 1}
+CALLABLE = (*REDUCTIONS, *FUNCTIONS, *SPECIAL_FORMS)
+RESERVED = KEYWORDS | {"pi", *CALLABLE}
+
+
+@dataclass(frozen=True)
+class Scope:
+    source: Source
+    arrays: Mapping[str, Argument | Definition]
+    symbols: Mapping[str, Expr]
+    """Sizes and constants."""
+    indices: Mapping[str, Index] = field(default_factory=dict)
+    stated: frozenset[str] = frozenset()
+    """The indices whose size was stated. These alone may cover part of an axis."""
+    entries: Mapping[str, Expr] = field(default_factory=dict)
+    """In an assumption: the entry that the bare name of an array stands for."""
+    in_claim: bool = False
+
+    def means_a_value(self, name: str) -> bool:
+        """Whether the bare name is taken. An index may share the name of an array, which never stands bare."""
+        array = self.arrays.get(name)
+        return name in self.symbols or name in RESERVED or (array is not None and not array.sizes)
+
+    def bind(self, sizes: Mapping[Token, Expr | None], bodies: Iterable[Syntax]) -> "Scope":
+        """Add indices. One without a stated size takes it from where it is a subscript in the bodies."""
+        bodies = list(bodies)
+        indices = {name: index for name, index in self.indices.items() if name not in sizes}
+        unsized = []
+        for name, stated in sizes.items():
+            if self.means_a_value(name):
+                raise self.source.error(name, f"{name} is taken, and cannot be an index")
+            size = stated if stated is not None else self._subscript_size(name, bodies)
+            if size is None:
+                unsized.append(name)
+            else:
+                indices[str(name)] = Index(str(name), size)
+        for name in unsized:
+            size = replace(self, indices=indices)._partner_size(name, bodies)
+            if size is None:
+                self._explain_entries(name, bodies, {*sizes, *indices})
+                hint = f"Use it as a subscript, or state its size: {name} in N."
+                raise self.source.error(name, f"index {name} has no size", hint)
+            indices[str(name)] = Index(str(name), size)
+        explicit = {str(name) for name, size in sizes.items() if size is not None}
+        return replace(self, indices=indices, stated=self.stated.difference(sizes) | explicit)
+
+    def _explain_entries(self, name: str, bodies: list[Syntax], bound: set[str]) -> None:
+        """An index usually lacks a size because of a slip in the body, which is the better thing to report."""
+        nodes = list(visible(name, bodies))
+        bound = bound | {str(part.children[0]) for node in nodes if is_reduction(node) for part in subtrees(node)[:-1]}
+        for node in nodes:
+            if node.data == "call" and node.children[0] not in CALLABLE:
+                raise self.unknown_function(leading_token(node))
+            if node.data == "name" and node.children[0] in self.arrays and node.children[0] not in bound:
+                self.require_rank(leading_token(node), 0)
+            if node.data == "entry":
+                subscripts = flattened(node.children)
+                self.require_rank(leading_token(node), len(subscripts))
+                for subscript in filter(None, map(bare_name, subscripts)):
+                    if subscript not in bound and not self.means_a_value(subscript):
+                        raise self.unbound(subscript, [*self.indices, name])
+
+    def require_rank(self, name: Token, given: int) -> None:
+        if name not in self.arrays and name not in self.symbols and name not in self.indices:
+            raise self.unknown(name)
+        rank = len(self.arrays[name].sizes) if name in self.arrays else 0
+        if rank != given:
+            takes = {0: "no subscripts", 1: "1 subscript"}.get(rank, f"{rank} subscripts")
+            raise self.source.error(name, f"{name} takes {takes}, but has {given} here")
+
+    def _subscript_size(self, name: str, bodies: list[Syntax]) -> Expr | None:
+        if name == BATCH.name and any(BATCH in array.sizes for array in self.arrays.values()):
+            return BATCH
+        for node in visible(name, bodies):
+            array = self.arrays.get(str(node.children[0])) if node.data == "entry" else None
+            for subscript, size in zip(flattened(node.children[1:]), array.sizes if array else (), strict=False):
+                if bare_name(subscript) == name:
+                    return size
+        return None
+
+    def _partner_size(self, name: str, bodies: list[Syntax]) -> Expr | None:
+        """The size of what the index is matched with: the c of `delta(c, target[n])` runs over the classes."""
+        for node in visible(name, bodies):
+            is_delta = node.data == "call" and node.children[0] == "delta"
+            sides = subtrees(node) if is_delta or node.data == "comparison" else []
+            if name in map(bare_name, sides):
+                for side in sides:
+                    partner = str(side.children[0])
+                    array = self.arrays.get(partner) if side.data in ("entry", "name") else None
+                    if side.data == "name" and partner in self.indices:
+                        return self.indices[partner].size
+                    if isinstance(array, Argument) and array.choices is not None:
+                        return array.choices.size
+        return None
+
+    def unbound(self, name: Token, known: Iterable[str]) -> FormulaError:
+        known = list(dict.fromkeys(known))
+        hint = f"Indices in scope: {', '.join(known)}." if known else "No index is in scope."
+        return self.source.error(name, f"index {name} is not bound", f"{hint} {suggestion(name, known)}".strip())
+
+    def unknown_function(self, name: Token) -> FormulaError:
+        hint = f"Subscripts go in square brackets: {name}[i]." if name in self.arrays else suggestion(name, CALLABLE)
+        return self.source.error(name, f"unknown function {name}", hint)
+
+    def unknown(self, name: Token) -> FormulaError:
+        if name in CALLABLE:
+            return self.source.error(name, f"{name} is a function", f"Call it: {name}(...).")
+        if name.startswith("d") and name[1:] in self.arrays:
+            why = f"{name[1:]} has no gradient" if self.in_claim else "a gradient can be named only in a claim"
+            return self.source.error(name, f"unknown name {name}: {why}")
+        hint = suggestion(name, [*self.arrays, *self.symbols, *self.indices, "pi"])
+        return self.source.error(name, f"unknown name {name}", hint or "A name must be declared before it is used.")
+
+    def two_sizes(self, at: Syntax, what: str, first: Expr, second: Expr) -> FormulaError:
+        sizes = ["..." if size == BATCH else show(size) for size in (first, second)]
+        return self.source.error(at, f"{what} has two sizes: {sizes[0]}, and here {sizes[1]}")
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    by_case = {each.casefold(): each for each in known}
+    close = difflib.get_close_matches(name.casefold(), by_case, n=1, cutoff=0.5)
+    return f"Did you mean {by_case[close[0]]}?" if close else ""
+
+
+def subtrees(node: Syntax) -> list[Syntax]:
+    return [child for child in node.children if isinstance(child, Tree)]
+
+
+def leading_token(node: Syntax) -> Token:
+    token = node.children[0]
+    assert isinstance(token, Token)
+    return token
+
+
+def bare_name(node: Syntax) -> Token | None:
+    return leading_token(node) if node.data == "name" else None
+
+
+def flattened(items: Iterable[Syntax | Token]) -> list[Syntax]:
+    """Subscripts or sizes, with the brackets of split axes removed."""
+    trees = [item for item in items if isinstance(item, Tree)]
+    return [part for item in trees for part in (flattened(item.children) if item.data == "group" else [item])]
+
+
+def is_reduction(node: Syntax) -> bool:
+    return node.data == "call" and node.children[0] in REDUCTIONS
+
+
+def visible(name: str, nodes: Iterable[Syntax]) -> Iterator[Syntax]:
+    """Every node in which `name` is not bound anew."""
+    for node in nodes:
+        children = subtrees(node)
+        if not (is_reduction(node) and any(binder.children[0] == name for binder in children[:-1])):
+            yield node
+            yield from visible(name, children)

@@ -1,0 +1,193 @@
+"""Reverse mode: differentiating a formula gives a formula. Forward mode and second order compose it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import sympy
+from sympy import Expr, S
+
+from .formula import Argument, Definition, Formula
+from .indices import free_indices, fresh_index, fresh_name, renaming, substitute, symbol_names, unshadowed
+from .nodes import Element, Index, Sum, compare, element, names_in
+from .slopes import Path, paths
+from .sums import Guard, guarded, is_finite, total, unguarded
+
+
+@dataclass(frozen=True)
+class Step:
+    """One use of the chain rule: how the gradient of `result` reaches `source`."""
+
+    result: Element
+    """A defined entry, such as `y[k, l]`."""
+    source: Element
+    """An entry of an array that it reads, such as `xhat[i, j]`."""
+    cotangent: Element
+    """The gradient of the loss for `result`."""
+    paths: tuple[Path, ...]
+    contribution: Expr
+    """What the gradient for `source` gains: `chained` with its deltas contracted."""
+
+    @property
+    def local(self) -> Expr:
+        """d result / d source, with a delta for each subscript."""
+        return sympy.Add(*(Sum(path.term(self.source), *path.bound) for path in self.paths))
+
+    @property
+    def jacobian(self) -> Expr:
+        """`local` with its own sums contracted."""
+        return sympy.Add(*(total(path.bound, path.term(self.source)) for path in self.paths))
+
+    @property
+    def chained(self) -> Expr:
+        return Sum(self.cotangent * self.jacobian, *self.result.subscripts)
+
+
+@dataclass(frozen=True)
+class Gradient:
+    formula: Formula
+    """Takes the cotangents, then the arguments; returns the gradient of each input. Defines every gradient."""
+    names: Mapping[str, str]
+    """For each input and definition, the name of its gradient. For an output, that of the cotangent passed in."""
+    steps: tuple[Step, ...]
+
+
+def reverse(formula: Formula, naming: Callable[[str], str] = "d{}".format, *, contain: bool = False) -> Gradient:
+    """Differentiate `formula`.
+
+    With `contain`, an entry that only branches not taken read passes back exactly zero, even where its own slope is
+    NaN. That changes nothing where all values are finite, so proofs and reports do without it.
+    """
+    return _Sweep(formula, naming, contain).run()
+
+
+def second_order(gradient: Gradient) -> Formula:
+    """The backward of a backward: returns a gradient for each cotangent, then one for each input."""
+    first = set(gradient.names.values())
+    return reverse(
+        gradient.formula.pruned(), lambda name: f"d{name}" if name in first else f"d2{name}", contain=True
+    ).formula
+
+
+def forward_mode(formula: Formula, gradient: Gradient) -> Formula:
+    """The Jacobian-vector product. A backward is linear in its cotangents, so this is its gradient in them."""
+    primal = {name: of for of, name in gradient.names.items()}
+    cotangents = gradient.formula.arguments[: len(formula.outputs)]
+    fixed = tuple(replace(each, kind="data") if each.kind == "input" else each for each in formula.arguments)
+    linear = replace(gradient.formula.pruned(), arguments=cotangents + fixed)
+    transposed = reverse(
+        linear, lambda name: f"t{primal[name]}" if name in primal else f"g{name}", contain=True
+    ).formula
+    return replace(transposed, arguments=transposed.arguments[: len(formula.inputs)] + formula.arguments).pruned()
+
+
+class _Sweep:
+    def __init__(self, formula: Formula, naming: Callable[[str], str], contain: bool) -> None:
+        self.formula, self.contain = formula, contain
+        self.taken = set(formula.names)
+        differentiable = (*formula.inputs, *formula.definitions)
+        self.names = {array.name: self._fresh(naming(array.name)) for array in differentiable}
+        self.heads = {array.name: self._head(array) for array in differentiable}
+        self.gains: dict[str, list[Expr]] = defaultdict(list)
+        # For each array, terms that are positive at the entries which some branch taken reads.
+        self.reach: dict[str, list[Expr]] = defaultdict(list)
+        self.definitions: list[Definition] = []
+        self.steps: list[Step] = []
+
+    def run(self) -> Gradient:
+        formula = self.formula
+        cotangents = []
+        for name in formula.outputs:
+            output = formula.defined[name]
+            cotangents.append(Argument(self.names[name], "input", output.sizes, output.axes))
+            self.reach[name].append(S.One)
+        for definition in reversed(formula.definitions):
+            self._pull_back(definition, self._collect(definition))
+        for argument in formula.inputs:
+            self._collect(argument)
+        derived = replace(
+            formula,
+            arguments=(*cotangents, *formula.arguments),
+            definitions=(*formula.definitions, *self.definitions),
+            outputs=tuple(self.names[argument.name] for argument in formula.inputs),
+            claims=(),
+            passages=(),
+        )
+        return Gradient(derived, self.names, tuple(self.steps))
+
+    def _fresh(self, wanted: str) -> str:
+        name = fresh_name(wanted, self.taken)
+        self.taken.add(name)
+        return name
+
+    def _head(self, array: Argument | Definition) -> Element:
+        """The array under the index names that its author gave it."""
+        if isinstance(array, Definition):
+            return array.head
+        for definition in reversed(self.formula.definitions):
+            for entry in sympy.preorder_traversal(definition.body):
+                if isinstance(entry, Element) and entry.name == array.name:
+                    sizes = {index.name: index.size for index in entry.subscripts if isinstance(index, Index)}
+                    if tuple(sizes.values()) == array.sizes:
+                        return entry
+        indices: list[Index] = []
+        for size in array.sizes:
+            indices.append(fresh_index(size, self.taken | symbol_names(*indices)))
+        return array.at(*indices)
+
+    def _collect(self, array: Argument | Definition) -> str:
+        """Define the whole gradient of an array, once all its readers have added to it, and return its name."""
+        name, indices, gains = self.names[array.name], self.heads[array.name].subscripts, self.gains[array.name]
+        if array.name in self.formula.outputs:
+            if not gains:
+                return name
+            gains = [element(name, indices), *gains]
+            name = self._fresh(f"{name}_total")
+        self.definitions.append(Definition(name, indices, sympy.Add(*gains), array.axes))
+        return name
+
+    def _pull_back(self, definition: Definition, gradient: str) -> None:
+        if not self.reach[definition.name]:
+            return
+        live = self._live(definition) if self.contain else S.One
+        for name in sorted(names_in(definition.body) & self.names.keys()):
+            source = self.heads[name]
+            clashes = {index.name for index in source.subscripts}
+            renamed = renaming(definition.indices, clashes, self.taken | symbol_names(definition.head, definition.body))
+            result, body = substitute(definition.head, renamed), substitute(definition.body, renamed)
+            found = paths(body, [name], clashes | symbol_names(result) | self._scalars)
+            cotangent = element(gradient, result.subscripts)
+            inherited = unguarded(substitute(live, renamed))[0]
+            terms = []
+            for path in found:
+                summed = (*result.subscripts, *path.bound)
+                contained = replace(path, guards=(*inherited, *path.guards))
+                term = (path if is_finite(path.slope) else contained).term(source, cotangent)
+                terms.append(unshadowed(total(summed, term), clashes))
+                if self.contain and contained.guards:
+                    self.reach[name].append(total(summed, replace(contained, slope=S.One).term(source)))
+                else:
+                    self.reach[name].append(S.One)
+            if found:
+                self.gains[name] += terms
+                self.steps.append(Step(result, source, cotangent, tuple(found), sympy.Add(*terms)))
+
+    @property
+    def _scalars(self) -> set[str]:
+        """Names that stand bare in an expression, and so would be confused with an index."""
+        return self.taken - {name for name, array in self.formula.arrays.items() if array.sizes}
+
+    def _live(self, definition: Definition) -> Expr:
+        """A guarded one: where the entries of a definition are read by some branch taken."""
+        terms = [unguarded(term) for term in self.reach[definition.name]]
+        # A positive count says as much as a one.
+        reads = dict.fromkeys(guarded(guards, S.One if count.is_positive else count) for guards, count in terms)
+        if S.One in reads:
+            return S.One
+        counted = sympy.Add(*reads)
+        if unguarded(counted)[1] is S.One:
+            return counted
+        indices = tuple(index for index in definition.indices if index in free_indices(counted))
+        reads_of = Definition(self._fresh(f"{definition.name}_reads"), indices, counted)
+        self.definitions.append(reads_of)
+        return guarded([Guard(compare(reads_of.head, ">", 0), True)], S.One)

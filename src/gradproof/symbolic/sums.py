@@ -1,0 +1,105 @@
+"""Sums of guarded products: contracting Kronecker deltas and moving factors out."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import sympy
+from sympy import Expr, S
+
+from .indices import free_indices, in_range, substitute
+from .nodes import Compare, Delta, Index, Sum, Where, compare
+
+
+class Guard(NamedTuple):
+    """A test and the outcome under which a term counts. Negating the test itself would go wrong at NaN."""
+
+    test: Compare
+    holds: bool
+
+
+def product(*factors: Expr) -> Expr:
+    """Like `Mul`, but `2 * (x - mu)` stays as it is: multiplied out, it would no longer share `x - mu`."""
+    numbers, others = zip(*(sympy.sympify(factor, strict=True).as_coeff_Mul() for factor in (1, *factors)), strict=True)
+    number, rest = sympy.Mul(*numbers), sympy.Mul(*others)
+    return sympy.Mul(number, rest, evaluate=False) if rest.is_Add and number not in (0, 1) else number * rest
+
+
+def guarded(guards: Iterable[Guard], value: Expr) -> Expr:
+    """`value` where every guard is met, and exactly zero elsewhere."""
+    for test, holds in reversed(dict.fromkeys(guards)):
+        value = Where(test, value, 0) if holds else Where(test, 0, value)
+    return value
+
+
+def unguarded(term: Expr) -> tuple[list[Guard], Expr]:
+    """Split a product into the guards of its factors and the product of what they guard."""
+    guards: list[Guard] = []
+    factors = []
+    for factor in sympy.Mul.make_args(term):
+        if isinstance(factor, Where) and S.Zero in factor.args[1:]:
+            holds = factor.args[2] is S.Zero
+            inner, factor_value = unguarded(factor.args[1 if holds else 2])
+            guards += [Guard(factor.args[0], holds), *inner]
+            factors.append(factor_value)
+        else:
+            factors.append(factor)
+    return list(dict.fromkeys(guards)), product(*factors) if guards else term
+
+
+def total(indices: Sequence[Index], term: Expr) -> Expr:
+    """The sum of `term` over `indices`, with deltas contracted and whatever lacks the indices moved in front.
+
+    `sum(p, delta(p, i) * c * x[p, j])` becomes `c * x[i, j]`.
+    """
+    remaining = list(indices)
+    guards, value = unguarded(term)
+    while solved := _solve_a_delta(remaining, value):
+        index, solution, limits = solved
+        remaining.remove(index)
+        guards, value = unguarded(substitute(guarded([*limits, *guards], value), {index: solution}))
+
+    used = free_indices(guarded(guards, value))
+    count = sympy.Mul(*(index.size for index in remaining if index not in used))
+    summed = [index for index in remaining if index in used]
+    inside: list[Expr] = []
+    deltas: list[Expr] = []
+    outside = [count]
+    for factor in sympy.Mul.make_args(value):
+        if free_indices(factor).isdisjoint(summed):
+            (deltas if isinstance(factor, Delta) else outside).append(factor)
+        else:
+            inside.append(factor)
+    inner = [guard for guard in guards if not free_indices(guard.test).isdisjoint(summed)]
+    if inner:
+        # A factor that can be infinite must stay under the guard: outside, it would meet the zero.
+        inside += [factor for factor in outside if not is_finite(factor)]
+        outside = [factor for factor in outside if is_finite(factor)]
+    value = product(*outside, Sum(guarded(inner, sympy.Mul(*inside)), *summed))
+    return product(*deltas, guarded([guard for guard in guards if guard not in inner], value))
+
+
+def is_finite(expr: Expr) -> bool:
+    """Whether `expr` is finite for all values, because it depends on sizes and numbers alone and cannot divide by 0."""
+    return bool(expr.is_finite) and expr.is_extended_real is True
+
+
+def _solve_a_delta(indices: Sequence[Index], term: Expr) -> tuple[Index, Expr, list[Guard]] | None:
+    """An index that a delta fixes, its value, and the guards that keep that value within the index's size."""
+    fallback = None
+    for delta in sympy.Mul.make_args(term):
+        if not isinstance(delta, Delta):
+            continue
+        gap = delta.args[0] - delta.args[1]
+        for index in indices:
+            sign = gap.coeff(index)
+            solution = index - sign * gap
+            if abs(sign) != 1 or index in free_indices(solution):
+                continue
+            if in_range(solution, index.size):
+                return index, solution, []
+            # Solving `j = 2*t + k` for k would pair every j with every t; left alone, it is a scatter.
+            if index in delta.args and fallback is None:
+                limits = compare(solution, ">=", 0), compare(solution, "<", index.size)
+                needed = limits[1:] if solution.is_nonnegative else limits
+                fallback = index, solution, [Guard(test, True) for test in needed]
+    return fallback
