@@ -1,4 +1,10 @@
+from .checking.api import check as check
+from .checking.numpy_layer import from_numpy as from_numpy
 from .errors import FormulaError as FormulaError
+from .errors import GradientError as GradientError
+from .errors import Inconclusive as Inconclusive
 from .errors import UsageError as UsageError
+from .results import Finding as Finding
+from .results import Result as Result
 from .symbolic.derivation import Derivation as Derivation
 from .symbolic.derivation import derive as derive

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from gradproof.results import Result
+
 
 class UsageError(ValueError):
     """A call or command that cannot be carried out as given."""
@@ -33,3 +35,17 @@ class FormulaError(ValueError):
             excerpt = "".join(c if c.isprintable() else " " for c in place.text[start : start + 110])
             lines += [f"    {excerpt.rstrip()}", f"    {' ' * (place.column - 1 - start)}^"]
         return "\n".join([*lines, self.hint] if self.hint else lines)
+
+
+class _NotPassed(AssertionError):
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        self.result = result
+
+
+class GradientError(_NotPassed):
+    """A gradient or a forward value is wrong. `.result` has the findings."""
+
+
+class Inconclusive(_NotPassed):
+    """The evidence is too weak for a verdict. The message says what would settle it; `.result` has the findings."""

@@ -1,0 +1,187 @@
+"""The first pass through a layer, which the sources of truth and the probes all start from."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from gradproof.checking.call import Arrange, Call, LayerError, Pass, Quantity
+from gradproof.checking.compare import Comparison, Oracle, compare
+from gradproof.checking.evidence import Evidence, Reading, bounded, located
+from gradproof.checking.precision import Precision
+from gradproof.checking.tensors import (
+    Cotangents,
+    Draws,
+    Tensors,
+    all_finite,
+    finite,
+    identical,
+    narrow,
+    norm,
+    typical,
+    ulp,
+    wide,
+)
+from gradproof.errors import UsageError
+from gradproof.results import FORWARD, Cause, Finding
+
+Kind = Literal["forward", "gradient", "tangent"]
+# The distance of a neighbour in units of rounding: enough to break ties, too little to leave the smooth pieces
+# that meet at the point.
+HALF_STEPS, SINGLE_STEPS, DOUBLE_STEPS = 8, 256, 4096
+
+
+class Bench:
+    """A call, its outputs at the given values, and the gradients that it claims for one random cotangent."""
+
+    def __init__(self, call: Call, seed: int, approx: float, precision: Precision | None = None) -> None:
+        self.call, self.approx, self.draws = call, approx, Draws(seed)
+        self.not_checked: dict[str, str] = {}
+        self.first: Pass = call.forward()
+        self.outputs = [y.clone() for y in self.first.outputs]
+        if not self.outputs:
+            raise UsageError(f"{call.name} returned no floating tensor, so it has no gradient to check")
+        self.precision = precision or Precision(call, self.outputs)
+        self.largest = max(tensor.numel() for tensor in (*call.point, *self.outputs))
+        self.finite = [all_finite(y) for y in self.outputs]
+        # An output without a graph is declared constant, unless all are: then the gradient is missing.
+        tracked = [y.requires_grad for y in self.first.native]
+        self.used = tracked if any(tracked) and precision is None else [True] * len(tracked)
+        self.cotangents = self.as_cotangents([self.draws.signed(y) for y in self.outputs])
+        self.gradients: Tensors = []
+        self.missing: set[int] = set()
+        self.second: Tensors | LayerError | None = None
+        """What a second backward pass through the first graph gave, before any other call could disturb it."""
+        self.reusable = False
+        """Whether a graph is known to give the same gradient twice."""
+        self._graph, self._graph_number = self.first, call.state.passes
+
+    def take_gradients(self, twice: bool) -> None:
+        try:
+            gradients = self.first.backward(self.cotangents, retain=twice)
+        except LayerError as error:
+            if not twice:
+                raise
+            # Compiled code may refuse to keep its graph.
+            self.first, self.second = self.call.forward(), error
+            gradients = self.first.backward(self.cotangents)
+        self.gradients, self.missing = [g.clone() for g in gradients], self.first.missing
+        if twice and self.second is None:
+            try:
+                second = self.first.backward(self.cotangents)
+            except LayerError as error:
+                self.second = error
+            else:
+                self.reusable = all(map(identical, second, self.gradients))
+                self.second = self.gradients if self.reusable else [g.clone() for g in second]
+        self._graph_number = -1
+
+    def backward(self, cotangents: Cotangents, arrange: Arrange | None = None) -> Tensors:
+        """The gradients at the given values, through the last graph if no call has come between."""
+        if not self.reusable or self._graph_number != self.call.state.passes:
+            self._graph = self.call.forward()
+            self._graph_number = self.call.state.passes
+        return self._graph.backward(cotangents, retain=self.reusable, arrange=arrange)
+
+    def as_cotangents(self, values: Sequence[Tensor]) -> list[Tensor | None]:
+        """Float64 values as cotangents in the outputs' dtypes; zero where an output is not finite."""
+        return [
+            narrow(v if is_finite else v * wide(y).isfinite(), y) if used else None
+            for v, y, used, is_finite in zip(values, self.outputs, self.used, self.finite, strict=True)
+        ]
+
+    def structured_cotangents(self) -> list[Tensor | None]:
+        """Cotangents with a mean and a part along the output. Random ones all but cancel in the reductions of a
+        normalisation, and so hide a missing term."""
+        values = []
+        for y in self.outputs:
+            shape = finite(wide(y))
+            size = norm(shape) / math.sqrt(max(y.numel(), 1))
+            values.append((self.draws.signed(y) + 1 + (shape / size).clamp(-4, 4) if size else 1 + shape) / 2)
+        return self.as_cotangents(values)
+
+    def compare(self, claimed: Sequence[Tensor], expected: Sequence[Tensor], oracle: Oracle) -> list[Comparison]:
+        return compare(claimed, expected, oracle, self.precision, self.approx, self.largest)
+
+    def label(self, index: int) -> str:
+        name = self.call.variables[index].name
+        return f"d{name}" if name.isidentifier() and len(name) <= 6 else f"d({name})"
+
+    def output_name(self, index: int) -> str:
+        return "y" if len(self.outputs) == 1 else f"y{index}"
+
+    def passed(self, index: int, margin: float, resolution: float | None) -> Reading:
+        finding = Finding(self.label(index), "pass", margin=margin, resolution=resolution)
+        return Reading(self.call.variables[index].name, finding)
+
+    def undecided(self, index: int, cause: Cause, detail: str) -> Reading:
+        return Reading(self.call.variables[index].name, Finding(self.label(index), "inconclusive", detail, cause=cause))
+
+    def wrong(self, comparison: Comparison, kind: Kind, index: int, seeds: Cotangents) -> Reading:
+        """The failure that a comparison shows."""
+        is_gradient = kind == "gradient"
+        key, label = (self.call.variables[index].name, self.label(index)) if is_gradient else (FORWARD, FORWARD)
+        name = label if is_gradient else self.output_name(index)
+        expected = comparison.expected
+        if comparison.unjudged is not None:
+            expected = expected.masked_fill(comparison.unjudged, torch.nan)
+        missing = is_gradient and index in self.missing and not comparison.claimed.any()
+        evidence = Evidence(kind, index, seeds, comparison.claimed.clone(), expected, comparison.allowance, missing)
+        finding = Finding(label, "fail", margin=bounded(comparison.margin))
+        if not comparison.whole:
+            detail = f"at a kink or tie, each entry of {name} is possible but not all together: shares must sum to one"
+            return Reading(key, replace(finding, detail=detail, margin=None), replace(evidence, expected=None))
+        if comparison.margin <= 1:
+            detail = (
+                f"{name} is {abs(comparison.bias):.2g} too {'large' if comparison.bias > 0 else 'small'} relative to "
+                f"its size, over all entries together; rounding explains {comparison.bias_limit:.1g}"
+            )
+            margin = abs(comparison.bias) / comparison.bias_limit
+            return Reading(key, replace(finding, detail=detail, margin=margin), evidence)
+        return Reading(key, located(finding, name, evidence), evidence)
+
+
+class Itself:
+    """The layer as its own oracle: what it gives when its arguments change by a few units of rounding."""
+
+    def __init__(self, bench: Bench, quantity: Quantity, seeds: Cotangents = ()) -> None:
+        self.bench, self.quantity, self.seeds = bench, quantity, seeds
+        self.draws, self.point = bench.draws, bench.call.point
+        self.per_variable = quantity is Call.gradients
+        self._units: Tensors = []
+
+    @property
+    def units(self) -> Tensors:
+        """One unit of the working precision at each entry; at a zero, that of a typical entry."""
+        if not self._units:
+            precision = self.bench.precision
+            for x in map(wide, self.point):
+                size = finite(x).abs().where(x != 0, typical(x) or 1.0)
+                self._units.append(ulp(size, precision.dtype) * (precision.eps / torch.finfo(precision.dtype).eps))
+        return self._units
+
+    def at(self, steps: Tensors, seeds: Cotangents) -> Tensors | None:
+        pairs = zip(self.point, steps, self.units, strict=True)
+        point = [narrow(torch.addcmul(wide(x), step, unit), x) for x, step, unit in pairs]
+        try:
+            return [wide(tensor).clone() for tensor in self.quantity(self.bench.call, point, seeds)]
+        except LayerError:
+            return None
+
+    def nearby(self, moves: Tensors, rounded: bool = False) -> Tensors | None:
+        eps = self.bench.precision.eps
+        reach = HALF_STEPS if self.bench.precision.is_half else SINGLE_STEPS if eps > 1e-10 else DOUBLE_STEPS
+        return self.at([move * reach for move in moves], self.seeds)
+
+    def rounding(self) -> Tensors | None:
+        # Both points are on one ray from the given one, and so on the same side of any kink there.
+        ray = [(self.draws.signed(x) * 4).round() for x in self.point]
+        eps = self.bench.precision.eps
+        seeds = [v if v is None else narrow(wide(v) * (1 + 4 * eps * self.draws.signed(v)), v) for v in self.seeds]
+        near, far = self.at(ray, self.seeds), self.at([2 * step for step in ray], seeds)
+        if near is None or far is None:
+            return None
+        return [(b - a) / 3 for a, b in zip(near, far, strict=True)]

@@ -1,0 +1,153 @@
+"""At a kink, any convex combination of the neighbouring gradients is right.
+
+Two necessary conditions are tested. Each entry lies within the range that it has nearby. And along a direction that
+keeps ties tied, where all neighbours agree, so does the claim: the shares of tied maxima sum to one.
+"""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from gradproof.checking.tensors import Draws, Tensors, dot, finite, norm, wide
+
+RANDOM_NEIGHBOURS = 48
+WHOLE_NEIGHBOURS = 12
+WHOLE_SIGMAS = 8
+# Entries still outside their range are pushed on, one at a time. One that stays outside is a witness; if this many
+# in a row come inside, the rest are taken to be of the same kind, as in a tie among thousands.
+PUSHES = 6
+PUSH = 3.0
+"""How much further a pushed entry moves than the others."""
+
+
+class Neighbourhood(Protocol):
+    draws: Draws
+    point: Tensors
+    per_variable: bool
+    """Whether the compared tensors are gradients, one for each tensor of `point`."""
+
+    def nearby(self, moves: Tensors, rounded: bool) -> Tensors | None:
+        """The expected tensors a few small steps from the point; None where they cannot be computed.
+
+        With `rounded`, intermediate values may also fall on either side of a kink that is within their rounding.
+        """
+
+
+class Bracket:
+    """The range of values that each entry takes nearby."""
+
+    def __init__(self, start: Tensor) -> None:
+        self.low, self.high = start, start
+        self.inner = torch.zeros_like(start)
+        """How deep inside the range a value was seen. It is zero at a single kink, which has just two sides."""
+
+    def add(self, sample: Tensor) -> None:
+        sample = sample.where(sample.isfinite(), self.low)
+        middle = sample.clamp(self.low, self.high)
+        self.low, self.high = torch.fmin(self.low, sample), torch.fmax(self.high, sample)
+        self.inner = torch.fmax(self.inner, torch.minimum(middle - self.low, self.high - middle))
+
+    def jumps(self, allowance: Tensor) -> Tensor:
+        return self.high - self.low > allowance / 2
+
+    def excess(self, claimed: Tensor) -> Tensor:
+        """The signed distance from the range. A sum over many kinks is never seen at its extremes, so it is widened."""
+        return claimed - claimed.clamp(self.low - self.inner, self.high + self.inner)
+
+    def ratio(self, claimed: Tensor, allowance: Tensor) -> Tensor:
+        return finite(self.excess(claimed).abs() / allowance)
+
+
+def lies_among_neighbours(
+    claimed: Tensors, expected: Tensors, allowances: Tensors, around: Neighbourhood
+) -> tuple[list[Bracket], bool]:
+    """The range of each entry nearby, and whether the claim is possible as a whole."""
+    search = _Search(claimed, expected, allowances, around)
+    for count in range(RANDOM_NEIGHBOURS):
+        search.visit(search.random_moves(), at_random=True)
+        if count + 1 >= WHOLE_NEIGHBOURS and count % 4 == 3 and search.worst() is None:
+            break
+    if not around.per_variable:
+        return search.brackets, True
+    return search.brackets, not search.push_outliers() or search.is_possible_whole()
+
+
+class _Search:
+    def __init__(self, claimed: Tensors, expected: Tensors, allowances: Tensors, around: Neighbourhood) -> None:
+        self.claimed, self.allowances, self.around = claimed, allowances, around
+        self.brackets = [Bracket(start) for start in expected]
+        self.directions = _tie_keeping_directions(around) if around.per_variable else []
+        self.slopes: list[list[float]] = [[] for _ in self.directions]
+
+    def random_moves(self) -> Tensors:
+        return [self.around.draws.signed(x) * self.around.draws.signed(x).abs() for x in self.around.point]
+
+    def visit(self, moves: Tensors, at_random: bool = False) -> Tensors | None:
+        if (found := self.around.nearby(moves, rounded=at_random)) is None:
+            return None
+        found = [wide(sample) for sample in found]
+        for bracket, sample in zip(self.brackets, found, strict=True):
+            bracket.add(sample)
+        if at_random:
+            for direction, slopes in zip(self.directions, self.slopes, strict=True):
+                slopes.append(_along(found, direction))
+        return found
+
+    def worst(self) -> tuple[int, int] | None:
+        """The tensor and position of the entry furthest outside its range."""
+        found, furthest = None, 1.0
+        for k, bracket in enumerate(self.brackets):
+            if self.claimed[k].numel():
+                ratio, position = bracket.ratio(self.claimed[k], self.allowances[k]).reshape(-1).max(0)
+                if ratio.item() > furthest:
+                    found, furthest = (k, int(position)), ratio.item()
+        return found
+
+    def push_outliers(self) -> bool:
+        """True if every entry is inside its range, or is taken to be."""
+        for _ in range(PUSHES):
+            if (entry := self.worst()) is None:
+                return True
+            k, position = entry
+            for sign in (1, -1, 1, -1):
+                moves = [move.contiguous() for move in self.random_moves()]
+                moves[k].view(-1)[position] = sign * PUSH
+                self.visit(moves)
+            if self.brackets[k].ratio(self.claimed[k], self.allowances[k]).reshape(-1)[position] > 1:
+                return False
+        for bracket, claimed in zip(self.brackets, self.claimed, strict=True):
+            bracket.add(claimed)
+        return True
+
+    def is_possible_whole(self) -> bool:
+        for direction, slopes in zip(self.directions, self.slopes, strict=True):
+            if len(slopes) < WHOLE_NEIGHBOURS // 2:
+                continue
+            claim = _along(self.claimed, direction)
+            slack = math.hypot(*(norm(finite(a * d)) for a, d in zip(self.allowances, direction, strict=True)))
+            slack += WHOLE_SIGMAS * statistics.pstdev(slopes)
+            if min(slopes) - slack <= claim <= max(slopes) + slack:
+                continue
+            # Kinks that this direction does cross have their extreme slopes along it.
+            for sign in (1, -1):
+                pairs = zip(direction, self.random_moves(), strict=True)
+                if (found := self.visit([sign * PUSH * d.sign() + move for d, move in pairs])) is not None:
+                    slopes.append(_along(found, direction))
+            if not min(slopes) - slack <= claim <= max(slopes) + slack:
+                return False
+        return True
+
+
+def _tie_keeping_directions(around: Neighbourhood) -> list[Tensors]:
+    """Equal entries move equally in the first; in the second so do equal magnitudes, and zeros stay."""
+    point = [finite(wide(x)) for x in around.point]
+    by_size = around.draws.by_value([x.abs() for x in point])
+    return [around.draws.by_value(point), [x.sign() * draw for x, draw in zip(point, by_size, strict=True)]]
+
+
+def _along(gradients: Sequence[Tensor], direction: Tensors) -> float:
+    return sum(dot(finite(gradient), d) for gradient, d in zip(gradients, direction, strict=True))

@@ -1,0 +1,75 @@
+"""Ways of laying the same values out in memory."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+GAP_VALUE = 3
+"""Fills the gaps of a floating layout, so that reading one shows. Integer gaps hold 0, which is a valid index."""
+OFFSET = 16
+"""Entries before the first. It keeps the alignment that vectorised kernels may assume."""
+
+
+class Layout(NamedTuple):
+    name: str
+    strides: tuple[int, ...]
+    offset: int
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        """The tensor in this layout. Autograd sees a copy of it, not a view of the memory around."""
+        extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, self.strides, strict=True))
+        # A kernel that ignores strides reads as many entries as the tensor has.
+        length = self.offset + max(extent, tensor.numel())
+        memory = tensor.new_full((length,), GAP_VALUE if tensor.is_floating_point() else 0)
+        target = memory.as_strided(tensor.shape, self.strides, self.offset).detach()
+        if self.name == "expanded":
+            return _Overlapping.apply(tensor, target)  # type: ignore[no-any-return]
+        return target.copy_(tensor)
+
+
+class _Overlapping(torch.autograd.Function):
+    """A copy into memory that entries share, which `copy_` refuses."""
+
+    @staticmethod
+    def forward(ctx: object, tensor: Tensor, target: Tensor) -> Tensor:
+        index = tuple(slice(None if stride else 1) for stride in target.stride())
+        target[index] = tensor[index]
+        return target.detach()
+
+    @staticmethod
+    def backward(ctx: object, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+def layouts_of(tensor: Tensor) -> list[Layout]:
+    """The layouts worth trying, a dense one first."""
+    if tensor.layout != torch.strided or not tensor.numel():
+        return []
+    return _layouts(tuple(tensor.shape), tensor.is_contiguous())
+
+
+@functools.lru_cache(maxsize=256)
+def _layouts(shape: tuple[int, ...], is_contiguous: bool) -> list[Layout]:
+    axes = list(range(len(shape)))
+    found = []
+    if len(shape) in (4, 5):
+        found.append(Layout("channels-last", _strides(shape, [0, *axes[2:], 1]), 0))
+    if len(shape) > 1:
+        found.append(Layout("transposed", _strides(shape, [*axes[:-2], axes[-1], axes[-2]]), 0))
+        found.append(Layout("sliced", _strides([*shape[:-1], shape[-1] + OFFSET], axes), OFFSET))
+    if len(shape) > 2:
+        found.append(Layout("permuted", _strides(shape, [1, 0, *axes[2:]]), 0))
+    found.append(Layout("strided", tuple(2 * stride for stride in _strides(shape, axes)), 0))
+    found.append(Layout("offset", _strides(shape, axes), OFFSET))
+    return found if is_contiguous else [*found, Layout("contiguous", _strides(shape, axes), 0)]
+
+
+def _strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+    """Dense strides with the axes in `order`, outermost first."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis], step = step, step * shape[axis]
+    return tuple(strides)

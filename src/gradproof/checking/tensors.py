@@ -1,0 +1,138 @@
+"""Small tensor tools. The engine sees only real tensors: a complex one has a last axis of size 2."""
+
+import functools
+import math
+import random
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+Tensors = list[Tensor]
+Cotangents = Sequence[Tensor | None]
+"""One entry per output; None for an output that is not used."""
+
+CPU = torch.device("cpu")
+POOL, OFFSETS = 2**20, 2**16
+QUANTILE_SAMPLE = 4096
+
+
+def is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def as_native(real: Tensor, like: Tensor) -> Tensor:
+    """The inverse of `as_real`."""
+    return torch.view_as_complex(real.clone(memory_format=torch.contiguous_format)) if like.is_complex() else real
+
+
+def wide_device(device: torch.device) -> torch.device:
+    """Where float64 arithmetic for this device is done."""
+    return CPU if device.type == "mps" else device
+
+
+def wide(tensor: Tensor) -> Tensor:
+    """The tensor in float64; itself if it already is."""
+    return tensor if tensor.dtype == torch.float64 else tensor.to(wide_device(tensor.device)).double()
+
+
+def narrow(tensor: Tensor, like: Tensor) -> Tensor:
+    """The inverse of `wide`."""
+    return tensor if like.dtype == tensor.dtype else tensor.to(like.dtype).to(like.device)
+
+
+def dot(a: Tensor, b: Tensor) -> float:
+    return torch.dot(a.reshape(-1), b.reshape(-1)).item()
+
+
+def norm(tensor: Tensor) -> float:
+    """The 2-norm of a float64 tensor, also where its squares overflow or underflow."""
+    flat = tensor.reshape(-1)
+    square = torch.dot(flat, flat).item()
+    if 1e-280 < square < math.inf or not 0 < (largest := peak(flat)) < math.inf:
+        return math.sqrt(square)
+    return largest * torch.linalg.vector_norm(flat / largest).item()  # type: ignore[no-any-return]
+
+
+def peak(tensor: Tensor) -> float:
+    """The largest magnitude; NaN if there is a NaN."""
+    return tensor.abs().max().item() if tensor.numel() else 0.0
+
+
+def finite(tensor: Tensor) -> Tensor:
+    """The tensor with zero in place of NaN and the infinities."""
+    return tensor.nan_to_num(0.0, 0.0, 0.0)
+
+
+def all_finite(tensor: Tensor) -> bool:
+    return math.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
+
+
+def identical(a: Tensor, b: Tensor) -> bool:
+    """Equal values, with NaN equal to itself."""
+    return torch.equal(a, b) or (a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all()))
+
+
+def typical(tensor: Tensor) -> float:
+    """The median of the magnitudes that are finite and not zero; 0 if there are none."""
+    flat = tensor.reshape(-1)
+    for sample in (flat[:: (len(flat) // QUANTILE_SAMPLE) | 1], flat):
+        sizes = finite(sample).abs()
+        if len(sizes := sizes[sizes > 0]):
+            return -sizes.neg_().median().item()  # Of two middle values, the larger.
+    return 0.0
+
+
+def ulp(size: Tensor, dtype: torch.dtype) -> Tensor:
+    """The spacing of `dtype` at these float64 magnitudes."""
+    info = torch.finfo(dtype)
+    size = size.clamp(info.tiny, info.max)
+    return size / torch.frexp(size).mantissa.mul_(2 / info.eps)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def unravel(position: int, shape: Sequence[int]) -> list[int]:
+    return [position // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]
+
+
+@functools.cache
+def _pool(device: torch.device) -> Tensor:
+    generator = torch.Generator(CPU).manual_seed(0)
+    uniform = torch.rand(POOL + OFFSETS, generator=generator, dtype=torch.float64, device=CPU) - 0.5
+    return (uniform + torch.copysign(torch.full_like(uniform, 0.5), uniform)).to(device)
+
+
+class Draws:
+    """Seeded random float64 tensors that touch no global generator. They are shared: never write to one."""
+
+    def __init__(self, seed: int) -> None:
+        self.random = random.Random(seed)
+
+    def signed(self, like: Tensor) -> Tensor:
+        """Random signs with magnitudes in [0.5, 1], so that no entry goes untested."""
+        pool, count = _pool(wide_device(like.device)), like.numel()
+        if count <= POOL:
+            start = self.random.randrange(OFFSETS)
+            return pool[start : start + count].view(like.shape)
+        starts = [self.random.randrange(OFFSETS) for _ in range(0, count, POOL)]
+        return torch.cat([pool[start : start + POOL] for start in starts])[:count].view(like.shape)
+
+    def uniform(self, like: Tensor) -> Tensor:
+        """Uniform in [-1, 1]."""
+        signed = self.signed(like)
+        return 2 * signed - signed.sign()
+
+    def by_value(self, values: Sequence[Tensor]) -> Tensors:
+        """Like `signed`, but equal values get equal draws, within a tensor and across them."""
+        salt = self.random.randrange(1, OFFSETS)
+        keys = [(wide(x) + 0.0).view(torch.int64) % (POOL - 3) for x in values]  # 2**20 - 3 is prime.
+        return [_pool(key.device)[key + salt] for key in keys]

@@ -1,0 +1,261 @@
+"""Finite differences of the layer itself as the truth.
+
+A quick test along one random direction can only pass. What it leaves is judged one variable at a time: by lines
+near the given point, and then by whether the gradient at the point is one that its neighbours allow.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from gradproof.checking.bench import Bench, Itself
+from gradproof.checking.call import Call, LayerError
+from gradproof.checking.compare import Comparison, outright
+from gradproof.checking.evidence import Estimate, Evidence, Reading, bounded, located
+from gradproof.checking.tensors import Cotangents, all_finite, dot, finite, identical, norm, peak, typical, wide
+from gradproof.checking.truth.entries import Entries
+from gradproof.checking.truth.line import Measurement
+from gradproof.checking.truth.search import POLICY, Search
+from gradproof.results import Finding
+
+DOUBLED = 0.5
+"""The error of a doubled gradient, relative to what it claims. A pass must be able to see this much."""
+QUICK_STEP, QUICK_TOLERANCE, QUICK_RESOLUTION = 2.0**-26, 2.0**-20, 2.0**-11
+ENTRY_POLICY = 2.0**-11
+"""The relative error of a single entry that is never reported."""
+ROUGH_ZERO = 256
+"""Noise in units of rounding, beyond which a forward pass is too rough to show that its gradient is zero."""
+
+
+class Differences:
+    def __init__(self, bench: Bench) -> None:
+        self.bench = bench
+        self._mismatches: dict[int, Measurement] = {}
+        self._continuity: list[Comparison] | None = None
+
+    def judge(self) -> list[Reading]:
+        bench = self.bench
+        indices = range(len(bench.gradients))
+        if not all(bench.finite):
+            outputs = [y for y, v in zip(bench.outputs, bench.cotangents, strict=True) if v is not None]
+            if any(y.isnan().any() for y in outputs) or not any(y.isfinite().any() for y in outputs):
+                return [
+                    bench.undecided(k, "not finite", "the output is not finite; check at other values") for k in indices
+                ]
+            bench.not_checked["infinite outputs"] = "they have no derivative"
+        quick = self._quick() if bench.precision.dtype == torch.float64 and all(bench.finite) else {}
+        if len(quick) < len(indices) and not self._repeats():
+            detail = "two calls with the same arguments and seed differ; pass the noise or its generator as an argument"
+            return [bench.undecided(k, "not repeatable", detail) for k in indices]
+        return [quick.get(k) or self.judge_variable(k) for k in indices]
+
+    def _quick(self) -> dict[int, Reading]:
+        """One more forward pass, with all variables moved at once. Gives the variables that it clears."""
+        bench, moved, reaches = self.bench, [], []
+        for x in bench.call.point:
+            reaches.append(QUICK_STEP * (norm(x) / math.sqrt(x.numel() or 1) or 1.0))
+            moved.append(torch.add(x, bench.draws.signed(x), alpha=reaches[-1] if math.isfinite(reaches[-1]) else 0))
+        try:
+            outputs = bench.call.values(moved)
+        except LayerError:
+            return {}
+        if [y.shape for y in outputs] != [y.shape for y in bench.outputs]:
+            return {}
+        triples = zip(bench.cotangents, outputs, bench.outputs, strict=True)
+        observed = sum(dot(v, after - before) for v, after, before in triples if v is not None)
+        predicted = [dot(g, to.sub_(x)) for g, to, x in zip(bench.gradients, moved, bench.call.point, strict=True)]
+        residual, cleared = abs(observed - sum(predicted)), {}
+        for index, (gradient, reach, share) in enumerate(zip(bench.gradients, reaches, predicted, strict=True)):
+            allowance = QUICK_TOLERANCE * norm(gradient) * reach
+            if residual <= allowance < QUICK_RESOLUTION * abs(share):
+                cleared[index] = bench.passed(
+                    index, residual / allowance, allowance / abs(share) + POLICY + bench.approx
+                )
+        return cleared
+
+    def _repeats(self) -> bool:
+        """Whether the forward pass gives the same again, up to the rounding that atomic sums reorder."""
+        bench = self.bench
+        again = bench.call.values(bench.call.point)
+        if all(map(identical, again, bench.outputs)):
+            return True
+        limit = math.sqrt(bench.precision.eps)
+        return all(
+            a.shape == b.shape and norm(finite(wide(a) - wide(b))) <= limit * norm(finite(wide(b)))
+            for a, b in zip(again, bench.outputs, strict=True)
+        )
+
+    def judge_variable(self, index: int) -> Reading:
+        bench = self.bench
+        x, claimed = bench.call.point[index], bench.gradients[index]
+        if not x.numel():
+            return bench.passed(index, 0.0, None)
+        bench.precision.measure()
+        if not all_finite(claimed):
+            return self._judge_not_finite(index)
+        scattered = Search(bench, index, bench.cotangents, bench.draws.signed(x))
+        is_zero = self._is_zero(index)
+        if is_zero:
+            scattered.run(self._is_calm)
+            if not scattered.mismatch:  # A slope may hide below the rounding of a large output.
+                scattered.run(lambda _: True, (max(scale for scale in scattered.plan.scales if not scale.relative),))
+        else:
+            goal = 4 * scattered.plan.goal
+            scattered.run(lambda found: found.noise <= goal * found.spread)
+        if scattered.mismatch:
+            return self._mismatch(index, scattered.mismatch)
+        if reading := self._lone_entry(index, scattered):
+            return reading
+        matches = scattered.matches
+        if not is_zero:
+            aligned = self._aligned(index)
+            if aligned.mismatch:
+                return self._mismatch(index, aligned.mismatch)
+            matches = [*matches, *aligned.matches]
+        return self._at_the_point(index) or self._conclude(index, matches, is_zero)
+
+    def _aligned(self, index: int) -> Search:
+        """Every entry steps uphill, so that an error common to all of them adds up."""
+        bench = self.bench
+        cotangents = bench.structured_cotangents()
+        uphill = finite(wide(bench.backward(cotangents)[index]))
+        draw = bench.draws.signed(uphill)
+        search = Search(bench, index, cotangents, draw.copysign(uphill).where(uphill != 0, draw))
+        search.run(lambda found: found.noise <= search.plan.goal * abs(found.predicted))
+        return search
+
+    def _conclude(self, index: int, matches: list[Measurement], is_zero: bool) -> Reading:
+        bench, label = self.bench, self.bench.label(index)
+        if not matches:
+            detail = f"no step in {bench.call.variables[index].name} gives finite, consistent outputs; pass against="
+            return bench.undecided(index, "weak evidence", detail)
+        margin = max(found.margin for found in matches)
+        resolution = min(found.allowance / abs(found.predicted) if found.predicted else math.inf for found in matches)
+        if resolution < DOUBLED and not is_zero:
+            return bench.passed(index, margin, resolution)
+        if (is_zero or self._is_negligible(index)) and any(map(self._is_calm, matches)):
+            return bench.passed(index, margin, None)
+        detail = f"in {bench.precision.name}, finite differences could not have seen a doubled {label}; pass against="
+        return bench.undecided(index, "weak evidence", detail)
+
+    def _is_zero(self, index: int) -> bool:
+        """Whether the claimed gradient is zero, or only the rounding of terms that cancel."""
+        bench = self.bench
+        size = norm(wide(bench.gradients[index]))
+        if size <= bench.precision.tiny * bench.precision.eps * 4 * math.sqrt(bench.gradients[index].numel()):
+            return True
+        # A scaled cotangent rounds differently, but would only scale a true gradient.
+        other = [v if v is None else v * 0.75 for v in bench.cotangents]
+        again = wide(bench.backward(other)[index]) / 0.75
+        change = norm(again - wide(bench.gradients[index]))
+        return change > size / 4 and self._is_small(index, outright(bench.precision) * 2**12)
+
+    def _is_small(self, index: int, share: float) -> bool:
+        """Whether the claimed gradient is below a share of the outputs' size over the variable's."""
+        bench = self.bench
+        size = max(1.0, *(peak(finite(y)) for y in bench.outputs)) / min(typical(bench.call.point[index]) or 1.0, 1.0)
+        return peak(bench.gradients[index]) <= share * size
+
+    def _is_negligible(self, index: int) -> bool:
+        """Whether the gradient is below the rounding of a unit slope, as in a saturated activation."""
+        return peak(self.bench.gradients[index]) <= min(outright(self.bench.precision), 2.0**-14)
+
+    def _is_calm(self, found: Measurement) -> bool:
+        """Whether the outputs are no rougher than rounding, of their own size or of the variable's."""
+        units = [torch.ones_like(noise) for noise in found.trace.noise]
+        terms = found.weighted(units) * typical(found.line.centre) * self.bench.precision.eps
+        limit = 16 if self.bench.precision.is_half else ROUGH_ZERO
+        return found.weighted(found.trace.noise) <= limit * (found.weighted(found.trace.rounding) + terms)
+
+    def _mismatch(self, index: int, found: Measurement) -> Reading:
+        bench, label, name = self.bench, self.bench.label(index), self.bench.call.variables[index].name
+        if found.is_flat:
+            detail = (
+                f"the output is flat in {name}, yet {label} predicts a change: it looks straight-through; "
+                "pass against= with the intended gradient"
+            )
+            return bench.undecided(index, "straight-through", detail)
+        self._mismatches[index] = found
+        claimed = wide(bench.backward(found.cotangents)[index]).clone()
+        missing = index in bench.missing
+        predicted, observed, slack = (
+            x / found.line.length / 8 for x in (found.predicted, found.observed, found.allowance)
+        )
+        detail = (
+            f"along a test direction, {label} predicts a slope of {predicted:.6g}, not {observed:.6g} ± {slack:.1g}"
+        ) + ("; the backward pass gave None" if missing else "")
+        evidence = Evidence("gradient", index, found.cotangents, claimed, missing=missing)
+        return Reading(name, Finding(label, "fail", detail, margin=bounded(found.margin)), evidence)
+
+    def _lone_entry(self, index: int, search: Search) -> Reading | None:
+        """A residual that is small beside the whole gradient may still be all in one entry."""
+        found = search.matches[-1] if search.matches else None
+        if found is None or abs(found.residual) <= found.noise or self.bench.approx:
+            return None
+        return self._wrong_entries(index, found.cotangents, [Entries(self.bench, index).bisect(found)])
+
+    def _wrong_entries(self, index: int, cotangents: Cotangents, entries: Sequence[int] | None) -> Reading | None:
+        bench = self.bench
+        claimed = wide(bench.backward(cotangents)[index]).clone()
+        expected, error = self.gradient(index, cotangents, entries)
+        policy = (ENTRY_POLICY if entries else POLICY) + bench.approx + outright(bench.precision)
+        allowance = error + policy * (finite(expected).abs() + typical(claimed))
+        if not (wrong := ~((claimed - expected).abs() <= allowance) & ~expected.isnan()).any():
+            return None
+        evidence = Evidence("gradient", index, cotangents, claimed, expected, allowance, index in bench.missing)
+        margin = bounded(peak(((claimed - expected) / allowance)[wrong]))
+        finding = Finding(bench.label(index), "fail", margin=margin)
+        return Reading(bench.call.variables[index].name, located(finding, finding.label, evidence), evidence)
+
+    def _judge_not_finite(self, index: int) -> Reading:
+        """A NaN or infinite gradient is wrong wherever the output has a slope that the dtype can hold."""
+        bench, entries = self.bench, Entries(self.bench, index)
+        claimed = wide(bench.gradients[index])
+        bad = (~claimed.isfinite()).reshape(-1).nonzero().reshape(-1)
+        positions = bad[torch.linspace(0, len(bad) - 1, min(len(bad), 4), device=bad.device).long()].tolist()
+        slopes = [entries.tame_slope(position, bench.cotangents) for position in positions]
+        if not all(bench.finite) or None in slopes:
+            detail = (
+                f"the true {bench.label(index)} may be infinite here, or too large for its dtype; check at other values"
+            )
+            return bench.undecided(index, "not finite", detail)
+        expected, allowance = claimed.new_full(claimed.shape, torch.nan), claimed.new_ones(claimed.shape)
+        expected.view(-1)[positions], allowance.view(-1)[positions] = claimed.new_tensor(slopes).T
+        evidence = Evidence("gradient", index, bench.cotangents, claimed, expected, allowance)
+        finding = located(Finding(bench.label(index), "fail", margin=bounded(math.inf)), bench.label(index), evidence)
+        detail = f"{len(bad)} of {claimed.numel()} entries are not finite; {finding.detail.partition('; ')[2]}"
+        return Reading(bench.call.variables[index].name, replace(finding, detail=detail), evidence)
+
+    def _at_the_point(self, index: int) -> Reading | None:
+        """The lines pass near the given point. The gradient there must be one that its neighbours allow."""
+        bench = self.bench
+        if self._continuity is None:
+            itself = Itself(bench, Call.gradients, bench.cotangents)
+            moves = [bench.draws.signed(x) for x in bench.call.point]
+            sides = [found for sign in (1, -1) if (found := itself.nearby([sign * move for move in moves]))]
+            between = [torch.stack(values).nanmean(0) for values in zip(*sides, strict=True)]
+            self._continuity = bench.compare(bench.gradients, between, itself) if sides else []
+        if not self._continuity or (comparison := self._continuity[index]).agrees:
+            return None
+        reading = bench.wrong(comparison, "gradient", index, bench.cotangents)
+        if comparison.whole and Entries(bench, index).is_spike(comparison, bench.cotangents):
+            return None
+        detail = f"{reading.finding.detail} (the nearest that the gradients beside this point allow)"
+        return replace(reading, finding=replace(reading.finding, detail=detail)) if comparison.whole else reading
+
+    def gradient(self, index: int, cotangents: Cotangents, entries: Sequence[int] | None = None) -> Estimate:
+        return Entries(self.bench, index).estimate(cotangents, entries)
+
+    def slope(self, index: int, cotangents: Cotangents, direction: Tensor) -> tuple[float, float]:
+        return Entries(self.bench, index).slope(cotangents, direction)
+
+    def locate(self, reading: Reading) -> Reading:
+        evidence = reading.evidence
+        if evidence is None or reading.finding.probe or (found := self._mismatches.get(evidence.index)) is None:
+            return reading
+        entries = Entries(self.bench, evidence.index)
+        chosen = None if entries.are_few else [entries.bisect(found)]
+        return self._wrong_entries(evidence.index, found.cotangents, chosen) or reading

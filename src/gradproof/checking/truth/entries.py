@@ -1,0 +1,141 @@
+"""Finite differences for single entries and chosen directions: to locate a failure, and to describe it."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gradproof.checking.bench import Bench
+from gradproof.checking.call import LayerError
+from gradproof.checking.compare import Comparison
+from gradproof.checking.evidence import Estimate
+from gradproof.checking.tensors import Cotangents, dot, finite, narrow, norm, peak, typical, ulp, wide
+from gradproof.checking.truth.line import Line, Measurement, Scale
+from gradproof.checking.truth.search import plan_for
+
+FEW_ENTRIES, FEW_VALUES = 128, 2**20
+"""Every entry of a variable is estimated if it has this few, and they times the largest tensor are this few."""
+GROWTH = 1.05
+"""A slope that grows by this much each time the step shrinks is taken to be infinite."""
+ROOM = 32
+
+
+class Entries:
+    def __init__(self, bench: Bench, index: int) -> None:
+        self.bench, self.index = bench, index
+        self.x = wide(bench.call.point[index])
+        self.plan = plan_for(bench, index)
+        self.are_few = self.x.numel() <= FEW_ENTRIES and self.x.numel() * bench.largest <= FEW_VALUES
+        # With no kink to avoid, a longer step than the search starts with is the more accurate.
+        first = [Scale(2.0**-11)] if bench.precision.dtype == torch.float64 else []
+        self.scales = [*first, *self.plan.scales]
+
+    def _unit(self, position: int) -> Tensor:
+        direction = self.x.new_zeros(self.x.shape)
+        direction.view(-1)[position] = 1
+        return direction
+
+    def slope(self, cotangents: Cotangents, direction: Tensor) -> tuple[float, float]:
+        best, top = (math.nan, math.inf), peak(direction)
+        if not top:
+            return 0.0, 0.0
+        single = int(direction.count_nonzero()) == 1
+        for scale in self.scales:
+            if scale.relative and not single:
+                continue
+            line = Line(self.bench, self.index, scale, direction / top, centred=True)
+            if (found := line.slope(cotangents)) is None:
+                continue
+            # Rounding the step to the grid turns it a little.
+            per_step = dot(line.step, direction) / dot(direction, direction)
+            turned = norm(line.step / per_step - direction) / norm(direction)
+            value, error = found[0] / per_step, found[1] / per_step + 3 * turned * abs(found[0] / per_step)
+            if error < best[1]:
+                best = (value, error)
+            if error <= self.plan.goal / 16 * abs(value) or value == 0:
+                break
+        return best
+
+    def estimate(self, cotangents: Cotangents, entries: Sequence[int] | None) -> Estimate:
+        value, error = self.x.new_full(self.x.shape, torch.nan), self.x.new_full(self.x.shape, torch.inf)
+        for position in range(self.x.numel()) if entries is None else entries:
+            value.view(-1)[position], error.view(-1)[position] = self.slope(cotangents, self._unit(position))
+        return Estimate(value, error)
+
+    def bisect(self, found: Measurement) -> int:
+        """The position of an entry that carries much of a line's residual."""
+        line, cotangents = found.line, found.cotangents
+        gradient = finite(wide(self.bench.call.gradients(line.point(0), cotangents)[self.index])).clone()
+        start, stop = 0, self.x.numel()
+        try:
+            residual = line.residual(cotangents, gradient, slice(start, stop))
+            while stop - start > 1:
+                middle = (start + stop) // 2
+                left = line.residual(cotangents, gradient, slice(start, middle))
+                in_left = abs(left) >= abs(residual - left)
+                start, stop, residual = (start, middle, left) if in_left else (middle, stop, residual - left)
+        except LayerError:
+            pass  # The entry is only a candidate; its own estimate decides.
+        return start
+
+    def one_sided(self, position: int, cotangents: Cotangents, step: float) -> tuple[float, float] | None:
+        """The slope of the loss over one step in one entry, and the part of it that rounding could make."""
+        bench, point = self.bench, list(self.bench.call.point)
+        point[self.index] = narrow(self.x + step * self._unit(position), point[self.index])
+        taken = (wide(point[self.index]) - self.x).reshape(-1)[position].item()
+        try:
+            outputs = bench.call.values(point)
+        except LayerError:
+            return None
+        if not taken or [y.shape for y in outputs] != [y.shape for y in bench.outputs]:
+            return None
+        moved = noise = 0.0
+        for v, after, before in zip(cotangents, map(wide, outputs), map(wide, bench.outputs), strict=True):
+            if v is not None:
+                moved += dot(wide(v), (after - before).where(before.isfinite(), 0.0))
+                noise = math.hypot(noise, norm(wide(v) * finite(before) * (after != before)))
+        slope = moved / taken
+        return (slope, 2 * bench.precision.eps * noise / abs(taken)) if math.isfinite(slope) else None
+
+    def _steps(self, position: int) -> tuple[float, float]:
+        """The size of an entry, and the smallest step that it can take."""
+        value = finite(self.x).reshape(-1)[position].abs()
+        size = value.item() or typical(self.x) or 1.0
+        return size, ulp(value, self.bench.precision.dtype).item()
+
+    def tame_slope(self, position: int, cotangents: Cotangents) -> tuple[float, float] | None:
+        """The slope beside an entry, roughly. None if it grows without bound or comes near overflow."""
+        precision = self.bench.precision
+        size, smallest = self._steps(position)
+        ratio = 4 if precision.is_half else precision.eps ** (-1 / 5)
+        steps = [max(size / 16 / ratio**k, smallest) for k in range(3)]
+        found = None
+        for sign in (1, -1):
+            slopes = [slope for step in steps if (slope := self.one_sided(position, cotangents, sign * step))]
+            if len(slopes) < len(steps):
+                continue
+            grows = all(abs(b) - noise > GROWTH * abs(a) for (a, _), (b, noise) in itertools.pairwise(slopes))
+            if grows or max(abs(slope) for slope, _ in slopes) * ROOM > precision.max:
+                return None
+            found = (slopes[1][0], abs(slopes[1][0] - slopes[0][0]) + slopes[1][1] + precision.tiny)
+        return found
+
+    def is_spike(self, comparison: Comparison, cotangents: Cotangents) -> bool:
+        """Whether the entry that its neighbours least allow is borne out by ever smaller steps.
+
+        The gradient then has a peak narrower than the distance to the neighbours, as x / max(|x|, 1e-12) has at 0.
+        """
+        position = int(finite(comparison.error / comparison.allowance).abs().argmax())
+        claimed = comparison.claimed.reshape(-1)[position].item()
+        gap = abs(comparison.error.reshape(-1)[position].item())
+        step, smallest = self._steps(position)
+        step *= self.bench.precision.eps * 4096
+        for _ in range(64):
+            sides = [self.one_sided(position, cotangents, sign * max(step, smallest)) for sign in (1, -1)]
+            if all(side is not None and abs(side[0] - claimed) + side[1] < gap / 4 for side in sides):
+                return True
+            if (step := step / 8) < smallest / 8:
+                break
+        return False
