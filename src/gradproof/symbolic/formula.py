@@ -1,6 +1,7 @@
 """A formula: arguments, definitions in order, and the names that it returns."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
@@ -123,6 +124,15 @@ class Formula:
         """Every array, constant and size: what a new name must avoid."""
         sizes = [size for array in self.arrays.values() for size in array.sizes]
         return frozenset([*self.arrays, *(constant.name for constant in self.constants), *symbol_names(*sizes)])
+
+    def is_large(self, sizes: Iterable[Expr]) -> bool:
+        """Whether an array of these sizes is as large as any: no array has the same axes and more."""
+        own = Counter(sizes)
+        return bool(own) and not any(own < shape for shape in self._shapes)
+
+    @cached_property
+    def _shapes(self) -> list[Counter[Expr]]:
+        return [Counter(sizes) for sizes in dict.fromkeys(array.sizes for array in self.arrays.values())]
 
     def needed_by(self, names: set[str]) -> set[str]:
         """`names` and every array that they are computed from."""

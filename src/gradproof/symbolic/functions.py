@@ -45,6 +45,13 @@ class LogAddExp(Node):
     """`log(exp(a) + exp(b))`. Not in the language: `stabilise` writes it."""
 
 
+class Shift(Node):
+    """What `stabilise` subtracts from exponents: its argument, or 0 if that is not finite. It has no gradient."""
+
+
+INTERNAL = (LogAddExp, Shift)
+
+
 @dataclass(frozen=True)
 class Rule:
     name: str
@@ -100,4 +107,5 @@ RULES: dict[type, Rule] = {
     Min: Rule("min", 2, lambda a, b: (_share(b, a), _share(a, b)), "np.minimum", "torch.minimum", _at_tie),
     Clip: Rule("clip", 3, _clip_slopes, "np.clip", "torch.clamp", lambda x, low, high: (x - low, x - high)),
     LogAddExp: Rule("logaddexp", 2, lambda a, b: (Sigmoid(a - b), Sigmoid(b - a)), "_logaddexp", "torch.logaddexp"),
+    Shift: Rule("shift", 1, _flat, "_finite", "_finite"),
 }

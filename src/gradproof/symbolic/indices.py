@@ -21,6 +21,14 @@ def free_indices(expr: Expr) -> frozenset[Index]:
     return inside - set(expr.indices) if isinstance(expr, Reduction) else inside
 
 
+def ordered_indices(expr: Expr) -> tuple[Index, ...]:
+    """The free indices, in the order of the entry that has most of them."""
+    entries = sorted(expr.atoms(Element), key=lambda entry: (-len(entry.subscripts), entry.sort_key()))
+    free = free_indices(expr)
+    named = [index for entry in entries for index in entry.subscripts if index in free]
+    return tuple(dict.fromkeys([*named, *sorted(free, key=Index.sort_key)]))
+
+
 def fresh_name(wanted: str, taken: Collection[str]) -> str:
     return next(name for name in chain([wanted], (f"{wanted}_{n}" for n in count(2))) if name not in taken)
 

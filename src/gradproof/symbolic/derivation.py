@@ -1,0 +1,212 @@
+"""`derive`, and the object that it returns."""
+
+import difflib
+import numbers
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import sympy
+
+from ..catalogue import SUFFIX, catalogue, read_formula
+from ..errors import UsageError
+from .domains import Domain, domain, violations
+from .emit.function import axes_of, default_of, size_label
+from .emit.module import Emitter
+from .emit.runtime.shapes import _Shapes
+from .emit.spellings import Target
+from .formula import Argument, Formula
+from .notation import show
+from .parse import parse, parse_claim
+from .relax import relaxed, surrogate_inputs
+from .reverse import Gradient, reverse
+from .terms import returning, terms_of
+
+if TYPE_CHECKING:
+    from .prove import Proof
+
+
+def derive(source: "str | os.PathLike[str] | Derivation", /, **constants: float) -> "Derivation":
+    """Derive a formula: a catalogue name, a path to a .grad file, or the text itself. Keywords set its constants."""
+    derivation = source if isinstance(source, Derivation) else _derived(*_located(source))
+    return Derivation(_with_constants(derivation.formula, constants)) if constants else derivation
+
+
+@lru_cache(maxsize=128)
+def _derived(text: str, name: str, file: str) -> "Derivation":
+    return Derivation(parse(text, name, file))
+
+
+def _located(source: object) -> tuple[str, str, str]:
+    """The formula's text, its name, and the file to name in errors."""
+    if not isinstance(source, str | os.PathLike):
+        raise UsageError(f"expected a catalogue name, a path or formula text, not {type(source).__name__}")
+    if isinstance(source, str) and ("\n" in source.strip() or "\r" in source.strip() or "=" in source):
+        if not source.endswith(SUFFIX) or "\n" in source:
+            return source, "formula", "<formula>"
+    known = catalogue()
+    path = known[source] if isinstance(source, str) and source in known else Path(source)
+    if isinstance(source, str) and not path.suffix and len(path.parts) <= 1:
+        close = difflib.get_close_matches(source.lower(), known, n=1)
+        hint = f"Did you mean {close[0]}?" if close else f"Give a name from `gradproof list`, or a {SUFFIX} file."
+        raise UsageError(f"no formula named {source!r} in the catalogue. {hint}")
+    return read_formula(path), path.stem, str(path)
+
+
+def _with_constants(formula: Formula, values: Mapping[str, float]) -> Formula:
+    constants = {constant.name: constant for constant in formula.constants}
+    for keyword, value in values.items():
+        # A constant called `lambda` can be passed only as `lambda_`.
+        name = keyword if keyword in constants else keyword.removesuffix("_")
+        if name not in constants:
+            raise UsageError(f"{formula.name} has no constant {keyword}; it has {', '.join(constants) or 'none'}")
+        if not isinstance(value, numbers.Real) or not np.isfinite(float(value)):
+            raise UsageError(f"the constant {name} must be a finite real number, not {value!r}")
+        default = sympy.Rational(Fraction(repr(float(value))))
+        if constants[name].symbol.is_integer and not (default.is_Integer and default > 0):
+            raise UsageError(f"the constant {name} is a size, so it must be a positive whole number, not {value!r}")
+        constants[name] = replace(constants[name], default=default)
+    return replace(formula, constants=tuple(constants.values()))
+
+
+@dataclass(frozen=True)
+class Term:
+    """One summand of a gradient."""
+
+    gradient: str
+    """The entry that it is a part of, such as `dx[i, j]`."""
+    text: str
+    evaluate: Callable[..., Any]
+    """In NumPy; takes what `backward` takes."""
+
+
+class Derivation:
+    """A formula with its derivatives. Its functions take NumPy arrays, and the constants as keywords."""
+
+    def __init__(self, formula: Formula) -> None:
+        self.formula = formula
+        self.name = formula.name
+        self.arguments: tuple[Argument, ...] = formula.arguments
+        self.outputs: tuple[str, ...] = formula.outputs
+        self.constants = {constant.name: default_of(constant) for constant in formula.constants}
+        self._emitter = Emitter(formula)
+        functions = self._emitter.load("numpy")
+        self.forward: Callable[..., Any] = functions["forward"]
+        """`forward(*arguments)`: one array, or a tuple for several outputs."""
+        self.backward: Callable[..., Any] = functions["backward"]
+        """`backward(*cotangents, *arguments)`: a tuple, with one gradient for each input."""
+        self.jvp: Callable[..., Any] = functions["jvp"]
+        """`jvp(*tangents, *arguments)`, with one tangent for each input: shaped as `forward`."""
+        self.double_backward: Callable[..., Any] = functions["double_backward"]
+        """`double_backward(*cotangents of the gradients, *cotangents, *arguments)`: the backward of `backward`."""
+        self._terms: dict[str, tuple[Term, ...]] = {}
+
+    def __repr__(self) -> str:
+        return f"<Derivation {self.name}({', '.join(each.name for each in self.arguments)})>"
+
+    @cached_property
+    def gradient(self) -> Gradient:
+        """The derived formula, and the steps that led to it."""
+        return reverse(self.formula)
+
+    @cached_property
+    def apply(self) -> Callable[..., Any]:
+        """The formula as a torch layer, with backward, double backward and forward mode."""
+        layer: Callable[..., Any] = self._emitter.load("torch")["apply"]
+        return layer
+
+    def source(self, target: Target = "numpy") -> str:
+        """The text of a standalone module."""
+        if target not in ("numpy", "torch"):
+            raise UsageError(f"the target is numpy or torch, not {target!r}")
+        return self._emitter.source(target)
+
+    def prove(self, claim: str) -> "Proof":
+        """Prove or refute `left = right`, for all sizes, values and free indices."""
+        from .prove import prove
+
+        return prove(self.formula, parse_claim(claim, self.formula))
+
+    def relaxed(self, *point: Any, **constants: float) -> Callable[..., Any]:
+        """A forward function whose true gradient at these arguments is the declared one."""
+        if len(point) != len(self.arguments):
+            raise UsageError(f"{self.name} takes {len(self.arguments)} arguments, not {len(point)}")
+        given = zip(point, self.arguments, strict=True)
+        frozen = [np.array(value) for value, argument in given if argument.kind == "input"]
+        return lambda *arguments, **overrides: self._relaxed(*arguments, *frozen, **constants | overrides)
+
+    @cached_property
+    def _relaxed(self) -> Callable[..., Any]:
+        return Derivation(relaxed(self.formula)).forward
+
+    @cached_property
+    def surrogate_inputs(self) -> frozenset[str]:
+        """The inputs whose gradient passes through a surrogate."""
+        return surrogate_inputs(self.formula)
+
+    def terms(self, name: str) -> tuple[Term, ...]:
+        """The summands of the gradient for an input, one for each route to it."""
+        if name not in self._terms:
+            head = show(self.gradient.formula.defined[self.gradient.names[name]].head)
+            self._terms[name] = tuple(
+                Term(head, show(term), Derivation(returning(self.gradient, name, term)).forward)
+                for term in terms_of(self.gradient, self.formula, name)
+            )
+        return self._terms[name]
+
+    def domain(self, name: str, given: Mapping[str, float] | None = None) -> Domain:
+        """The bounds and kinks of an argument. `given` holds scalar arguments and sizes on which they may depend."""
+        return domain(self.formula, name, {**self.constants, **(given or {})})
+
+    def admits(self, *arguments: Any) -> bool:
+        """Whether the arguments meet every `assume`."""
+        if not self.formula.assumptions:
+            return True
+        found = self._violations(*arguments)
+        return not any(each.any() for each in (found if isinstance(found, tuple) else [found]))
+
+    @cached_property
+    def _violations(self) -> Callable[..., Any]:
+        return Derivation(violations(self.formula)).forward
+
+    @cached_property
+    def size_names(self) -> tuple[str, ...]:
+        """The sizes that a caller is free to choose. `...` is one, if the formula has it."""
+        sizes = [size for argument in self.arguments for size in argument.sizes if size.is_Symbol]
+        return tuple(dict.fromkeys(size.name for size in sizes if size.name not in self.constants))
+
+    def sizes_of(self, *arguments: Any) -> dict[str, Any]:
+        """The free sizes, read off arrays or tensors; None stands for one left out. `...` is a tuple of lengths."""
+        given = [(each, value) for each, value in zip(self.arguments, arguments, strict=True) if value is not None]
+        shapes = self._shapes({each.name: (tuple(np.shape(value)), axes_of(each)) for each, value in given})
+        found = {**shapes.sizes, "...": shapes.batch}
+        return {name: found[name] for name in self.size_names if name in shapes.sizes}
+
+    def shapes(self, sizes: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+        """The shape of each argument and output. `...` is a length, or a tuple of them."""
+        shapes = self._shapes({})
+        batch = sizes.get("...", ())
+        shapes.batch = (batch,) if isinstance(batch, int) else tuple(batch)
+        arrays = [*self.arguments, *(self.formula.defined[name] for name in self.outputs)]
+        for array in arrays:
+            shapes.sizes |= {str(size_label(size)): self._length(size, sizes) for size in array.sizes}
+        return {array.name: shapes.outer_shape(axes_of(array)) for array in arrays}
+
+    def choices(self, name: str, sizes: Mapping[str, Any]) -> tuple[int, int | None]:
+        """For an `index` argument, the end of its range and its sentinel."""
+        (choices,) = (each.choices for each in self.arguments if each.name == name and each.choices is not None)
+        return self._length(choices.size, sizes), choices.sentinel
+
+    def _length(self, size: sympy.Expr, sizes: Mapping[str, Any]) -> int:
+        known = {**self.constants, **sizes}
+        if missing := sorted(symbol.name for symbol in size.free_symbols if symbol.name not in known):
+            raise UsageError(f"{self.name} needs the size {missing[0]}")
+        return int(size.xreplace({each: int(np.prod(known[each.name])) for each in size.free_symbols}))
+
+    def _shapes(self, arguments: dict[str, Any]) -> _Shapes:
+        return _Shapes(arguments, {name: value for name, value in self.constants.items() if isinstance(value, int)})

@@ -1,0 +1,79 @@
+"""Where a formula's arguments may lie, and where its kinks are: what generated test values need."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import sympy
+from sympy import Expr
+
+from .formula import Definition, Formula
+from .functions import RULES, Abs, Clip, Round
+from .indices import fresh_name, ordered_indices
+from .nodes import Compare, Element, Stop, Surrogate, Where, names_in
+
+MAX_UNFOLDINGS = 6
+"""How many definitions back a kink is traced to an argument."""
+
+
+@dataclass(frozen=True)
+class Domain:
+    """What is known of an argument's entries one by one. `Derivation.admits` tests all the assumptions."""
+
+    low: float = -math.inf
+    high: float = math.inf
+    """The bounds themselves may be excluded."""
+    kinks: tuple[float, ...] = ()
+
+
+def domain(formula: Formula, name: str, values: Mapping[str, float]) -> Domain:
+    """`values` gives the constants, and any scalar arguments or sizes that are already chosen."""
+    low, high = (0.0, 1.0) if getattr(formula.arrays[name], "kind", "") == "noise" else (-math.inf, math.inf)
+    for test in formula.assumptions:
+        gap = {">": 1, "<": -1}.get(test.operator[0], 0) * (test.left - test.right)
+        for root, rising in _roots(gap, formula, name, values):
+            if rising is not None:
+                low, high = (max(low, root), high) if rising else (low, min(high, root))
+    bodies = [definition.body for definition in formula.definitions]
+    gaps = [test.left - test.right for body in bodies for test in body.atoms(Compare)]
+    gaps += [gap for body in bodies for node in body.atoms(*RULES) for gap in RULES[type(node)].kinks(*node.args)]
+    kinks = {root for gap in gaps for root, _ in _roots(gap, formula, name, values)}
+    return Domain(low, high, tuple(sorted(root for root in kinks if low <= root <= high)))
+
+
+def _roots(
+    gap: Expr, formula: Formula, name: str, values: Mapping[str, float], depth: int = 0
+) -> Iterator[tuple[float, bool | None]]:
+    """Values of one entry at which `gap` is zero, each with whether it rises there, if it is linear throughout."""
+    entries = gap.atoms(Element)
+    known = {each: each.name for each in (*entries, *gap.free_symbols) if each.name in values and each.name != name}
+    gap = gap.xreplace({each: sympy.Rational(float(values[label])) for each, label in known.items()})
+    if depth > MAX_UNFOLDINGS or name not in formula.needed_by(names_in(gap)):
+        return
+    unfolded = {each: formula.defined[each.name].body_at(each.subscripts) for each in entries if each.name in formula.defined}
+    pieces = sorted(gap.atoms(Abs, Clip, Round, Stop, Surrogate), key=sympy.default_sort_key)
+    if unfolded:
+        yield from _roots(gap.xreplace(unfolded), formula, name, values, depth + 1)
+    elif pieces:
+        inner = pieces[0].args[0]
+        for piece in [inner, -inner] if isinstance(pieces[0], Abs) else [inner]:
+            for root, rising in _roots(gap.xreplace({pieces[0]: piece}), formula, name, values, depth + 1):
+                # |x| < 1 bounds x on both sides; |x| > 1 on neither.
+                bounds = isinstance(pieces[0], Abs) and bool(gap.coeff(pieces[0]).is_negative)
+                yield root, rising if bounds else None
+    elif len(unknowns := gap.atoms(Element)) == 1:
+        unknown = sympy.Dummy()
+        line = gap.xreplace({unknowns.pop(): unknown})
+        offset, term = sympy.expand(line).as_independent(unknown, as_Add=True)
+        if (slope := term / unknown).is_Rational and slope and offset.is_number and offset.is_real:
+            yield float(-offset / slope), bool(slope > 0)
+
+
+def violations(formula: Formula) -> Formula:
+    """A formula with one output for each assumption: 1 at the entries where it fails."""
+    tests: list[Definition] = []
+    for test in formula.assumptions:
+        indices = ordered_indices(test)
+        name = fresh_name("violated", {*formula.names, *(each.name for each in tests)})
+        tests.append(Definition(name, indices, Where(test, 0, 1), (1,) * len(indices)))
+    return replace(formula, definitions=(*formula.definitions, *tests), outputs=tuple(each.name for each in tests))

@@ -1,0 +1,73 @@
+"""The `autograd.Function` around a module's generated torch functions."""
+
+from ..formula import Formula
+from .function import python_names, signature
+
+_TEMPLATE = '''\
+class Function(torch.autograd.Function):
+    """Takes the arguments, then the constants."""
+
+    @staticmethod
+    def forward(*given: Any) -> Any:
+        return forward(*given[:{arguments}], **_constants(given[{arguments}:]))
+
+    @staticmethod
+    def setup_context(ctx: Any, given: Any, output: Any) -> None:
+        ctx.save_for_backward(*given[:{arguments}])
+        ctx.save_for_forward(*given[:{arguments}])
+        ctx.constants = given[{arguments}:]
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        gradients = Backward.apply(*cotangents, *ctx.saved_tensors, *ctx.constants)  # type: ignore[no-untyped-call]
+        return {gradients}
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return jvp({tangents}, *ctx.saved_tensors, **_constants(ctx.constants))
+
+
+class Backward(torch.autograd.Function):
+    """`backward`, made differentiable. Takes the cotangents, the arguments, then the constants."""
+
+    @staticmethod
+    def forward(*given: Any) -> Any:
+        return backward(*given[:{tensors}], **_constants(given[{tensors}:]))
+
+    @staticmethod
+    def setup_context(ctx: Any, given: Any, output: Any) -> None:
+        ctx.save_for_backward(*given[:{tensors}])
+        ctx.constants = given[{tensors}:]
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        found = double_backward(*cotangents, *ctx.saved_tensors, **_constants(ctx.constants))
+        gradients = found[{outputs}:]
+        return *found[:{outputs}], {gradients}
+
+
+def _constants(values: Any) -> dict[str, Any]:
+    return dict(zip({keywords}, values, strict=True))
+
+
+{signature}
+    """The layer, for autograd. The functions above record no history of their own."""
+    return Function.apply({passed})  # type: ignore[no-untyped-call]'''
+
+
+def autograd_source(formula: Formula) -> str:
+    names = python_names(formula)
+    keywords = [names[constant.name] for constant in formula.constants]
+    inputs = formula.inputs
+    slots = [f"gradients[{inputs.index(each)}]" if each in inputs else "None" for each in formula.arguments]
+    return _TEMPLATE.format(
+        arguments=len(formula.arguments),
+        outputs=len(formula.outputs),
+        tensors=len(formula.outputs) + len(formula.arguments),
+        gradients=", ".join(slots + ["None"] * len(keywords)),
+        tangents=", ".join(f"tangents[{formula.arguments.index(each)}]" for each in inputs),
+        keywords=keywords,
+        signature=signature("apply", formula, names, "Any"),
+        passed=", ".join([f"*_tensors({', '.join(names[each.name] for each in formula.arguments)})", *keywords]),
+    )

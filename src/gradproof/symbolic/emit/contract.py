@@ -1,0 +1,88 @@
+"""Sums of products, without an intermediate larger than the job needs, and through BLAS where it fits."""
+
+from collections.abc import Collection, Sequence
+from string import ascii_letters
+
+from ..nodes import Index
+from .program import Program, Signed, Value, by_age
+
+
+def contracted(program: Program, factors: Sequence[Signed], summed: Collection[Index], masks: Sequence[Value]) -> Value:
+    """Sum the product of real factors, counted where all masks are true. Every summed index is an axis of one."""
+    if masks:
+        factors = _masked(program, factors, masks)
+    outside = [factor for factor in factors if not any(index in summed for index in factor.value.axes)]
+    groups: dict[frozenset[Index], list[Signed]] = {}
+    for factor in sorted(factors, key=lambda factor: by_age(factor.value)):
+        if factor not in outside:
+            groups.setdefault(frozenset(factor.value.axes), []).append(factor)
+
+    operands = []
+    for axes, group in groups.items():
+        own = [index for index in axes if index in summed and sum(index in other for other in groups) == 1]
+        operands.append(_summed_alone(program, group, own))
+    while len(operands) > 2 and (nested := _nested_pair(operands)):
+        for value in nested:
+            operands.remove(value)
+        operands.append(program.arithmetic("*", *nested))
+    remaining = {index for value in operands for index in value.axes if index in summed}
+    if remaining:
+        operands = [_summed_together(program, operands, remaining)]
+    return program.folded("*", [*outside, *map(Signed, operands)])
+
+
+def _masked(program: Program, factors: Sequence[Signed], masks: Sequence[Value]) -> list[Signed]:
+    values = [*(factor.value for factor in factors), *masks]
+    everything = {index for value in values for index in value.axes}
+    if any(set(value.axes) == everything for value in values):
+        whole = program.folded("*", factors) if factors else program.number("1")
+        return [Signed(program.kept(conjunction(program, masks), whole))]
+    # The whole product would be too large. Each factor loses the entries that no branch taken reads.
+    operands = [program.folded("*", [factor]) for factor in factors]
+    for mask in masks:
+        for n, value in enumerate(operands):
+            if set(mask.axes) & set(value.axes):
+                operands[n] = program.kept(program.reduced("any", mask, set(mask.axes) - set(value.axes)), value)
+        if not any(mask.axes and set(mask.axes) <= set(value.axes) for value in operands):
+            operands.append(program.cast(mask))
+    return list(map(Signed, operands))
+
+
+def conjunction(program: Program, masks: Sequence[Value]) -> Value:
+    first, *rest = masks
+    return program.elementwise("and", "boolean", first, conjunction(program, rest)) if rest else first
+
+
+def _summed_alone(program: Program, group: list[Signed], summed: list[Index]) -> Value:
+    """Multiply factors of one shape, and sum what only they have. The last product is never stored."""
+    plain = [factor for factor in group if not factor.inverted]
+    if not summed or len(group) == 1 or not plain:
+        return program.reduced("sum", program.folded("*", group), summed)
+    rest = list(group)
+    rest.remove(plain[-1])
+    return _summed_together(program, [program.folded("*", rest), plain[-1].value], summed)
+
+
+def _nested_pair(operands: list[Value]) -> tuple[Value, Value] | None:
+    """Two operands whose product is no larger than one of them; the smallest such."""
+    by_rank = sorted(operands, key=lambda value: len(value.axes))
+    pairs = ((a, b) for n, b in enumerate(by_rank) for a in by_rank[:n] if set(a.axes) <= set(b.axes))
+    return next(pairs, None)
+
+
+def _summed_together(program: Program, operands: list[Value], summed: Collection[Index]) -> Value:
+    operands = sorted(operands, key=by_age)
+    every = list(dict.fromkeys(index for value in operands for index in value.axes))
+    axes = program.laid_out(index for index in every if index not in summed)
+    own = [[i for i in value.axes if sum(i in other.axes for other in operands) == 1] for value in operands]
+    if len(operands) == 2 and len(summed) == 1 and max(map(len, own)) == 1:
+        batch = [index for index in axes if index not in own[0] + own[1]]
+        if all(own) or not batch:
+            flip = all(own) and axes.index(own[0][0]) > axes.index(own[1][0])
+            (left, rows), (right, columns) = list(zip(operands, own, strict=True))[:: -1 if flip else 1]
+            views = program.aligned(left, [*batch, *rows, *summed]), program.aligned(right, [*batch, *summed, *columns])
+            return program.value("@", views, "real", [*batch, *rows, *columns])
+    letters = dict(zip(every, ascii_letters, strict=False))
+    terms = ["".join(letters[index] for index in indices) for indices in (*(value.axes for value in operands), axes)]
+    kind = "contract" if len(operands) > 2 or all(own) else "einsum"
+    return program.value(kind, [value.op for value in operands], "real", axes, path=f"{','.join(terms[:-1])}->{terms[-1]}")

@@ -1,0 +1,48 @@
+"""A formula whose true gradient, at one point, is the gradient that another declares."""
+
+from dataclasses import replace
+
+from sympy import Expr
+
+from .formula import Formula
+from .indices import fresh_name
+from .nodes import Element, Stop, Surrogate, element, names_in, rebuilt
+
+
+def relaxed(formula: Formula) -> Formula:
+    """Freeze each stop at the point, and make each surrogate its stand-in plus a constant.
+
+    The result takes the arguments, then the inputs at the point.
+    """
+    at_point: dict[str, str] = {}
+    for array in (*formula.inputs, *formula.definitions):
+        at_point[array.name] = fresh_name(f"{array.name}_at_point", {*formula.names, *at_point.values()})
+
+    def frozen(expr: Expr) -> Expr:
+        if isinstance(expr, Element) and expr.name in at_point:
+            return element(at_point[expr.name], expr.subscripts)
+        return rebuilt(expr, frozen)
+
+    def moving(expr: Expr) -> Expr:
+        if isinstance(expr, Stop):
+            return frozen(expr.args[0])
+        if isinstance(expr, Surrogate):
+            value, stand_in = expr.args
+            # The wrapper keeps the difference together, so that at the point it is exactly zero.
+            return frozen(value) + Surrogate(*[moving(stand_in) - frozen(stand_in)] * 2)
+        return rebuilt(expr, moving)
+
+    return replace(
+        formula,
+        arguments=(*formula.arguments, *(replace(each, name=at_point[each.name], kind="data") for each in formula.inputs)),
+        definitions=(
+            *(replace(each.with_body(frozen(each.body)), name=at_point[each.name]) for each in formula.definitions),
+            *(each.with_body(moving(each.body)) for each in formula.definitions),
+        ),
+    )
+
+
+def surrogate_inputs(formula: Formula) -> frozenset[str]:
+    """The inputs whose gradient passes through a surrogate."""
+    stand_ins = [node.args[1] for each in formula.pruned().definitions for node in each.body.atoms(Surrogate)]
+    return frozenset(formula.needed_by(set().union(*map(names_in, stand_ins))) & {each.name for each in formula.inputs})
