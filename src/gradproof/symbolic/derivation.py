@@ -132,6 +132,13 @@ class Derivation:
 
         return prove(self.formula, parse_claim(claim, self.formula))
 
+    @cached_property
+    def proofs(self) -> "tuple[Proof, ...]":
+        """One for each `claim` line, in order."""
+        from .prove import prove
+
+        return tuple(prove(self.formula, claim) for claim in self.formula.claims)
+
     def relaxed(self, *point: Any, **constants: float) -> Callable[..., Any]:
         """A forward function whose true gradient at these arguments is the declared one."""
         if len(point) != len(self.arguments):

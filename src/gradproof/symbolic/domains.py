@@ -50,7 +50,9 @@ def _roots(
     gap = gap.xreplace({each: sympy.Rational(float(values[label])) for each, label in known.items()})
     if depth > MAX_UNFOLDINGS or name not in formula.needed_by(names_in(gap)):
         return
-    unfolded = {each: formula.defined[each.name].body_at(each.subscripts) for each in entries if each.name in formula.defined}
+    unfolded = {
+        each: formula.defined[each.name].body_at(each.subscripts) for each in entries if each.name in formula.defined
+    }
     pieces = sorted(gap.atoms(Abs, Clip, Round, Stop, Surrogate), key=sympy.default_sort_key)
     if unfolded:
         yield from _roots(gap.xreplace(unfolded), formula, name, values, depth + 1)

@@ -65,6 +65,10 @@ class Node(Expr):
         """A simpler expression of the same value, if there is an obvious one."""
         return None
 
+    def _sympystr(self, printer: Any) -> str:
+        # SymPy sorts by `str`, and would take our Sum for its own.
+        return f"{type(self).__name__}({printer.stringify(self.args, ', ')})"
+
 
 class Element(Node):
     """`x[i, j]`: one entry of a named array. A scalar has no subscripts."""

@@ -34,6 +34,8 @@ def decimal(number: sympy.Rational) -> str | None:
 
 
 class _Notation(StrPrinter):
+    printmethod = "_notation"
+
     def _call(self, name: str, *args: Expr) -> str:
         return f"{name}({', '.join(map(self._print, args))})"
 

@@ -34,7 +34,10 @@ def relaxed(formula: Formula) -> Formula:
 
     return replace(
         formula,
-        arguments=(*formula.arguments, *(replace(each, name=at_point[each.name], kind="data") for each in formula.inputs)),
+        arguments=(
+            *formula.arguments,
+            *(replace(each, name=at_point[each.name], kind="data") for each in formula.inputs),
+        ),
         definitions=(
             *(replace(each.with_body(frozen(each.body)), name=at_point[each.name]) for each in formula.definitions),
             *(each.with_body(moving(each.body)) for each in formula.definitions),

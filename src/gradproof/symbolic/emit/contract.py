@@ -85,4 +85,6 @@ def _summed_together(program: Program, operands: list[Value], summed: Collection
     letters = dict(zip(every, ascii_letters, strict=False))
     terms = ["".join(letters[index] for index in indices) for indices in (*(value.axes for value in operands), axes)]
     kind = "contract" if len(operands) > 2 or all(own) else "einsum"
-    return program.value(kind, [value.op for value in operands], "real", axes, path=f"{','.join(terms[:-1])}->{terms[-1]}")
+    return program.value(
+        kind, [value.op for value in operands], "real", axes, path=f"{','.join(terms[:-1])}->{terms[-1]}"
+    )

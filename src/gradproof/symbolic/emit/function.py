@@ -35,7 +35,9 @@ def function_source(
     # Results that nothing reads go last, the largest at the very end, when it can overwrite the most.
     read = {name for each in formula.definitions for name in names_in(each.body)}
     ordered = sorted(formula.definitions, key=lambda each: -1 if each.name in read else len(each.indices))
-    ends = {each.name: lowering.defined[each.name].op for each in ordered} | dict(zip(formula.outputs, results, strict=True))
+    ends = {each.name: lowering.defined[each.name].op for each in ordered} | dict(
+        zip(formula.outputs, results, strict=True)
+    )
     sections = [(comment(show_definition(each)), names[each.name], ends[each.name]) for each in ordered]
     schedule = Schedule(sections, results, target, lambda op: formula.is_large(op.sizes), names.fresh)
 
@@ -45,10 +47,14 @@ def function_source(
         for each, op in zip(outputs, results, strict=True)
     ]
     returns = f"tuple[{', '.join(['Array'] * len(outputs))}]" if as_tuple or outputs[1:] else "Array"
-    ending = wrapped("return (", returned, ")", trailing_comma=True) if as_tuple or outputs[1:] else f"return {returned[0]}"
+    ending = (
+        wrapped("return (", returned, ")", trailing_comma=True) if as_tuple or outputs[1:] else f"return {returned[0]}"
+    )
     header = signature(name, formula, names, returns)
     decorator = '@np.errstate(all="ignore")\n' if target == "numpy" else ""
-    return decorator + header + "\n" + textwrap.indent("\n".join([*[f'"""{doc}"""'] * bool(doc), *body, ending]), "    ")
+    return (
+        decorator + header + "\n" + textwrap.indent("\n".join([*[f'"""{doc}"""'] * bool(doc), *body, ending]), "    ")
+    )
 
 
 def python_names(formula: Formula) -> Names:

@@ -191,7 +191,9 @@ class Lowering:
             shape = [self.integer(index.size).op for index in axes]
             base = program.op("copy", [program.number("0").op, *shape], "real", [index.size for index in axes])
         places = [program.aligned(subscripts[index], sources) for index in axes if index in subscripts]
-        return self._onto(onto, program.value("scatter", [base, program.aligned(values, [*sources, *rest]), *places], "real", axes))
+        return self._onto(
+            onto, program.value("scatter", [base, program.aligned(values, [*sources, *rest]), *places], "real", axes)
+        )
 
     def _element(self, entry: Element) -> Value:
         program, array = self.program, self.formula.arrays[entry.name]
@@ -199,7 +201,9 @@ class Lowering:
             op, axes = self.defined[entry.name]
             subscripts = [entry.subscripts[array.indices.index(index)] for index in axes]
         else:
-            op = program.op("name", (), "integer" if array.choices else "real", array.sizes, text=self.names[entry.name])
+            op = program.op(
+                "name", (), "integer" if array.choices else "real", array.sizes, text=self.names[entry.name]
+            )
             subscripts = list(entry.subscripts)
 
         def is_plain(n: int) -> bool:

@@ -123,8 +123,11 @@ def _saves_a_pass(small: Collection[Expr], rest: list[Expr]) -> bool:
     """Taking small factors out costs one multiplication, so it must spare a largest term one."""
     axes = free_indices(sympy.Tuple(*small))
     rank = max(len(free_indices(term)) for term in rest)
-    return any(
-        len(free_indices(term)) == rank
-        and all(abs(f) == 1 if f.is_number else not free_indices(f) <= axes for f in sympy.Mul.make_args(term))
-        for term in rest
-    ) or len(axes) == rank
+    return (
+        any(
+            len(free_indices(term)) == rank
+            and all(abs(f) == 1 if f.is_number else not free_indices(f) <= axes for f in sympy.Mul.make_args(term))
+            for term in rest
+        )
+        or len(axes) == rank
+    )

@@ -54,7 +54,9 @@ class Program:
         key = (kind, tuple(operands), tuple(details.items()))
         return self.ops.setdefault(key, Op(*key, type, tuple(sizes), len(self.ops)))
 
-    def value(self, kind: str, operands: Sequence[Op], type: Type, axes: Sequence[Index], /, **details: object) -> Value:
+    def value(
+        self, kind: str, operands: Sequence[Op], type: Type, axes: Sequence[Index], /, **details: object
+    ) -> Value:
         return Value(self.op(kind, operands, type, [index.size for index in axes], **details), tuple(axes))
 
     def number(self, text: str) -> Value:

@@ -50,7 +50,9 @@ class Schedule:
 
     def _spelled(self, op: Op, out: str = "") -> str:
         spelling = SPELLINGS[op.kind]
-        template = spelling.into if out else spelling.torch if self.target == "torch" and spelling.torch else spelling.numpy
+        template = (
+            spelling.into if out else spelling.torch if self.target == "torch" and spelling.torch else spelling.numpy
+        )
         needs = [*([] if out else spelling.needs), *[0] * len(op.operands)]
         operands = [self.text(operand, need) for operand, need in zip(op.operands, needs, strict=False)]
         return template.format(*operands, all=", ".join(operands), out=out, **dict(op.details))

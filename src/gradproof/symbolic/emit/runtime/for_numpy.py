@@ -19,8 +19,12 @@ class _Call(_Shapes):
         super().__init__({name: (arrays[name].shape, axes) for name, (_, *axes) in given.items()}, sizes or {})
         for name, array in arrays.items():
             if array.dtype.kind not in ("iu" if name in integers else "biuf"):
-                raise TypeError(f"{name} must hold {'integers' if name in integers else 'real numbers'}, not {array.dtype}")
-        floats = [arrays[name] for name in given if arrays[name].dtype.kind == "f" and type(given[name][0]) is not float]
+                raise TypeError(
+                    f"{name} must hold {'integers' if name in integers else 'real numbers'}, not {array.dtype}"
+                )
+        floats = [
+            arrays[name] for name in given if arrays[name].dtype.kind == "f" and type(given[name][0]) is not float
+        ]
         widths = [array.itemsize for array in floats if array.ndim] or [array.itemsize for array in floats]
         self.dtype = np.float32 if max(widths, default=8) <= 4 else np.float64
         self.arrays: list[Any] = [

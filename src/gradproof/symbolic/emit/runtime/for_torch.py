@@ -16,7 +16,9 @@ def _tensors(*values: Any) -> list[Any]:
     dtypes = [value.dtype for value in values if isinstance(value, torch.Tensor) and value.is_floating_point()]
     dtype = functools.reduce(torch.promote_types, dtypes or [torch.float64])
     return [
-        value if isinstance(value, torch.Tensor) else torch.tensor(value, dtype=None if type(value) is int else dtype, device=device)
+        value
+        if isinstance(value, torch.Tensor)
+        else torch.tensor(value, dtype=None if type(value) is int else dtype, device=device)
         for value in values
     ]
 
@@ -29,7 +31,9 @@ class _Call(_Shapes):
         super().__init__({name: (tuple(arrays[name].shape), axes) for name, (_, *axes) in given.items()}, sizes or {})
         for name, array in arrays.items():
             if array.is_complex() or (name in integers and array.is_floating_point()):
-                raise TypeError(f"{name} must hold {'integers' if name in integers else 'real numbers'}, not {array.dtype}")
+                raise TypeError(
+                    f"{name} must hold {'integers' if name in integers else 'real numbers'}, not {array.dtype}"
+                )
         floats = [array for array in arrays.values() if array.is_floating_point()]
         dtypes = [array.dtype for array in floats if array.ndim] or [array.dtype for array in floats]
         self.result_dtype = functools.reduce(torch.promote_types, dtypes or [torch.float64])

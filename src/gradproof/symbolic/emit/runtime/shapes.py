@@ -25,7 +25,9 @@ class _Shapes:
                 start = axes.index("...")
                 batch = shape[start : start + extra + 1]
                 if "..." in self.sizes and batch != self.batch:
-                    raise ValueError(f"the axes in ... disagree: {self._describe(name)}, but {self._describe(self.origins['...'])}")
+                    raise ValueError(
+                        f"the axes in ... disagree: {self._describe(name)}, but {self._describe(self.origins['...'])}"
+                    )
                 self.batch, lengths[start : start + extra + 1] = batch, [math.prod(batch)]
             for axis, length in zip(axes, lengths, strict=True):
                 if isinstance(axis, tuple):

@@ -1,0 +1,1 @@
+"""derivations/ to reference/ and reports/."""

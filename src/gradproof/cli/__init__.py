@@ -1,0 +1,42 @@
+"""The `gradproof` command. Each subcommand imports what it needs when it runs."""
+
+from typing import Any
+
+import click
+
+from ..errors import FormulaError, UsageError
+from .build import build
+from .catalogue import list_formulas
+from .derive import derive
+from .status import Status
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except ExceptionGroup as group:
+            errors, others = group.split((FormulaError, UsageError))
+            if errors is None or others is not None:
+                raise
+            problems = list(map(str, errors.exceptions))
+        except (FormulaError, UsageError) as error:
+            problems = [str(error)]
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            problems = [f"{error.filename}: {error.strerror}" if error.filename else str(error)]
+        for problem in problems:
+            click.echo(f"error: {problem}", err=True)
+        context.exit(Status.BAD_INPUT)
+
+
+@click.group(
+    cls=_Commands, commands=[build, derive, list_formulas], context_settings={"help_option_names": ["-h", "--help"]}
+)
+@click.version_option(package_name="gradproof")
+def main() -> None:
+    """Derive gradients from formulas, and verify hand-written ones.
+
+    Exit status: 0 all holds; 1 wrong, refuted or stale; 2 bad usage or input; 3 inconclusive or undecided.
+    """
