@@ -1,0 +1,197 @@
+"""What must hold for an expression to be defined: denominators, roots and logarithms, under their branches."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+import sympy
+from sympy import Expr, S
+
+from ..functions import RULES, Floor, Round
+from ..indices import free_indices, in_range, is_integral, renaming, substitute, symbol_names
+from ..nodes import (
+    Amax,
+    Amin,
+    Compare,
+    Diff,
+    Element,
+    Expect,
+    Index,
+    Reduction,
+    Sum,
+    Surrogate,
+    Where,
+    compare,
+)
+from ..notation import show
+from .budget import spend
+from .linear import ANY, NONNEGATIVE, NONZERO, POSITIVE, SIGNS_OF, Signs
+from .theory import Derivatives, as_written, evaluated
+
+_OPERATORS = {signs: operator for operator, signs in SIGNS_OF.items()}
+_OPPOSITES = {operator: _OPERATORS[ANY - signs] for operator, signs in SIGNS_OF.items()}
+
+
+@dataclass(frozen=True)
+class Condition:
+    """For all values of `indices` at which the guards hold, `expr` has one of the signs."""
+
+    expr: Expr
+    signs: Signs
+    guards: tuple[Compare, ...] = ()
+    indices: frozenset[Index] = frozenset()
+    known: bool = False
+    """It always holds, or the formula assumes it."""
+
+    def __str__(self) -> str:
+        text = f"{show(self.expr)} {_OPERATORS[self.signs]} 0"
+        return f"{text} where {' and '.join(map(show, self.guards))}" if self.guards else text
+
+
+@dataclass(frozen=True)
+class _Place:
+    values: Mapping[Index, Expr]
+    """What the indices of the statement being read stand for."""
+    guards: tuple[Compare, ...] = ()
+    averaged: bool = False
+    """Inside `expect`, where a condition on the noise need not hold for the noise outside."""
+
+    def of(self, expr: Expr) -> Expr:
+        return substitute(evaluated(expr), self.values)
+
+
+class Conditions:
+    """Collects conditions, each after those that its own expression needs.
+
+    Where an expression has a kink, a condition that allows any sign is noted too: what is evident of that sign is
+    worth knowing before the expression is multiplied out.
+    """
+
+    def __init__(self, derivatives: Derivatives, fixed: Iterable[Index]) -> None:
+        self.derivatives, self.theory = derivatives, derivatives.theory
+        self.fixed = frozenset(fixed)
+        """The free indices of the claim. A condition is about their values alone, not about all."""
+        self._found: dict[tuple[Expr, tuple[Compare, ...], bool], Condition] = {}
+        self._visited: set[tuple[Expr, tuple[Compare, ...], bool]] = set()
+        for index in sorted(self.fixed, key=Index.sort_key):
+            self._need(index.size, POSITIVE, _Place({}), known=True)
+        for test in (*self.theory.formula.requirements, *self.theory.formula.assumptions):
+            self._assume(test)
+
+    @property
+    def found(self) -> list[Condition]:
+        return list(self._found.values())
+
+    def of_claim(self, *sides: Expr) -> list[Condition]:
+        for side in sides:
+            self._visit(side, _Place({}))
+        return self.found
+
+    def of_outputs(self) -> list[Condition]:
+        forward = self.theory.forward
+        for output in (forward.defined[name] for name in forward.outputs):
+            self._visit(output.head, self._binding(output.indices, _Place({}), output.head))
+        return self.found
+
+    def _assume(self, test: Compare) -> None:
+        place = self._binding(sorted(free_indices(test), key=Index.sort_key), _Place({}), test)
+        # `x[i + 1] > x[i]` speaks only of the entries that exist.
+        for entry in sorted(test.atoms(Element), key=Element.sort_key):
+            for subscript, size in zip(entry.subscripts, self.theory.formula.arrays[entry.name].sizes, strict=True):
+                if not in_range(subscript, size) and free_indices(subscript) <= free_indices(test):
+                    limits = compare(subscript, ">=", 0), compare(subscript, "<", size)
+                    place = replace(place, guards=(*place.guards, *map(place.of, limits)))
+        for side in (test.left, test.right):
+            self._visit(side, place)
+        self._need(test.left - test.right, SIGNS_OF[test.operator], place, known=True)
+
+    def _binding(self, indices: Iterable[Index], place: _Place, body: Expr) -> _Place:
+        around = free_indices(sympy.Tuple(*place.values.values(), *place.guards)) | self.fixed
+        indices = list(indices)
+        renamed = renaming(indices, {index.name for index in around}, symbol_names(body) | self.theory.formula.names)
+        filled = [compare(index.size, ">", 0) for index in indices if not index.size.is_positive]
+        values = {**place.values, **{index: renamed.get(index, index) for index in indices}}
+        return replace(place, values=values, guards=(*place.guards, *filled))
+
+    def _need(self, expr: Expr, signs: Signs, place: _Place, known: bool = False) -> None:
+        expr = place.of(self.derivatives.expanded(expr))
+        if signs == NONZERO and (expr.is_Mul or (expr.is_Pow and expr.exp.is_Rational)):
+            for factor in expr.args if expr.is_Mul else [expr.base]:
+                self._need(factor, signs, replace(place, values={}), known)
+            return
+        whole = sympy.Tuple(expr, *place.guards)
+        if (expr.is_Rational and sympy.sign(expr) in signs) or (
+            place.averaged and self.theory.noise & self.theory.sources(whole)
+        ):
+            return
+        spend(20)
+        key = expr, place.guards, known
+        earlier = self._found.get(key)
+        signs = signs if earlier is None else signs & earlier.signs
+        self._found[key] = Condition(expr, signs, place.guards, free_indices(whole) - self.fixed, known)
+
+    def _visit(self, expr: Expr, place: _Place) -> None:
+        spend(1)
+        if isinstance(expr, Element):
+            self._visit_entry(expr, place)
+        elif isinstance(expr, Where):
+            self._visit(expr.args[0], place)
+            test = place.of(self.derivatives.expanded(expr.args[0]))
+            opposite = compare(test.left, _OPPOSITES[test.operator], test.right)
+            for branch, guard in zip(expr.args[1:], (test, opposite), strict=True):
+                self._visit(branch, replace(place, guards=tuple(dict.fromkeys([*place.guards, guard]))))
+        elif isinstance(expr, Reduction):
+            self._visit_reduction(expr, place)
+        elif isinstance(expr, Expect):
+            self._visit(expr.args[0], replace(place, averaged=True))
+        else:
+            for arg in expr.args[:1] if isinstance(expr, Surrogate | Diff) else expr.args:
+                self._visit(arg, place)
+            self._visit_operation(expr, place)
+
+    def _visit_entry(self, entry: Element, place: _Place) -> None:
+        definition = self.theory.formula.defined.get(entry.name)
+        if definition is None:
+            return
+        entry = place.of(entry)
+        if (entry, place.guards, place.averaged) not in self._visited:
+            spend(20)
+            self._visited.add((entry, place.guards, place.averaged))
+            values = dict(zip(definition.indices, entry.subscripts, strict=True))
+            self._visit(as_written(definition), replace(place, values=values))
+
+    def _visit_reduction(self, reduction: Reduction, place: _Place) -> None:
+        for index in reduction.indices:
+            if not index.size.is_positive:
+                self._need(index.size, NONNEGATIVE if isinstance(reduction, Sum) else POSITIVE, place)
+        self._visit(reduction.body, self._binding(reduction.indices, place, reduction))
+        if isinstance(reduction, Amax | Amin):
+            extreme = evaluated(self.derivatives.expanded(reduction))
+            if isinstance(extreme, Amax | Amin):
+                place = replace(place, guards=())
+                gap = (extreme - extreme.body) * (1 if isinstance(extreme, Amax) else -1)
+                self._need(gap, NONNEGATIVE, self._binding(extreme.indices, place, extreme), known=True)
+                if all(index.size.is_positive for index in extreme.indices):
+                    ties = Sum(Where(compare(extreme.body, "==", extreme), 1, 0), *extreme.indices)
+                    self._need(ties, POSITIVE, place, known=True)
+
+    def _visit_operation(self, expr: Expr, place: _Place) -> None:
+        if isinstance(expr, Diff):
+            self._visit(self.derivatives.expanded(expr), place)
+        elif isinstance(expr, sympy.log):
+            self._need(expr.args[0], POSITIVE, place)
+        elif expr.is_Pow:
+            self._visit_power(expr.base, evaluated(self.derivatives.expanded(expr.exp)), place)
+        elif isinstance(expr, Compare) or (type(expr) in RULES and not isinstance(expr, Floor | Round)):
+            args = [evaluated(arg) for arg in expr.args]
+            for gap in [args[1] - args[2]] if isinstance(expr, Compare) else RULES[type(expr)].kinks(*args):
+                if gap.has(sympy.Pow, Reduction) or self.theory.sources(gap) & self.theory.formula.defined.keys():
+                    self._need(gap, ANY, replace(place, guards=()))
+
+    def _visit_power(self, base: Expr, exponent: Expr, place: _Place) -> None:
+        if not is_integral(exponent):
+            self._need(base, NONNEGATIVE, place)
+        if exponent.is_Rational:
+            if exponent < 0:
+                self._need(base, NONZERO, place)
+        elif not evaluated(base).is_Rational or evaluated(base) is S.Zero:
+            self._need(base, NONZERO, replace(place, guards=(*place.guards, compare(place.of(exponent), "<", 0))))

@@ -1,0 +1,95 @@
+"""A formula with all that a claim may name: its gradients, and the derivatives that `diff` stands for."""
+
+from decimal import Decimal
+from functools import lru_cache
+
+import sympy
+from sympy import Expr
+
+from ..formula import Definition, Formula
+from ..indices import free_indices, unshadowed
+from ..nodes import Diff, Element, Expect, Literal, names_in
+from ..reverse import reverse
+from ..slopes import paths
+from ..sums import guarded, product, total
+from .budget import Unsupported, spend
+
+STEPS_PER_SYMPY_TERM = 150
+"""Building a term with SymPy takes about as long as this many steps of the algebra."""
+
+
+class Theory:
+    def __init__(self, formula: Formula) -> None:
+        self.forward = formula
+        self.gradient = reverse(formula)
+        self.formula = self.gradient.formula
+        """The forward definitions, then the gradients."""
+        self.noise = frozenset(argument.name for argument in formula.arguments if argument.kind == "noise")
+        self._sources: dict[str, frozenset[str]] = {}
+        for definition in self.formula.definitions:
+            self._sources[definition.name] = self.sources(as_written(definition))
+
+    def sources(self, expr: Expr) -> frozenset[str]:
+        """The arrays that `expr` reads, directly or through definitions."""
+        names = names_in(expr)
+        return frozenset(names).union(*(self._sources.get(name, ()) for name in names))
+
+
+def theory_of(formula: Formula) -> Theory:
+    # Formulas compare by their evaluated definitions, in which x / x is 1.
+    return _theory(formula, tuple(map(as_written, formula.definitions)))
+
+
+@lru_cache(maxsize=16)
+def _theory(formula: Formula, written: tuple[Expr, ...]) -> Theory:
+    return Theory(formula)
+
+
+def as_written(definition: Definition) -> Expr:
+    return definition.body if definition.written is None else definition.written
+
+
+@lru_cache(maxsize=4096)
+def evaluated(expr: Expr) -> Expr:
+    """An as-written expression in SymPy's normal form."""
+    if isinstance(expr, Literal):
+        return sympy.Rational(*Decimal(expr.name).as_integer_ratio())
+    return expr.func(*map(evaluated, expr.args)) if expr.args else expr
+
+
+class Derivatives:
+    """Writes out `diff`. Each proof has its own, so that the steps it is charged do not depend on earlier proofs."""
+
+    def __init__(self, theory: Theory) -> None:
+        self.theory = theory
+        self._found: dict[tuple[Expr, Element], Expr] = {}
+
+    def expanded(self, expr: Expr) -> Expr:
+        """`expr` with no `diff` in it."""
+        if not expr.has(Diff):
+            return expr
+        args = [self.expanded(arg) for arg in expr.args]
+        return self.total(*map(evaluated, args)) if isinstance(expr, Diff) else expr.func(*args)
+
+    def total(self, expr: Expr, target: Element) -> Expr:
+        """The declared derivative in one entry, through every definition that depends on it."""
+        if (expr, target) not in self._found:
+            self._found[expr, target] = self._chained(expr, target)
+        return self._found[expr, target]
+
+    def _chained(self, expr: Expr, target: Element) -> Expr:
+        theory = self.theory
+        if any(target.name in theory.sources(each) for each in expr.atoms(Expect)):
+            raise Unsupported("diff of an expectation is ambiguous: write expect(diff(...)), or the closed form")
+        names = {entry.name for entry in expr.atoms(Element) if target.name in theory.sources(entry)}
+        scope = {index.name for index in free_indices(expr) | free_indices(target)}
+        terms = []
+        for path in paths(expr, names, scope):
+            if path.entry.name == target.name:
+                inner = path.deltas(target)
+            else:
+                inner = self.total(theory.formula.defined[path.entry.name].body_at(path.entry.subscripts), target)
+            for term in sympy.Add.make_args(inner):
+                spend(STEPS_PER_SYMPY_TERM)
+                terms.append(unshadowed(total(path.bound, guarded(path.guards, product(path.slope, term))), scope))
+        return sympy.Add(*terms)

@@ -1,0 +1,199 @@
+"""Expressions to normal form, with every definition written out."""
+
+from collections.abc import Callable, Iterable, Mapping
+from fractions import Fraction
+
+import sympy
+from sympy import Expr, S
+
+from ..functions import Abs, Clip, Floor, Max, Min, Round, Sigmoid, Sign
+from ..indices import free_indices
+from ..nodes import (
+    Amax,
+    Compare,
+    Delta,
+    Diff,
+    Element,
+    Expect,
+    Index,
+    Literal,
+    Mean,
+    Reduction,
+    Stop,
+    Sum,
+    Surrogate,
+    Where,
+)
+from .budget import Unsupported, spend
+from .linear import (
+    ANY,
+    NEGATIVE,
+    NONNEGATIVE,
+    NULL,
+    POSITIVE,
+    SIGNS_OF,
+    Signs,
+    sign_power,
+    sign_product,
+    sign_sum,
+)
+from .noise import expected
+from .polynomials import ONE, Kind, Poly, add, constant, multiply, plain
+from .reductions import Algebra, Indices
+from .theory import Derivatives, as_written, evaluated
+
+Values = Mapping[Index, Poly]
+
+_FUNCTIONS: dict[type, Callable[..., Poly]] = {
+    sympy.exp: Algebra.exp,
+    sympy.log: Algebra.log,
+    sympy.sin: Algebra.sin,
+    sympy.cos: Algebra.cos,
+    sympy.erf: Algebra.erf,
+    sympy.tanh: lambda algebra, u: 1 - 2 * algebra.power(1 + algebra.exp(2 * u), -1),
+    Sigmoid: lambda algebra, u: 1 - algebra.power(1 + algebra.exp(u), -1),
+    Abs: Algebra.absolute,
+    sympy.Abs: Algebra.absolute,  # SymPy writes it for the root of an integer's square.
+    Sign: lambda algebra, u: algebra.test(u, POSITIVE) - algebra.test(u, NEGATIVE),
+    Floor: Algebra.floor,
+    Round: Algebra.round,
+    Max: Algebra.maximum,
+    Min: Algebra.minimum,
+    Clip: lambda algebra, u, low, high: algebra.minimum(algebra.maximum(u, low), high),
+    Delta: lambda algebra, a, b: algebra.test(a - b, NULL),
+}
+
+
+class Translator:
+    def __init__(self, derivatives: Derivatives, algebra: Algebra, draw: int = 0) -> None:
+        self.derivatives, self.theory, self.algebra = derivatives, derivatives.theory, algebra
+        self.draw = draw
+        """Each `expect` draws the noise anew, so that what is known of the noise outside it does not apply."""
+        self._polys: dict[tuple[Expr, frozenset[tuple[Index, Poly]]], Poly] = {}
+        self._signs: dict[tuple[Expr, frozenset[tuple[Index, Poly]]], Signs] = {}
+
+    def poly(self, expr: Expr, values: Values) -> Poly:
+        values = {index: values[index] for index in free_indices(expr)}
+        key = expr, frozenset(values.items())
+        if key not in self._polys:
+            spend(3)
+            self._polys[key] = self._translated(expr, values)
+        return self._polys[key]
+
+    def _translated(self, expr: Expr, values: Values) -> Poly:
+        algebra = self.algebra
+        if expr.is_Atom:
+            return values[expr] if isinstance(expr, Index) else self._leaf(expr)
+        if isinstance(expr, Element):
+            return self._entry(expr, values)
+        if isinstance(expr, Reduction):
+            return self._reduction(expr, values)
+        if isinstance(expr, Compare):
+            return algebra.test(self.poly(expr.left, values) - self.poly(expr.right, values), SIGNS_OF[expr.operator])
+        if isinstance(expr, Where):
+            test = self.poly(expr.args[0], values)
+            branches = zip((test, 1 - test), expr.args[1:], strict=True)
+            return add(weight * self.poly(branch, values) for weight, branch in branches if weight)
+        if isinstance(expr, Stop | Surrogate):
+            return self.poly(expr.args[0], values)
+        if isinstance(expr, Diff):
+            return self.poly(self.derivatives.expanded(expr), values)
+        if isinstance(expr, Expect):
+            inner = Translator(self.derivatives, algebra, self.draw + 1)
+            return expected(algebra, inner.poly(expr.args[0], values), [inner._drawn(n) for n in self.theory.noise])
+        args = [self.poly(arg, values) for arg in expr.args]
+        if expr.is_Add or expr.is_Mul:
+            return add(args) if expr.is_Add else multiply(args)
+        if expr.is_Pow:
+            return algebra.raised(*args)
+        if type(expr) not in _FUNCTIONS:
+            raise Unsupported(f"there is no rule for {type(expr).__name__}")
+        return _FUNCTIONS[type(expr)](algebra, *args)
+
+    def _leaf(self, expr: Expr) -> Poly:
+        expr = evaluated(expr) if isinstance(expr, Literal) else expr
+        if expr.is_Rational:
+            return constant(Fraction(expr.p, expr.q))
+        if expr is S.Exp1:
+            return self.algebra.exp(ONE)
+        if expr is not S.Pi and not expr.is_Symbol:
+            raise Unsupported("a part of the claim is not a real number")
+        return self.algebra.atom(Kind.SIZE if expr.is_integer else Kind.REAL, name=str(expr))
+
+    def _drawn(self, name: str) -> str:
+        self.algebra.table.noise.add(name + "'" * self.draw)
+        return name + "'" * self.draw
+
+    def _entry(self, entry: Element, values: Values) -> Poly:
+        algebra, subscripts = self.algebra, [self.poly(subscript, values) for subscript in entry.subscripts]
+        if definition := self.theory.formula.defined.get(entry.name):
+            return self.poly(as_written(definition), dict(zip(definition.indices, subscripts, strict=True)))
+        choices = entry.choices
+        if choices is None:
+            return algebra.entry(self._drawn(entry.name) if entry.name in self.theory.noise else entry.name, subscripts)
+        if entry.name not in algebra.table.ranges:
+            algebra.table.ranges[entry.name] = Translator(self.derivatives, Algebra(algebra.table)).poly(
+                choices.size, {}
+            )
+        value = algebra.entry(entry.name, subscripts)
+        if choices.sentinel in (None, 0):
+            return value
+        # An entry with a sentinel is a choice between that and a value in range, made by an array of its own.
+        is_sentinel = algebra.test(algebra.entry(f"{entry.name}?", subscripts), NULL)
+        return value + is_sentinel * (constant(choices.sentinel or 0) - value)
+
+    def _bind(self, reduction: Reduction, values: Values) -> tuple[Indices, Values]:
+        sizes = [self.poly(index.size, {}) for index in reduction.indices]
+        indices = self.algebra.spare(sizes, [index for value in values.values() for index in value.free])
+        return indices, {**values, **{old: new.poly for old, new in zip(reduction.indices, indices, strict=True)}}
+
+    def _reduction(self, reduction: Reduction, values: Values) -> Poly:
+        algebra = self.algebra
+        indices, values = self._bind(reduction, values)
+        body = self.poly(reduction.body, values)
+        if isinstance(reduction, Mean):
+            return algebra.total(indices, body) * multiply(algebra.power(index.arg, -1) for index in indices)
+        if isinstance(reduction, Sum):
+            return algebra.total(indices, body)
+        return algebra.largest(indices, body) if isinstance(reduction, Amax) else -algebra.largest(indices, -body)
+
+    def evident_signs(self, expr: Expr, values: Values) -> Signs:
+        """The signs that the way `expr` is written allows. Multiplied out, a variance is not evidently positive."""
+        values = {index: values[index] for index in free_indices(expr)}
+        key = expr, frozenset(values.items())
+        if key not in self._signs:
+            spend(3)
+            self._signs[key] = self._written_signs(expr, values)
+        return self._signs[key]
+
+    def _written_signs(self, expr: Expr, values: Values) -> Signs:
+        def each(args: Iterable[Expr]) -> list[Signs]:
+            return [self.evident_signs(arg, values) for arg in args]
+
+        if isinstance(expr, Element) and (definition := self.theory.formula.defined.get(expr.name)):
+            subscripts = [self.poly(subscript, values) for subscript in expr.subscripts]
+            return self.evident_signs(as_written(definition), dict(zip(definition.indices, subscripts, strict=True)))
+        if expr.is_Atom or isinstance(expr, Element):
+            return self.algebra.signs(self.poly(expr, values))
+        if expr.is_Add or expr.is_Mul:
+            return sign_sum(each(expr.args)) if expr.is_Add else sign_product(each(expr.args))
+        if expr.is_Pow:
+            base, exponent = self.evident_signs(expr.base, values), evaluated(expr.exp)
+            if exponent.is_Rational and exponent:
+                return sign_power(base, plain(Fraction(exponent.p, exponent.q)))
+            return base | POSITIVE if base <= NONNEGATIVE else ANY
+        if isinstance(expr, Reduction):
+            body = self.evident_signs(expr.body, self._bind(expr, values)[1])
+            if all(index.size.is_positive for index in expr.indices):
+                return sign_sum([body, body])
+            return sign_sum([body, body]) | NULL if isinstance(expr, Sum | Mean) else ANY
+        if isinstance(expr, Max | Min):
+            a, b = each(expr.args)
+            return Signs((max if isinstance(expr, Max) else min)(x, y) for x in a for y in b)
+        if isinstance(expr, Where):
+            return Signs().union(*each(expr.args[1:]))
+        if isinstance(expr, Abs):
+            return sign_power(*each(expr.args), 2)
+        if isinstance(expr, Stop | Surrogate | Sign | sympy.tanh | sympy.erf):
+            return self.evident_signs(expr.args[0], values)
+        return POSITIVE if isinstance(expr, sympy.exp | Sigmoid) else ANY

@@ -1,0 +1,1 @@
+"""Compact forms of gradients and other expressions, each proved equal to what it replaces."""

@@ -1,0 +1,294 @@
+"""The value of an expression at one point, in high precision. It shares nothing with the algebra but `diff`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from fractions import Fraction
+from functools import reduce
+from itertools import product
+from math import prod
+from typing import NamedTuple
+
+import sympy
+from sympy import Expr, S
+
+from ..algebra.budget import Unsupported, spend
+from ..algebra.linear import ANY, NONZERO, POSITIVE, SIGNS_OF, Signs
+from ..algebra.theory import Derivatives, as_written, evaluated
+from ..functions import Abs, Clip, Floor, Max, Min, Round, Sigmoid, Sign
+from ..nodes import (
+    Amax,
+    Compare,
+    Delta,
+    Diff,
+    Element,
+    Expect,
+    Index,
+    Literal,
+    Mean,
+    Reduction,
+    Stop,
+    Sum,
+    Surrogate,
+    Where,
+)
+from ..notation import show
+from .numbers import Arithmetic, Cell, Noisy, Real
+
+MAX_ARGUMENT = 300
+"""Of exp and the like. Beyond it, a tail that decides a comparison could be lost even in the confirming precision."""
+
+At = Mapping[Index, int]
+_SMOOTH = {
+    sympy.exp: "exp",
+    sympy.tanh: "tanh",
+    sympy.sin: "sin",
+    sympy.cos: "cos",
+    sympy.erf: "erf",
+    Sigmoid: "sigmoid",
+}
+
+
+@dataclass
+class Point:
+    """Sizes, constants and array entries. An entry is drawn when it is first read."""
+
+    symbols: dict[Expr, Fraction]
+    draw: Callable[[Element, "Evaluator"], Fraction]
+    cells: dict[Cell, Fraction] = field(default_factory=dict)
+
+
+class Gap(NamedTuple):
+    """`left - right` at some indices, and the signs that it should have."""
+
+    left: Expr
+    right: Expr
+    at: At
+    wanted: Signs = ANY
+
+
+class Undefined(Exception):
+    """`gap` is what another choice of values could put right."""
+
+    def __init__(self, cause: str, gap: Gap | None = None) -> None:
+        super().__init__(cause)
+        self.gap = gap
+
+
+class _Split(Exception):
+    """A test changes its outcome inside the box of noise values."""
+
+    def __init__(self, cell: Cell, root: Real) -> None:
+        self.cell, self.root = cell, root
+
+
+class Evaluator:
+    def __init__(self, derivatives: Derivatives, point: Point, arithmetic: Arithmetic) -> None:
+        self.derivatives, self.formula = derivatives, derivatives.theory.formula
+        self.point, self.arithmetic, self.mp = point, arithmetic, arithmetic.mp
+        self.read: dict[Cell | Expr, None] = {}
+        """The entries and constants used so far."""
+        self.kinks: list[Gap] = []
+        self.continued = False
+        """Whether a root or logarithm of a negative number, outside every definition, takes its principal value."""
+        self._known: dict[Cell | Expr, Real] = {}
+        self._box: dict[Cell, tuple[Real, Real]] | None = None
+
+    def size(self, size: Expr) -> int:
+        return int(self.point.symbols[size] if size.is_Symbol else self.value(size, {}))
+
+    def all_values(self, indices: tuple[Index, ...], at: At) -> Iterator[At]:
+        for values in product(*(range(self.size(index.size)) for index in indices)):
+            yield {**at, **dict(zip(indices, values, strict=True))}
+
+    def gap(self, gap: Gap) -> Real:
+        return self.arithmetic.minus(self.value(gap.left, gap.at), self.value(gap.right, gap.at))
+
+    def holds(self, test: Compare, at: At) -> bool:
+        return self._side(test.left, test.right, at) in SIGNS_OF[test.operator]
+
+    def value(self, expr: Expr, at: At) -> Real:
+        spend(1)
+        if not expr.args:
+            return self.mp.mpf(at[expr]) if isinstance(expr, Index) else self._leaf(expr)
+        if isinstance(expr, Element):
+            return self._entry(expr, at)
+        if expr.is_Add:
+            return self.arithmetic.sum(self.value(arg, at) for arg in expr.args)
+        if expr.is_Mul:
+            return reduce(self.arithmetic.product, (self.value(arg, at) for arg in expr.args))
+        if expr.is_Pow:
+            return self._power(expr, at)
+        if isinstance(expr, Reduction):
+            return self._reduction(expr, at)
+        if isinstance(expr, Where):
+            return self.value(expr.args[1 if self.holds(expr.args[0], at) else 2], at)
+        if isinstance(expr, Stop | Surrogate):
+            return self.value(expr.args[0], at)
+        if isinstance(expr, Diff):
+            return self.value(self.derivatives.expanded(expr), at)
+        if isinstance(expr, Expect):
+            return self._expectation(expr.args[0], at)
+        return self._function(expr, at)
+
+    def _leaf(self, expr: Expr) -> Real:
+        if expr not in self._known:
+            number = evaluated(expr) if isinstance(expr, Literal) else expr
+            if number.is_Rational:
+                self._known[expr] = self.arithmetic.of(Fraction(number.p, number.q))
+            elif expr in (S.Pi, S.Exp1):
+                self._known[expr] = +self.mp.pi if expr is S.Pi else +self.mp.e
+            elif expr in self.point.symbols:
+                self.read |= {} if expr.is_integer else {expr: None}
+                self._known[expr] = self.arithmetic.of(self.point.symbols[expr])
+            else:
+                raise Undefined("a part of the claim is not a real number")
+        return self._known[expr]
+
+    def _entry(self, entry: Element, at: At) -> Real:
+        name = entry.name
+        where = tuple(at[each] if isinstance(each, Index) else int(self.value(each, at)) for each in entry.subscripts)
+        cell = name, where
+        if cell in self._known:
+            return self._known[cell]
+        if not all(0 <= n < self.size(size) for n, size in zip(where, self.formula.arrays[name].sizes, strict=True)):
+            raise Undefined(f"{show(entry)} is out of range")
+        if definition := self.formula.defined.get(name):
+            continued, self.continued = self.continued, False
+            try:
+                value = self.value(as_written(definition), dict(zip(definition.indices, where, strict=True)))
+            finally:
+                self.continued = continued
+        elif self._box is not None and name in self.derivatives.theory.noise:
+            value = Noisy({((cell, 1),): self.mp.one})
+        else:
+            if cell not in self.point.cells:
+                self.point.cells[cell] = self.point.draw(entry, self)
+            self.read[cell] = None
+            value = self.arithmetic.of(self.point.cells[cell])
+        self._known[cell] = value
+        return value
+
+    def _side(self, left: Expr, right: Expr, at: At) -> int:
+        """The sign of a difference at which the expression has a kink."""
+        gap = Gap(left, right, at)
+        self.kinks.append(gap)
+        return self.sign(self.gap(gap))
+
+    def sign(self, value: Real) -> int:
+        if isinstance(value, Noisy):
+            cell, slope, offset, low, high = self._line(value)
+            root = -offset / slope
+            if self.arithmetic.minus(root, low) > 0 and self.arithmetic.minus(high, root) > 0:
+                raise _Split(cell, root)
+            value = slope * (low + high) / 2 + offset
+        if isinstance(value, self.mp.mpc):
+            raise Undefined("a number that is not real has no sign")
+        return int(self.mp.sign(value))
+
+    def _line(self, value: Noisy) -> tuple[Cell, Real, Real, Real, Real]:
+        if (line := value.line()) is None:
+            raise Unsupported("a test that is not linear in one noise entry")
+        return *line, *(self._box or {}).get(line[0], (self.mp.zero, self.mp.one))
+
+    def _plain(self, expr: Expr, at: At) -> Real:
+        value = self.value(expr, at)
+        if isinstance(value, Noisy):
+            raise Unsupported("a function of the noise that is not piecewise polynomial")
+        return value
+
+    def _power(self, power: Expr, at: At) -> Real:
+        exponent = self._plain(power.exp, at)
+        if abs(exponent) > MAX_ARGUMENT**2:
+            raise Unsupported("a number too large to trust")
+        nearest = self.mp.nint(exponent)
+        whole = not self.arithmetic.minus(exponent, nearest) and not isinstance(exponent, self.mp.mpc)
+        if whole and nearest >= 0 and isinstance(base := self.value(power.base, at), Noisy):
+            return reduce(self.arithmetic.product, [base] * int(nearest), self.mp.one)
+        base = base if whole and nearest >= 0 else self._plain(power.base, at)
+        if not base and self.sign(exponent) < 0:
+            raise Undefined(f"{show(evaluated(power.base))} is zero", Gap(power.base, S.Zero, at, NONZERO))
+        if whole:
+            return base ** int(nearest)
+        if not self.continued and base < 0:
+            raise Undefined(f"{show(evaluated(power.base))} is negative", Gap(power.base, S.Zero, at, POSITIVE))
+        spend(5)
+        self.kinks.append(Gap(power.base, S.Zero, at))
+        return base**exponent
+
+    def _reduction(self, reduction: Reduction, at: At) -> Real:
+        count = prod(max(self.size(index.size), 0) for index in reduction.indices)
+        spend(count)
+        if not count and not isinstance(reduction, Sum):
+            raise Undefined("a mean or an extreme is over no entries")
+        places = list(self.all_values(reduction.indices, at))
+        values = [self.value(reduction.body, place) for place in places]
+        if isinstance(reduction, Sum | Mean):
+            total = self.arithmetic.sum(values)
+            return self.arithmetic.product(total, self.mp.one / count) if isinstance(reduction, Mean) else total
+        self.kinks += [Gap(reduction.body, reduction, place) for place in places[:2]]
+        wanted = 1 if isinstance(reduction, Amax) else -1
+        return reduce(lambda a, b: b if self.sign(self.arithmetic.minus(b, a)) == wanted else a, values)
+
+    def _function(self, expr: Expr, at: At) -> Real:
+        mp, (u, *others) = self.mp, expr.args
+        if isinstance(expr, Delta):
+            return mp.mpf(not self._side(u, others[0], at))
+        if isinstance(expr, Sign | Abs | sympy.Abs):
+            sign = mp.mpf(self._side(u, S.Zero, at))
+            return sign if isinstance(expr, Sign) else self.arithmetic.product(sign, self.value(u, at))
+        if isinstance(expr, Max | Min | Clip):
+            for other, side in zip(others, (1,) if isinstance(expr, Min) else (-1, 1), strict=False):
+                u = other if self._side(u, other, at) == side else u
+            return self.value(u, at)
+        if isinstance(expr, Floor | Round):
+            return self._stair(u, at, S.Half if isinstance(expr, Round) else S.Zero)
+        spend(8)
+        value = self._plain(u, at)
+        if isinstance(expr, sympy.log):
+            if not value or (not self.continued and value < 0):
+                raise Undefined(f"{show(evaluated(u))} is not positive", Gap(u, S.Zero, at, POSITIVE))
+            return mp.log(value) if self.arithmetic.minus(value, mp.one) else mp.zero
+        if type(expr) not in _SMOOTH:
+            raise Unsupported(f"there is no rule for {type(expr).__name__}")
+        if abs(value) ** (2 if isinstance(expr, sympy.erf) else 1) > MAX_ARGUMENT:
+            raise Unsupported("a number too large to trust")
+        result = getattr(mp, _SMOOTH[type(expr)])(value)
+        # sin(pi) is zero, though pi is rounded.
+        return (
+            mp.zero
+            if isinstance(expr, sympy.sin | sympy.cos) and not self.arithmetic.minus(value + result, value)
+            else result
+        )
+
+    def _stair(self, u: Expr, at: At, shift: Expr) -> Real:
+        value = self.arithmetic.sum([self.value(u, at), self._leaf(shift)])
+        middle = value
+        if isinstance(value, Noisy):
+            _, slope, offset, low, high = self._line(value)
+            middle = slope * (low + high) / 2 + offset
+        self.sign(middle)
+        if abs(middle) > 10**15:
+            raise Unsupported("a number too large to trust")
+        step = int(self.mp.nint(middle))
+        side = self._side(u, step - shift, at)
+        step -= side < 0 or bool(side == 0 and shift and step % 2)
+        for edge in (step, step + 1):
+            self.sign(self.arithmetic.minus(value, self.mp.mpf(edge)))  # splits a box that spans several steps
+        return self.mp.mpf(step)
+
+    def _expectation(self, expr: Expr, at: At) -> Real:
+        """Exact: the noise is cut into boxes, in each of which `expr` is a polynomial."""
+        boxes: list[dict[Cell, tuple[Real, Real]]] = [{}]
+        parts = []
+        while boxes:
+            inner = Evaluator(self.derivatives, self.point, self.arithmetic)
+            inner._box = box = boxes.pop()
+            try:
+                parts.append(self.arithmetic.integral(inner.value(expr, at), box))
+            except _Split as split:
+                low, high = box.get(split.cell, (self.mp.zero, self.mp.one))
+                boxes += [box | {split.cell: part} for part in ((low, split.root), (split.root, high))]
+            self.read |= inner.read
+            theory = self.derivatives.theory
+            self.kinks += [gap for gap in inner.kinks if not theory.noise & theory.sources(sympy.Tuple(*gap[:2]))]
+        return self.arithmetic.sum(parts)

@@ -1,0 +1,266 @@
+"""Looking for a point at which a claim fails: small sizes and plain numbers first, then kinks and odd corners."""
+
+import random
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import TypeVar
+
+import sympy
+from sympy import Expr
+
+from ..algebra.budget import OutOfSteps, Unsupported, budget, spend, steps_left
+from ..algebra.conditions import Conditions
+from ..algebra.linear import ANY, NULL, Signs
+from ..algebra.theory import Derivatives
+from ..formula import Claim
+from ..nodes import Element, Index
+from .evaluate import At, Evaluator, Gap, Point, Undefined
+from .numbers import Cell, Real, arithmetic
+from .proof import Counterexample
+
+SEARCH_DIGITS = 40
+CONFIRMING_DIGITS = 400
+"""Both are in addition to twice the digits of the longest number in the claim or formula."""
+STEPS_PER_TRIAL = 60_000
+MAX_PLACES = 12
+"""Values of the free indices that one point is tried at."""
+MAX_REPAIRS = 24
+MAX_SIZE = 5000
+LARGE_SIZES = (4, 5, 6, 7, 9, 12, 17, 33, 65)
+
+_PLAIN = [Fraction(n) for n in (1, 2, -1, 3, -2, 0)]
+_FINE = [Fraction(n, 4) for n in range(-11, 12) if n]
+_TIES = [Fraction(n) for n in (-1, 0, 1)]
+_UNIT = [Fraction(n, 8) for n in range(1, 8)]
+_WIDE = [sign * Fraction(10) ** n for n in (-6, -3, -1, 0, 1, 2) for sign in (1, -1)] + [Fraction(30), Fraction(-30)]
+
+T = TypeVar("T")
+
+
+class Search:
+    def __init__(self, derivatives: Derivatives, claim: Claim) -> None:
+        self.derivatives, self.claim, self.formula = derivatives, claim, derivatives.theory.formula
+        self.trials = 0
+        self.defined = False
+        """Whether the claim was seen to be defined, at a point that the assumptions allow."""
+        self.obstacle: str | None = None
+        """Why it was not, at some point."""
+        self.unreal: Counterexample | None = None
+        """A point at which a root or logarithm in the claim leaves the reals, and the principal values differ."""
+        self._random = random.Random(0)
+        self._conditions = [each for each in Conditions(derivatives, ()).of_outputs() if each.signs != ANY]
+        bodies = [each.body for each in derivatives.theory.forward.definitions]
+        self._text = sympy.Tuple(claim.left, claim.right, *bodies, *self.formula.assumptions)
+        numbers = self._text.atoms(sympy.Rational) | {constant.default for constant in self.formula.constants}
+        self._numbers = sorted(Fraction(number.p, number.q) for number in numbers)
+        self._extra = 2 * max((len(str(max(abs(n.numerator), n.denominator))) for n in self._numbers), default=0)
+        sizes = [size for array in self.formula.arrays.values() for size in array.sizes]
+        sizes += [each.choices.size for each in self.formula.arguments if each.choices]
+        sizes += [constant.symbol for constant in self.formula.constants if constant.symbol.is_integer]
+        self._sizes = sorted(sympy.Tuple(*sizes).free_symbols, key=str)
+
+    def run(self, trials: int, steps: int) -> Counterexample | None:
+        """Try further points, until there have been `trials` of them or the steps are spent."""
+        with budget(steps):
+            while self.trials < trials and steps_left() > 0:
+                self.trials += 1
+                try:
+                    with budget(STEPS_PER_TRIAL):
+                        spend(20)
+                        if found := self._trial():
+                            return found
+                except (OutOfSteps, Unsupported):
+                    continue
+        return None
+
+    def _pick(self, options: Sequence[T]) -> T:
+        return options[int(self._random.random() * len(options))]  # `choice` may change between Python versions
+
+    def _point(self) -> Point:
+        n = self.trials
+        symbols = {size: Fraction(1 if n == 1 else 2 if n <= 3 else self._pick((1, 2, 2, 3))) for size in self._sizes}
+        if n > 8 and n % 3 == 0 and self._sizes:
+            named = [int(abs(number)) + step for number in self._numbers for step in (0, 1, 2) if abs(number) > 2]
+            large = self._pick([size for size in self._pick([LARGE_SIZES, named]) if size <= MAX_SIZE] or LARGE_SIZES)
+            symbols = {size: Fraction(self._pick((1, 1, 2, large if large < 6 else 1))) for size in self._sizes}
+            symbols[self._pick(self._sizes)] = Fraction(large)
+        near = [sign * number + step for number in self._numbers for sign in (1, -1) for step in (0, 0, 1, -1)]
+        pools = [_FINE, _PLAIN, _PLAIN, _TIES, _FINE, _UNIT, near or _PLAIN, _WIDE, _PLAIN + _FINE + near]
+        pool = pools[1 if n == 1 else n % len(pools)]
+        for constant in self.formula.constants:
+            if not constant.symbol.is_integer:
+                others = [value for value in (*pool, *_PLAIN) if value > 0 or constant.default <= 0]
+                default = Fraction(constant.default.p, constant.default.q)
+                symbols[constant.symbol] = default if n <= 3 or self._pick((0, 0, 1)) else self._pick(others)
+
+        def draw(entry: Element, evaluator: Evaluator) -> Fraction:
+            if (choices := entry.choices) is not None:
+                if choices.sentinel is not None and self._pick((0, 0, 1)):
+                    return Fraction(choices.sentinel)
+                return Fraction(self._pick(range(evaluator.size(choices.size))))
+            return self._pick([Fraction(0), *_UNIT] if entry.name in self.derivatives.theory.noise else pool)
+
+        return Point(symbols, draw)
+
+    def _evaluator(self, point: Point, digits: int = SEARCH_DIGITS) -> Evaluator:
+        return Evaluator(self.derivatives, point, arithmetic(digits + self._extra))
+
+    def _trial(self) -> Counterexample | None:
+        point = self._point()
+        evaluator = self._evaluator(point)
+        arrays = self.derivatives.theory.forward.arrays.values()
+        sizes = [size for array in arrays for size in array.sizes] + [index.size for index in self.claim.indices]
+        sizes += [each.choices.size for each in self.formula.arguments if each.choices]
+        if any(evaluator.size(size) < 1 for size in dict.fromkeys(sizes)):
+            self.obstacle = self.obstacle or "an array has no entries"
+            return None
+        places = self._places(evaluator)
+        moves = 0 if self.trials <= 3 else 4
+        for _ in range(MAX_REPAIRS):
+            evaluator = self._evaluator(point)
+            try:
+                self._admit(evaluator)
+                evaluator.kinks.clear()
+                if found := self._compare(evaluator, places):
+                    return found
+            except Undefined as undefined:
+                self.obstacle = str(undefined)
+                if undefined.gap is None or not self._steer(point, undefined.gap):
+                    return None
+                continue
+            if not moves or not evaluator.kinks:
+                break
+            moves -= 1
+            wanted = self._pick([NULL, NULL, Signs([1]), Signs([-1])])
+            self._steer(point, self._pick(evaluator.kinks)._replace(wanted=wanted))
+        return None
+
+    def _places(self, evaluator: Evaluator) -> list[At]:
+        indices = self.claim.indices
+        sizes = [evaluator.size(index.size) for index in indices]
+        if sympy.prod(sizes) <= MAX_PLACES:
+            return list(evaluator.all_values(indices, {}))
+        return [
+            {
+                i: self._pick((0, size - 1, *[self._pick(range(size))] * 2))
+                for i, size in zip(indices, sizes, strict=True)
+            }
+            for _ in range(MAX_PLACES // 2)
+        ]
+
+    def _admit(self, evaluator: Evaluator) -> None:
+        """Raise `Undefined` unless the assumptions hold and the outputs are defined."""
+        for condition in self._conditions:
+            for at in evaluator.all_values(tuple(sorted(condition.indices, key=Index.sort_key)), {}):
+                if all(evaluator.holds(guard, at) for guard in condition.guards):
+                    gap = Gap(condition.expr, sympy.S.Zero, at, condition.signs)
+                    if evaluator.sign(evaluator.gap(gap)) not in condition.signs:
+                        raise Undefined(f"{condition} does not hold", gap)
+
+    def _compare(self, evaluator: Evaluator, places: list[At]) -> Counterexample | None:
+        failure, defined = None, False
+        for at in places:
+            try:
+                differs = evaluator.gap(Gap(*self.claim.written, at))
+            except Undefined as undefined:
+                failure = undefined if failure is None or undefined.gap else failure
+                if undefined.gap and not self.unreal:
+                    self.unreal = self._continued(evaluator, at)
+                continue
+            self.defined = defined = True
+            if differs and (found := self._confirmed(evaluator.point, at, continued=False)):
+                return found
+        if failure is not None and not defined:
+            raise failure
+        return None
+
+    def _continued(self, evaluator: Evaluator, at: At) -> Counterexample | None:
+        evaluator = self._evaluator(evaluator.point)
+        evaluator.continued = True
+        try:
+            differs = evaluator.gap(Gap(*self.claim.written, at))
+        except Undefined:
+            return None
+        return self._confirmed(evaluator.point, at, continued=True) if differs else None
+
+    def _confirmed(self, point: Point, at: At, continued: bool) -> Counterexample | None:
+        """The counterexample, if two higher precisions agree on it: rounding error would shrink between them."""
+        gaps = []
+        for digits in (CONFIRMING_DIGITS // 2, CONFIRMING_DIGITS):
+            evaluator = self._evaluator(point, digits)
+            evaluator.continued = continued
+            try:
+                left, right = (evaluator.value(side, at) for side in self.claim.written)
+                self._admit(self._evaluator(point, digits))
+            except Undefined:
+                return None
+            gaps.append(evaluator.arithmetic.minus(left, right))
+        if not gaps[1] or abs(gaps[1] - gaps[0]) > abs(gaps[1]) / 10**20:
+            return None
+        mp = evaluator.mp
+        if continued and all(mp.im(side) for side in (left, right)):
+            return None
+        # Enough digits to show where the two sides part.
+        shown = min(6 + max(0, int(mp.log10(max(abs(left), abs(right)) / abs(gaps[1])))), CONFIRMING_DIGITS)
+        cells = sorted(cell for cell in evaluator.read if isinstance(cell, tuple))
+        return Counterexample(
+            sizes={str(size): int(point.symbols[size]) for size in self._sizes},
+            indices={index.name: value for index, value in at.items()},
+            constants={str(s): value for s, value in point.symbols.items() if s in evaluator.read},
+            values={cell: point.cells[cell] for cell in cells},
+            left=mp.nstr(left, shown).removesuffix(".0"),
+            right=mp.nstr(right, shown).removesuffix(".0"),
+        )
+
+    def _steer(self, point: Point, gap: Gap) -> bool:
+        """Change one value so that the gap has a wanted sign. False if no way was found."""
+        evaluator = self._evaluator(point)
+        try:
+            start = evaluator.gap(gap)
+        except Undefined:
+            return False
+        knobs = list(evaluator.read)
+        for _ in range(min(2 * len(knobs), 8)):
+            knob = self._pick(knobs)
+            store: dict[Cell | Expr, Fraction] = point.cells if isinstance(knob, tuple) else point.symbols  # type: ignore[assignment]
+            before = store[knob]
+            for value in self._settings(point, gap, store, knob, start):
+                store[knob] = value
+                if self._allowed(knob, value, evaluator) and (now := self._gap(point, gap)) is not None:
+                    if evaluator.sign(now) in gap.wanted:
+                        return True
+            store[knob] = before
+        return False
+
+    def _gap(self, point: Point, gap: Gap) -> Real | None:
+        try:
+            return self._evaluator(point).gap(gap)
+        except (Undefined, Unsupported):
+            return None
+
+    def _settings(
+        self, point: Point, gap: Gap, store: dict[Cell | Expr, Fraction], knob: Cell | Expr, start: Real
+    ) -> list[Fraction]:
+        """Values to try: at and around a root of the gap, found by the secant method."""
+        evaluator = self._evaluator(point)
+        before = store[knob]
+        choices = getattr(self.formula.arrays[knob[0]], "choices", None) if isinstance(knob, tuple) else None
+        if choices is not None:
+            return [Fraction(self._pick(range(evaluator.size(choices.size)))), Fraction(choices.sentinel or 0)]
+        x, y, root = before, start, before + Fraction(1, 4)
+        for _ in range(6):
+            store[knob] = root
+            value = self._gap(point, gap)
+            if not value or not evaluator.arithmetic.minus(value, y):
+                break
+            step = evaluator.arithmetic.of(root - x) * value / (value - y)
+            x, y, root = root, value, evaluator.arithmetic.fraction(evaluator.arithmetic.of(root) - step, 10**12)
+        rough = root.limit_denominator(16)
+        steps = [self._pick((1, Fraction(1, 4), Fraction(1, 1000))), Fraction(1, 16), Fraction(1, 10**9)]
+        around = [(rough if n == 0 else root) + side * step for n, step in enumerate(steps) for side in (1, -1)]
+        return [rough, root, Fraction(0)] if gap.wanted == NULL else [*around, -before, rough]
+
+    def _allowed(self, knob: Cell | Expr, value: Fraction, evaluator: Evaluator) -> bool:
+        if isinstance(knob, tuple):
+            return knob[0] not in self.derivatives.theory.noise or 0 <= value < 1
+        return value > 0 or any(each.symbol == knob and each.default <= 0 for each in self.formula.constants)
