@@ -1,1 +1,1 @@
-"""One document model and its renderers."""
+"""One document model, and its renderers: terminal, Markdown, HTML and LaTeX."""

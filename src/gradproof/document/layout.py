@@ -1,0 +1,56 @@
+"""Breaking equations into rows, for pages of a fixed width."""
+
+from .model import Equation, Tex
+
+NOTE_EM_PER_LETTER = 0.5
+RELATION_EM, INDENT_EM, NOTE_GAP_EM = 1.4, 2.0, 2.0
+WIDEST_LEFT = 0.3
+"""A left side that takes more of the page gets rows of its own."""
+SHORTEST_ROW = 0.25
+"""A row that is emptier than this is filled, even by splitting a part that would fit whole on the next."""
+
+
+def tex_rows(equation: Equation, width: float) -> list[str]:
+    """The rows of an alignment, or a single row without any `&`."""
+    left, first = equation.left.tex, equation.lines[0]
+    longest_note = max(len(line.note) for line in equation.lines)
+    room = width - RELATION_EM - (NOTE_GAP_EM + longest_note * NOTE_EM_PER_LETTER if longest_note else 0)
+    if len(equation.lines) == 1 and not first.note and left.width + first.right.tex.width <= room:
+        return [f"{left.source} = {first.right.tex.source}"]
+
+    rows, head = [], f"{left.source} "
+    if left.width > WIDEST_LEFT * width:
+        rows, head = _indented("& ", _broken(left, room)), ""
+    else:
+        room -= left.width
+    for line in equation.lines:
+        own = _indented(f"{head}&= ", _broken(line.right.tex, room))
+        if line.note:
+            own[0] += rf" && \text{{{line.note}}}"
+        rows, head = rows + own, ""
+    return rows
+
+
+def _indented(start: str, rows: list[str]) -> list[str]:
+    return [start + rows[0], *(rf"&\qquad {row}" for row in rows[1:])]
+
+
+def _broken(tex: Tex, width: float) -> list[str]:
+    rows: list[list[str]] = [[]]
+    used = 0.0
+
+    def place(part: Tex) -> None:
+        nonlocal used
+        if used + part.width > width:
+            if part.parts and (INDENT_EM + part.width > width or used < SHORTEST_ROW * width):
+                for inner in part.parts:
+                    place(inner)
+                return
+            if rows[-1]:
+                rows.append([])
+                used = INDENT_EM
+        rows[-1].append(part.source)
+        used += part.width
+
+    place(tex)
+    return [" ".join(row) for row in rows]
