@@ -56,3 +56,18 @@ def assert_agrees(derivation, function, arguments, tolerance=1e-10):
             assert not any(np.shares_memory(ours, other) for other in [*arrays, *found[:n]])
         narrow = [array.astype(np.float32) if array.dtype.kind == "f" else array for array in arrays]
         assert {each.dtype for each in as_tuple(getattr(derivation, name)(*narrow))} == {np.dtype(np.float32)}
+
+
+def example(derivation, **given):
+    """Ordinary values, with every size different."""
+    sizes = {name: 3 + n for n, name in enumerate(derivation.size_names)} | given
+    shapes, generator = derivation.shapes(sizes), torch.Generator().manual_seed(1)
+
+    def draw(argument):
+        if argument.kind == "index":
+            limit, _ = derivation.choices(argument.name, sizes)
+            return torch.randint(limit, shapes[argument.name], generator=generator)
+        sample = torch.rand if derivation.domain(argument.name).low == 0 else torch.randn
+        return sample(shapes[argument.name], dtype=torch.float64, generator=generator)
+
+    return [draw(argument) for argument in derivation.arguments]

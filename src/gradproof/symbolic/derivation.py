@@ -18,7 +18,7 @@ from ..errors import UsageError
 from .domains import Domain, domain, violations
 from .emit.function import axes_of, default_of, size_label
 from .emit.module import Emitter
-from .emit.runtime.shapes import _Shapes
+from .emit.runtime.shapes import Described, _Shapes
 from .emit.spellings import Target
 from .formula import Argument, Formula
 from .notation import show
@@ -190,13 +190,13 @@ class Derivation:
     def sizes_of(self, *arguments: Any) -> dict[str, Any]:
         """The free sizes, read off arrays or tensors; None stands for one left out. `...` is a tuple of lengths."""
         given = [(each, value) for each, value in zip(self.arguments, arguments, strict=True) if value is not None]
-        shapes = self._shapes({each.name: (tuple(np.shape(value)), axes_of(each)) for each, value in given})
+        shapes = self._shapes(*((each.name, tuple(np.shape(value)), axes_of(each)) for each, value in given))
         found = {**shapes.sizes, "...": shapes.batch}
         return {name: found[name] for name in self.size_names if name in shapes.sizes}
 
     def shapes(self, sizes: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
         """The shape of each argument and output. `...` is a length, or a tuple of them."""
-        shapes = self._shapes({})
+        shapes = self._shapes()
         batch = sizes.get("...", ())
         shapes.batch = (batch,) if isinstance(batch, int) else tuple(batch)
         arrays = [*self.arguments, *(self.formula.defined[name] for name in self.outputs)]
@@ -215,5 +215,7 @@ class Derivation:
             raise UsageError(f"{self.name} needs the size {missing[0]}")
         return int(size.xreplace({each: int(np.prod(known[each.name])) for each in size.free_symbols}))
 
-    def _shapes(self, arguments: dict[str, Any]) -> _Shapes:
-        return _Shapes(arguments, {name: value for name, value in self.constants.items() if isinstance(value, int)})
+    def _shapes(self, *arguments: Described) -> _Shapes:
+        return _Shapes(
+            arguments, tuple((name, value) for name, value in self.constants.items() if isinstance(value, int))
+        )

@@ -106,6 +106,6 @@ RULES: dict[type, Rule] = {
     Max: Rule("max", 2, lambda a, b: (_share(a, b), _share(b, a)), "np.maximum", "torch.maximum", _at_tie),
     Min: Rule("min", 2, lambda a, b: (_share(b, a), _share(a, b)), "np.minimum", "torch.minimum", _at_tie),
     Clip: Rule("clip", 3, _clip_slopes, "np.clip", "torch.clamp", lambda x, low, high: (x - low, x - high)),
-    LogAddExp: Rule("logaddexp", 2, lambda a, b: (Sigmoid(a - b), Sigmoid(b - a)), "_logaddexp", "torch.logaddexp"),
+    LogAddExp: Rule("logaddexp", 2, lambda a, b: (Sigmoid(a - b), Sigmoid(b - a)), "np.logaddexp", "torch.logaddexp"),
     Shift: Rule("shift", 1, _flat, "_finite", "_finite"),
 }

@@ -8,6 +8,7 @@ import sympy
 from sympy import Expr, S
 
 from .formula import Argument, Definition, Formula
+from .functions import RULES
 from .indices import free_indices, fresh_index, fresh_name, renaming, substitute, symbol_names, unshadowed
 from .nodes import Element, Index, Sum, compare, element, names_in
 from .slopes import Path, paths
@@ -79,6 +80,13 @@ def forward_mode(formula: Formula, gradient: Gradient) -> Formula:
         linear, lambda name: f"t{primal[name]}" if name in primal else f"g{name}", contain=True
     ).formula
     return replace(transposed, arguments=transposed.arguments[: len(formula.inputs)] + formula.arguments).pruned()
+
+
+def _reuses(body: Expr, result: Element) -> dict[Expr, Expr]:
+    """Parts of a slope that the result already holds: the slope of `t = tanh(u)` is `1 - t^2`."""
+    if body.is_Pow and body.exp.is_Rational and (times := (body.exp - 1) / body.exp).is_Integer:
+        return {body.base ** (body.exp - 1): result**times}
+    return {body: result} if type(body) in RULES else {}
 
 
 class _Sweep:
@@ -156,6 +164,7 @@ class _Sweep:
             renamed = renaming(definition.indices, clashes, self.taken | symbol_names(definition.head, definition.body))
             result, body = substitute(definition.head, renamed), substitute(definition.body, renamed)
             found = paths(body, [name], clashes | symbol_names(result) | self._scalars)
+            found = [replace(path, slope=path.slope.xreplace(_reuses(body, result))) for path in found]
             cotangent = element(gradient, result.subscripts)
             inherited = unguarded(substitute(live, renamed))[0]
             terms = []

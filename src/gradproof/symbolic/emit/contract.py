@@ -82,6 +82,8 @@ def _summed_together(program: Program, operands: list[Value], summed: Collection
             (left, rows), (right, columns) = list(zip(operands, own, strict=True))[:: -1 if flip else 1]
             views = program.aligned(left, [*batch, *rows, *summed]), program.aligned(right, [*batch, *summed, *columns])
             return program.value("@", views, "real", [*batch, *rows, *columns])
+    if len(operands) == 2 and all(value.axes == (*axes, *summed) for value in operands) and len(summed) == 1:
+        return program.value("vecdot", [value.op for value in operands], "real", axes)
     letters = dict(zip(every, ascii_letters, strict=False))
     terms = ["".join(letters[index] for index in indices) for indices in (*(value.axes for value in operands), axes)]
     kind = "contract" if len(operands) > 2 or all(own) else "einsum"

@@ -3,6 +3,7 @@
 import json
 import textwrap
 from collections.abc import Collection, Iterator
+from itertools import islice
 
 from sympy import Expr
 
@@ -88,10 +89,10 @@ def size_label(size: Expr) -> str | int:
     return int(size) if size.is_Integer else BATCH.name if size == BATCH else show(size)
 
 
-def axes_of(array: Argument | Definition) -> list[Axis]:
+def axes_of(array: Argument | Definition) -> tuple[Axis, ...]:
     """The array's axes as the generated checks take them."""
     labels = map(size_label, array.sizes)
-    return [next(labels) if count == 1 else tuple(next(labels) for _ in range(count)) for count in array.axes]
+    return tuple(next(labels) if count == 1 else tuple(islice(labels, count)) for count in array.axes)
 
 
 def _axes(array: Argument | Definition) -> list[str]:
@@ -112,8 +113,8 @@ def _prologue(formula: Formula, names: Names, used: set[str]) -> Iterator[str]:
         return f"{_literal(names[argument.name])}: ({', '.join([names[argument.name], *_axes(argument)])}{',' * (not argument.axes)})"
 
     arguments = formula.arguments
-    given = [f"{_literal(each.name)}: {names[each.name]}" for each in formula.constants if each.symbol.is_integer]
-    options = [f"sizes={{{', '.join(given)}}}"] * bool(given)
+    given = [f"({_literal(each.name)}, {names[each.name]})," for each in formula.constants if each.symbol.is_integer]
+    options = [f"sizes=({' '.join(given)})"] * bool(given)
     integers = [_literal(names[each.name]) for each in arguments if each.choices]
     options += [f"integers=[{', '.join(integers)}]"] * bool(integers)
     table = f"{{{', '.join(map(entry, arguments))}}}"
@@ -134,12 +135,12 @@ def _prologue(formula: Formula, names: Names, used: set[str]) -> Iterator[str]:
     constants = {constant.symbol for constant in formula.constants}
     for size in dict.fromkeys(size for each in arguments for size in each.sizes):
         if size.is_Symbol and size not in constants and names[size.name] in used:
-            yield f"{names[size.name]} = call.sizes[{_literal(size.name)}]"
+            yield f"{names[size.name]} = call.shapes.sizes[{_literal(size.name)}]"
     for size in computed:
-        yield f"call.computed({_literal(size_label(size))}, {python(size)})"
+        yield f"call.shapes.computed({_literal(size_label(size))}, {python(size)})"
     for test in formula.requirements:
-        yield f"call.require({python(test.left)} {test.operator} {python(test.right)}, {_literal(show(test))})"
+        yield f"call.shapes.require({python(test.left)} {test.operator} {python(test.right)}, {_literal(show(test))})"
     for argument in arguments:
         if choices := argument.choices:
             limits = [_literal(size_label(choices.size)), *[str(choices.sentinel)] * (choices.sentinel is not None)]
-            yield f"call.require_range({_literal(names[argument.name])}, {names[argument.name]}, {', '.join(limits)})"
+            yield f"call.shapes.require_range({_literal(names[argument.name])}, {names[argument.name]}, {', '.join(limits)})"

@@ -129,7 +129,7 @@ def _helpers(target: Target) -> dict[str, str]:
     for module in "shapes", f"for_{target}":
         text = files(f"{__package__}.runtime").joinpath(f"{module}.py").read_text(encoding="utf-8")
         for block in re.split(r"\n\n+(?=\S)", text.strip()):
-            if match := re.match(r"(?:def |class )(\w+)|(\w+) =", block):
+            if match := re.match(r"(?:@.*\n)?(?:def |class )(\w+)|(\w+) =", block):
                 helpers[match[1] or match[2]] = block
     return helpers
 

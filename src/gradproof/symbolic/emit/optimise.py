@@ -36,26 +36,34 @@ def optimised(formula: Formula, forward: Collection[str]) -> Formula:
             return total((), product(*map(tidy, expr.args)))
         return _collected(sympy.Add.make_args(sympy.Add(*map(tidy, expr.args)))) if expr.is_Add else expr
 
+    readings = Counter(entry.name for each in formula.definitions for entry in _entries(each.body))
     definitions = []
     for definition in formula.definitions:
         derived = definition.name not in forward
         if derived:
             definition = definition.with_body(unshadowed(tidy(definition.body), [i.name for i in definition.indices]))
-        worth_it = _is_rescaling(definition) if formula.is_large(definition.sizes) else derived
+        worth_it = derived
+        if formula.is_large(definition.sizes):
+            is_step = derived and readings[definition.name] == 1 and not definition.body.has(Reduction, Where)
+            worth_it = _is_rescaling(definition) or (is_step and definition.body.is_Mul)
         if worth_it and sum(1 for _ in sympy.preorder_traversal(definition.body)) <= MAX_INLINED_NODES:
             inlined[definition.name] = definition
         definitions.append(definition)
     return replace(formula, definitions=tuple(definitions)).pruned()
 
 
+def _entries(expr: Expr) -> list[Element]:
+    return [node for node in sympy.preorder_traversal(expr) if isinstance(node, Element)]
+
+
 def _is_rescaling(definition: Definition) -> bool:
     """Whether the body is small factors times at most one large one, which is cheap or shared."""
-    large = [f for f in sympy.Mul.make_args(definition.body) if len(free_indices(f)) == len(definition.indices)]
-    if len(large) == 1 and isinstance(large[0], Element):
-        return True
-    plain = not any(factor.has(Reduction, Where) or factor.is_Pow for factor in large)
-    has_small_array = any(factor.has(Element) for factor in sympy.Mul.make_args(definition.body) if factor not in large)
-    return not large or (len(large) == 1 and plain and has_small_array and all(t.is_Add for t in large))
+    factors = sympy.Mul.make_args(definition.body)
+    large, small = sympy.sift(factors, lambda f: len(free_indices(f)) == len(definition.indices), binary=True)
+    if len(large) != 1:
+        return not large
+    is_shared = large[0].is_Add and not large[0].has(Reduction, Where) and any(each.has(Element) for each in small)
+    return isinstance(large[0], Element) or bool(is_shared)
 
 
 def _vanishes(summed: Sum, formula: Formula) -> bool:

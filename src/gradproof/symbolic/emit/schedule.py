@@ -67,6 +67,7 @@ class Schedule:
 
     def _stored(self) -> set[Op]:
         stored, weight = set(self.names), dict[Op, int]()
+        leading = {each for op in self.names if not self.is_large(op) for each in op.operands}
         for op in self.ops:
             spelling = SPELLINGS[op.kind]
             weight[op] = (not spelling.is_view) + sum(weight[each] for each in op.operands if each not in stored)
@@ -74,7 +75,15 @@ class Schedule:
             is_buffer = self.target == "numpy" and op.type == "real" and self.is_large(op)
             if not is_trivial and (self.uses[op] > 1 or weight[op] > MAX_INLINE_OPS or is_buffer):
                 stored.add(op)
+            # A reduction that waited for its reader would keep its large operand alive that long.
+            if self.target == "numpy" and not is_trivial and self._reduces_a_buffer(op) and op not in leading:
+                stored.add(op)
         return stored
+
+    def _reduces_a_buffer(self, op: Op) -> bool:
+        return not self.is_large(op) and any(
+            self.is_large(each) and each.operands for each in map(_viewed, op.operands)
+        )
 
     def _grouped(self) -> list[list[Op]]:
         """The stored operations of each section. Small ones come first, so that large operands are free sooner."""

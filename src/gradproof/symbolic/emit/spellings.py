@@ -69,6 +69,7 @@ SPELLINGS: dict[str, Spelling] = {
     "amax": Spelling("{0}.max(axis={axes})", "{0}.amax(dim={axes})", "largest", needs=(ATOM,)),
     "amin": Spelling("{0}.min(axis={axes})", "{0}.amin(dim={axes})", "smallest", needs=(ATOM,)),
     "@": Spelling("{0} @ {1}", noun="summed", binds=PRODUCT, needs=(UNARY, UNARY)),
+    "vecdot": Spelling("np.vecdot({all})", "torch.linalg.vecdot({all})", "summed"),
     "einsum": Spelling('np.einsum("{path}", {all})', 'torch.einsum("{path}", {all})', "summed"),
     "contract": Spelling('np.einsum("{path}", {all}, optimize=True)', 'torch.einsum("{path}", {all})', "summed"),
     "take": Spelling("np.take({0}, {1}, axis={axis})", "{0}[{skipped}{1}]", "picked", needs=(ATOM,)),

@@ -9,13 +9,13 @@ from sympy import Expr
 
 from ...errors import FormulaError
 from ..formula import Argument, Definition
-from ..functions import RULES, LogAddExp
+from ..functions import INTERNAL, RULES
 from ..nodes import BATCH, Amax, Amin, Index, Mean, Sum
 from ..notation import show
 from .syntax import KEYWORDS, Source, Syntax
 
 REDUCTIONS = {"sum": Sum, "mean": Mean, "amax": Amax, "amin": Amin}
-FUNCTIONS = {rule.name: (node, rule.arity) for node, rule in RULES.items() if node is not LogAddExp}
+FUNCTIONS = {rule.name: (node, rule.arity) for node, rule in RULES.items() if node not in INTERNAL}
 SPECIAL_FORMS = {"sqrt": 1, "where": 3, "delta": 2, "stop": 1, "surrogate": 2, "diff": 2, "expect": 1}
 CALLABLE = (*REDUCTIONS, *FUNCTIONS, *SPECIAL_FORMS)
 RESERVED = KEYWORDS | {"pi", *CALLABLE}
@@ -97,19 +97,35 @@ class Scope:
         return None
 
     def _partner_size(self, name: str, bodies: list[Syntax]) -> Expr | None:
-        """The size of what the index is matched with: the c of `delta(c, target[n])` runs over the classes."""
-        for node in visible(name, bodies):
+        """The size of what the index is compared with, where that leaves no doubt.
+
+        The c of `delta(c, target[n])` runs over the classes, and the i of `where(j <= i, ...)` as far as j.
+        """
+        nodes = list(visible(name, bodies))
+        subscripts = [part for node in nodes if node.data == "entry" for part in subtrees(node)]
+        if any(bare_name(inner) == name for inner in visible(name, subscripts)):
+            return None
+        sizes = set()
+        for node in nodes:
             is_delta = node.data == "call" and node.children[0] == "delta"
             sides = subtrees(node) if is_delta or node.data == "comparison" else []
             if name in map(bare_name, sides):
-                for side in sides:
-                    partner = str(side.children[0])
-                    array = self.arrays.get(partner) if side.data in ("entry", "name") else None
-                    if side.data == "name" and partner in self.indices:
-                        return self.indices[partner].size
-                    if isinstance(array, Argument) and array.choices is not None:
-                        return array.choices.size
-        return None
+                sizes |= {self._range_of(side, node, nodes) for side in sides if bare_name(side) != name}
+        sizes.discard(None)
+        return sizes.pop() if len(sizes) == 1 else None
+
+    def _range_of(self, side: Syntax, within: Syntax, nodes: list[Syntax]) -> Expr | None:
+        name = str(side.children[0])
+        if side.data == "name":
+            for reduction in filter(is_reduction, reversed(nodes)):
+                *binders, body = subtrees(reduction)
+                binds = any(binder.children[0] == name for binder in binders)
+                if binds and any(node is within for node in body.iter_subtrees()):
+                    return self._subscript_size(name, [body])
+            if name in self.indices:
+                return self.indices[name].size
+        array = self.arrays.get(name) if side.data in ("entry", "name") else None
+        return array.choices.size if isinstance(array, Argument) and array.choices is not None else None
 
     def unbound(self, name: Token, known: Iterable[str]) -> FormulaError:
         known = list(dict.fromkeys(known))

@@ -6,31 +6,31 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .shapes import Axis, _Shapes
+from .shapes import Axis, _matched
 
 Array = NDArray[Any]
 
 
-class _Call(_Shapes):
+class _Call:
     """Checks the arguments, and brings them to one dtype: float32 if no array is wider, else float64."""
 
-    def __init__(self, given: dict[str, Any], sizes: dict[str, int] | None = None, integers: Any = ()) -> None:
-        arrays = {name: np.asarray(value) for name, (value, *_) in given.items()}
-        super().__init__({name: (arrays[name].shape, axes) for name, (_, *axes) in given.items()}, sizes or {})
+    def __init__(self, given: dict[str, Any], sizes: Any = (), integers: Any = ()) -> None:
+        arrays = {name: np.asarray(entry[0]) for name, entry in given.items()}
+        self.shapes = _matched(tuple([(name, arrays[name].shape, entry[1:]) for name, entry in given.items()]), sizes)
+        widest = (False, 0)
         for name, array in arrays.items():
-            if array.dtype.kind not in ("iu" if name in integers else "biuf"):
-                raise TypeError(
-                    f"{name} must hold {'integers' if name in integers else 'real numbers'}, not {array.dtype}"
-                )
-        floats = [
-            arrays[name] for name in given if arrays[name].dtype.kind == "f" and type(given[name][0]) is not float
-        ]
-        widths = [array.itemsize for array in floats if array.ndim] or [array.itemsize for array in floats]
-        self.dtype = np.float32 if max(widths, default=8) <= 4 else np.float64
+            kind = array.dtype.kind
+            if kind not in ("iu" if name in integers else "biuf"):
+                raise TypeError(f"{name} must hold {'integers' if name in integers else 'reals'}, not {array.dtype}")
+            if kind == "f":  # scalars count only where there is nothing else
+                widest = max(widest, (array.ndim > 0, array.itemsize * (type(given[name][0]) is not float)))
+        self.dtype = np.float32 if 0 < widest[1] <= 4 else np.float64
         self.arrays: list[Any] = [
-            (self.integer if name in integers else self.real)(array).reshape(self.inner_shape(self.shapes[name][1]))
-            for name, array in arrays.items()
+            np.asarray(array, np.int64 if name in integers else self.dtype).reshape(shape)
+            for (name, array), shape in zip(arrays.items(), self.shapes.inner, strict=True)
         ]
+        # With the default, broadcasting copies each row through a buffer. The caller's errstate undoes this.
+        np.setbufsize(256)
 
     number = float
 
@@ -47,7 +47,7 @@ class _Call(_Shapes):
         return np.full(shape, value, self.dtype)
 
     def result(self, value: Any, *axes: Axis) -> Array:
-        return np.asarray(value).reshape(self.outer_shape(list(axes)))
+        return np.asarray(value).reshape(self.shapes.outer_shape(axes))
 
 
 def _keep(mask: Any, values: Any, out: Any = None) -> Any:
@@ -61,10 +61,6 @@ def _sigmoid(x: Any, out: Any = None) -> Any:
     np.exp(out, out=out)
     out += 1
     return np.divide(1, out, out=out)
-
-
-def _logaddexp(a: Any, b: Any, out: Any = None) -> Any:
-    return np.logaddexp(a, b, out=out)
 
 
 def _finite(x: Any, out: Any = None) -> Any:

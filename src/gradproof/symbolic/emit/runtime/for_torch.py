@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .shapes import Axis, _Shapes
+from .shapes import Axis, _matched
 
 Array = torch.Tensor
 
@@ -23,25 +23,23 @@ def _tensors(*values: Any) -> list[Any]:
     ]
 
 
-class _Call(_Shapes):
+class _Call:
     """Checks the arguments, and brings them to one dtype. Half precision is widened to float32 until the end."""
 
-    def __init__(self, given: dict[str, Any], sizes: dict[str, int] | None = None, integers: Any = ()) -> None:
-        arrays = dict(zip(given, _tensors(*(value for value, *_ in given.values())), strict=True))
-        super().__init__({name: (tuple(arrays[name].shape), axes) for name, (_, *axes) in given.items()}, sizes or {})
+    def __init__(self, given: dict[str, Any], sizes: Any = (), integers: Any = ()) -> None:
+        arrays = dict(zip(given, _tensors(*(entry[0] for entry in given.values())), strict=True))
+        self.shapes = _matched(tuple((name, tuple(arrays[name].shape), given[name][1:]) for name in given), sizes)
         for name, array in arrays.items():
             if array.is_complex() or (name in integers and array.is_floating_point()):
-                raise TypeError(
-                    f"{name} must hold {'integers' if name in integers else 'real numbers'}, not {array.dtype}"
-                )
+                raise TypeError(f"{name} must hold {'integers' if name in integers else 'reals'}, not {array.dtype}")
         floats = [array for array in arrays.values() if array.is_floating_point()]
         dtypes = [array.dtype for array in floats if array.ndim] or [array.dtype for array in floats]
         self.result_dtype = functools.reduce(torch.promote_types, dtypes or [torch.float64])
         self.dtype = torch.promote_types(self.result_dtype, torch.float32)
         self.device = max(arrays.values(), key=lambda array: array.ndim).device
         self.arrays: list[Any] = [
-            (self.integer if name in integers else self.real)(array).reshape(self.inner_shape(self.shapes[name][1]))
-            for name, array in arrays.items()
+            (self.integer if name in integers else self.real)(array).reshape(shape)
+            for (name, array), shape in zip(arrays.items(), self.shapes.inner, strict=True)
         ]
 
     number = float
@@ -60,7 +58,7 @@ class _Call(_Shapes):
 
     def result(self, value: Any, *axes: Axis) -> Array:
         # Detached, or a caller could not write to it: autograd forbids that for a view made inside a Function.
-        return torch.reshape(value, self.outer_shape(list(axes))).to(self.result_dtype).detach()
+        return torch.reshape(value, self.shapes.outer_shape(axes)).to(self.result_dtype).detach()
 
 
 def _finite(x: Any) -> Any:

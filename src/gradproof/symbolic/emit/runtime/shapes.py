@@ -1,67 +1,80 @@
 """Matching the shapes of arguments to a formula's sizes, for both targets."""
 
+import functools
 import math
 import numbers
 from typing import Any
 
 Axis = str | int | tuple[str | int, ...]
 
+Described = tuple[str, tuple[int, ...], tuple[Axis, ...]]
+
 
 class _Shapes:
-    """Reads the sizes off the arguments, and refuses arguments that disagree."""
+    """Reads the sizes off each argument's name, shape and axes, and refuses arguments that disagree."""
 
-    def __init__(self, shapes: dict[str, tuple[tuple[int, ...], list[Axis]]], sizes: dict[str, int]) -> None:
-        self.shapes, self.sizes = shapes, dict(sizes)
-        self.origins = {size: f"the constant {size} is {value}" for size, value in sizes.items()}
+    def __init__(self, arguments: tuple[Described, ...], constants: tuple[tuple[str, int], ...]) -> None:
+        self.sizes = dict(constants)
+        self.origins = {size: f"the constant {size} is {value}" for size, value in constants}
         self.batch: tuple[int, ...] = ()
-        for size, value in sizes.items():
+        self.outer: dict[tuple[Axis, ...], tuple[int, ...]] = {}
+        for size, value in constants:
             self.require(isinstance(value, numbers.Integral) and value > 0, f"{size} to be a positive whole number")
         splits = []
-        for name, (shape, axes) in shapes.items():
+        for name, shape, axes in arguments:
+            what = f"{name}{list(axes) or ''} has shape {shape}".replace("'", "")
             lengths, extra = list(shape), len(shape) - len(axes)
             if extra < -1 if "..." in axes else extra:
-                raise ValueError(f"{self._describe(name)}, which is the wrong number of axes")
+                raise ValueError(f"{what}, which is the wrong number of axes")
             if "..." in axes:
                 start = axes.index("...")
                 batch = shape[start : start + extra + 1]
                 if "..." in self.sizes and batch != self.batch:
-                    raise ValueError(
-                        f"the axes in ... disagree: {self._describe(name)}, but {self._describe(self.origins['...'])}"
-                    )
+                    raise ValueError(f"the axes in ... disagree: {self.origins['...']}, but {what}")
                 self.batch, lengths[start : start + extra + 1] = batch, [math.prod(batch)]
             for axis, length in zip(axes, lengths, strict=True):
                 if isinstance(axis, tuple):
-                    splits.append((len(axis), name, axis, length))
+                    splits.append((what, axis, length))
                 else:
-                    self._match(name, axis, length)
-        for _, name, parts, length in sorted(splits, key=lambda split: split[0]):
+                    self._match(what, axis, length)
+        for what, parts, length in sorted(splits, key=lambda split: len(split[1])):
             last = next((part for part in parts if isinstance(part, str) and part not in self.sizes), parts[-1])
             others = math.prod(self._size(part) for n, part in enumerate(parts) if n != parts.index(last))
             if not others or length % others:
-                raise ValueError(f"{self._describe(name)}, but {length} is not a multiple of {others}")
-            self._match(name, last, length // others)
+                raise ValueError(f"{what}, but {length} is not a multiple of {others}")
+            self._match(what, last, length // others)
+        self.inner = [self._inner_shape(axes) for _, _, axes in arguments]
 
     def _size(self, size: str | int) -> int:
         return self.sizes[size] if isinstance(size, str) else size
 
-    def _describe(self, name: str) -> str:
-        shape, axes = self.shapes[name]
-        return f"{name}{axes} has shape {shape}".replace("'", "")
+    def _match(self, what: str, size: str | int, length: int) -> None:
+        if isinstance(size, int):
+            if size != length:
+                raise ValueError(f"{what}, but {length} should be {size}")
+        elif self.sizes.setdefault(size, length) == length:
+            self.origins.setdefault(size, what)
+        else:
+            raise ValueError(f"the size {size} disagrees: {self.origins[size]}, but {what}")
 
-    def _match(self, name: str, size: str | int, length: int) -> None:
-        if isinstance(size, str) and size not in self.sizes:
-            self.sizes[size], self.origins[size] = length, name
-        elif self._size(size) != length:
-            origin = self.origins[size] if isinstance(size, str) else "that size is fixed"
-            origin = self._describe(origin) if origin in self.shapes else origin
-            raise ValueError(f"the size {size} disagrees: {self._describe(name)}, but {origin}")
+    def _inner_shape(self, axes: tuple[Axis, ...]) -> tuple[int, ...]:
+        """With one axis for each subscript."""
+        return tuple(self._size(size) for axis in axes for size in (axis if isinstance(axis, tuple) else [axis]))
+
+    def outer_shape(self, axes: tuple[Axis, ...]) -> tuple[int, ...]:
+        """As the caller sees it."""
+        if axes not in self.outer:
+            lengths = [self.batch if axis == "..." else (math.prod(self._inner_shape((axis,))),) for axis in axes]
+            self.outer[axes] = sum(lengths, ())
+        return self.outer[axes]
 
     def require(self, holds: bool, what: str) -> None:
         if not holds:
             raise ValueError(f"the formula needs {what}, but the sizes are {self.sizes}")
 
     def computed(self, size: str, value: int) -> None:
-        self.require(value >= 0 and self.sizes.setdefault(size, value) == value, f"{size} to be the length of an axis")
+        self.require(value >= 0, f"{size} >= 0")
+        self._match(f"the other sizes make it {value}", size, value)
 
     def require_range(self, name: str, values: Any, size: str | int, sentinel: int | None = None) -> None:
         outside = (values < 0) | (values >= self._size(size))
@@ -69,11 +82,7 @@ class _Shapes:
         if outside.any():
             raise ValueError(f"{name} holds {int(values[outside][0])}, which is not in range({self._size(size)})")
 
-    def inner_shape(self, axes: list[Axis]) -> tuple[int, ...]:
-        """With one axis for each subscript."""
-        return tuple(self._size(size) for axis in axes for size in (axis if isinstance(axis, tuple) else [axis]))
 
-    def outer_shape(self, axes: list[Axis]) -> tuple[int, ...]:
-        """As the caller sees it."""
-        lengths = [self.batch if axis == "..." else (math.prod(self.inner_shape([axis])),) for axis in axes]
-        return tuple(length for part in lengths for length in part)
+@functools.lru_cache(maxsize=64)
+def _matched(arguments: tuple[Described, ...], constants: tuple[tuple[str, int], ...]) -> _Shapes:
+    return _Shapes(arguments, constants)

@@ -1,0 +1,138 @@
+"""The generated `backward` beside hand-written NumPy and torch: float64, one thread, forward statistics included.
+
+python -m benchmarks.generated_speed
+"""
+
+import os
+
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+
+import importlib
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+import gradproof as gp
+from checks.layers import CONSTANTS, LAYERS
+
+EPS = 1e-5
+SIZES: dict[str, dict[str, Any]] = {
+    "attention": {"...": (1, 16), "T": 256, "S": 256, "D": 64, "E": 64},
+    "causal_attention": {"...": (1, 16), "T": 256, "S": 256, "D": 64, "E": 64},
+    "batchnorm2d": {"N": 16, "C": 64, "H": 32, "W": 32},
+    "groupnorm": {"N": 16, "K": 32, "...": (32, 32)},
+    "instancenorm": {"N": 16, "C": 64, "...": (32, 32)},
+    "rotary": {"...": 16, "T": 512, "D": 64},
+}
+"""About a million elements in the largest array. Any other formula has two axes of 1024."""
+
+
+def closed_form(dy: Any, x: Any, gamma: Any, beta: Any) -> Any:
+    """The textbook claim about batch norm, typed straight in."""
+    n = len(x)
+    mu = np.sum(x, axis=0) / n
+    var = np.sum((x - mu) ** 2, axis=0) / n
+    dx = (
+        gamma / n * (var + EPS) ** -0.5
+        * (n * dy - np.sum(dy, axis=0) - (x - mu) / (var + EPS) * np.sum(dy * (x - mu), axis=0))
+    )  # fmt: skip
+    return dx, np.sum(dy * (x - mu), axis=0) * (var + EPS) ** -0.5, np.sum(dy, axis=0)
+
+
+def careful_batchnorm(dy: Any, x: Any, gamma: Any, beta: Any) -> Any:
+    centred = x - x.mean(axis=0)
+    rstd = 1 / np.sqrt((centred * centred).mean(axis=0) + EPS)
+    xhat = centred * rstd
+    dgamma, dbeta = (dy * xhat).sum(axis=0), dy.sum(axis=0)
+    return gamma * rstd * (dy - dbeta / len(x) - xhat * (dgamma / len(x))), dgamma, dbeta
+
+
+def careful_layernorm(dy: Any, x: Any, gamma: Any, beta: Any) -> Any:
+    centred = x - x.mean(axis=1, keepdims=True)
+    rstd = 1 / np.sqrt((centred * centred).mean(axis=1, keepdims=True) + EPS)
+    xhat, g = centred * rstd, dy * gamma
+    dx = rstd * (g - g.mean(axis=1, keepdims=True) - xhat * (g * xhat).mean(axis=1, keepdims=True))
+    return dx, (dy * xhat).sum(axis=0), dy.sum(axis=0)
+
+
+def careful_rmsnorm(dy: Any, x: Any, weight: Any) -> Any:
+    rstd = 1 / np.sqrt((x * x).mean(axis=1, keepdims=True) + 1e-6)
+    xhat, g = x * rstd, dy * weight
+    return rstd * (g - xhat * (g * xhat).mean(axis=1, keepdims=True)), (dy * xhat).sum(axis=0)
+
+
+def example(name: str, sizes: dict[str, Any]) -> tuple[list[Any], list[Any]]:
+    """Cotangents and arguments."""
+    derivation, random = gp.derive(name, **CONSTANTS.get(name, {})), np.random.default_rng(0)
+    shapes = derivation.shapes(sizes)
+    arguments = []
+    for argument in derivation.arguments:
+        shape = shapes[argument.name]
+        if argument.kind == "index":
+            arguments.append(random.integers(derivation.choices(argument.name, sizes)[0], size=shape))
+        elif derivation.domain(argument.name).low == 0:
+            arguments.append(random.random(shape))
+        else:
+            arguments.append(random.standard_normal(shape))
+    return [random.standard_normal(shapes[output]) for output in derivation.outputs], arguments
+
+
+def through_torch(name: str, cotangents: list[Any], arguments: list[Any]) -> Callable[[], Any]:
+    tensors, seeds = [list(map(torch.as_tensor, arrays)) for arrays in (arguments, cotangents)]
+    inputs = [tensors[n].requires_grad_() for n in gp.derive(name).backward.gradients_for]
+    return lambda: torch.autograd.grad(LAYERS[name](*tensors, **CONSTANTS.get(name, {})), inputs, seeds)
+
+
+def compare(name: str, sizes: dict[str, Any], peer: Callable[..., Callable[[], Any]], rounds: int = 9) -> float:
+    """Print and return the peer's time over ours. Both sides must first agree; then they take turns."""
+    cotangents, arguments = example(name, sizes)
+    backward = importlib.import_module(f"gradproof.reference.{name}").backward
+    sides = partial(backward, *cotangents, *arguments, **CONSTANTS.get(name, {})), peer(cotangents, arguments)
+    for ours, theirs in zip(*(side() for side in sides), strict=True):
+        np.testing.assert_allclose(ours, np.asarray(theirs), rtol=1e-7, atol=1e-9)
+    times: tuple[list[float], ...] = [], []
+    for _ in range(rounds):
+        for side, seconds in zip(sides, times, strict=True):
+            side()
+            start = time.process_time()
+            side()
+            seconds.append(time.process_time() - start)
+    ours, theirs = map(statistics.median, times)
+    shape = "x".join(map(str, max((array.shape for array in arguments), key=np.prod)))
+    print(f"  {name:22}{shape:>14}{ours * 1e3:9.2f} ms{theirs * 1e3:9.2f} ms{theirs / ours:7.2f}x", flush=True)
+    return theirs / ours
+
+
+def against_numpy(name: str, function: Callable[..., Any], shapes: list[tuple[int, int]]) -> None:
+    for shape in shapes:
+        sizes = dict(zip(gp.derive(name).size_names, shape, strict=True))
+        compare(name, sizes, lambda cotangents, arguments: partial(function, *cotangents, *arguments))
+
+
+def against_torch(names: list[str]) -> None:
+    ratios = {}
+    for name in names:
+        free = gp.derive(name).size_names
+        sizes = SIZES.get(name) or dict.fromkeys(free, 1024 if free[1:] else (1024, 1024))
+        ratios[name] = compare(name, sizes, partial(through_torch, name), rounds=5)
+    worst = ", ".join(f"{name} {ratios[name]:.2f}x" for name in sorted(ratios, key=ratios.__getitem__)[:3])
+    print(f"Geometric mean {statistics.geometric_mean(ratios.values()):.2f}x. Worst: {worst}.")
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    print("Columns: generated, peer, speed-up.")
+    if not sys.argv[1:]:
+        print("The closed form of batch norm, typed straight in")
+        against_numpy("batchnorm", closed_form, [(128, 256), (300, 500), (1024, 1024), (4096, 1024)])
+        print("Careful textbook NumPy")
+        for careful in careful_batchnorm, careful_layernorm, careful_rmsnorm:
+            against_numpy(careful.__name__.removeprefix("careful_"), careful, [(1024, 1024), (3000, 768), (4096, 2048)])
+    print("torch, forward and backward")
+    against_torch(sys.argv[1:] or list(LAYERS))

@@ -1,0 +1,112 @@
+import os
+import subprocess
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from gradproof.reference import attention, batchnorm, cross_entropy, embedding, groupnorm, layernorm, linear
+
+import gradproof as gp
+from tests.symbolic.oracle import example
+
+ONES = np.ones((4, 3)), np.ones(3), np.ones(3)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (
+            lambda: batchnorm.forward(ONES[0], np.ones(1), ONES[2]),
+            r"size H disagrees: x\[N, H\] has shape \(4, 3\), but gamma",
+        ),
+        (
+            lambda: batchnorm.forward(np.ones(3), *ONES[1:]),
+            r"x\[N, H\] has shape \(3,\), which is the wrong number of axes",
+        ),
+        (lambda: batchnorm.backward(np.ones((1, 3)), *ONES), r"size N disagrees: dy.*but x"),
+        (lambda: layernorm.backward(np.ones((2, 2, 3)), *ONES), r"axes in \.\.\. disagree: dy.*but x"),
+        (lambda: groupnorm.forward(*ONES, G=2), "3 is not a multiple of 2"),
+        (lambda: groupnorm.forward(*ONES, G=0), "G to be a positive whole number"),
+        (lambda: embedding.forward(np.array([4]), ONES[0]), r"token holds 4, which is not in range\(4\)"),
+        (lambda: cross_entropy.forward(ONES[0], np.array([0, -100, -1, 2])), "target holds -1"),
+        (lambda: gp.derive("input x[N]\noutput y = x[3]").forward(np.ones(3)), "needs N > 3"),
+    ],
+)
+def test_arguments_that_disagree_are_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+def test_wrong_dtypes_are_named():
+    with pytest.raises(TypeError, match="token must hold integers"):
+        embedding.forward(np.array([1.0]), ONES[0])
+    with pytest.raises(TypeError, match="x must hold reals"):
+        batchnorm.forward(1j * ONES[0], *ONES[1:])
+
+
+@pytest.mark.parametrize(
+    ("module", "shapes", "most_arrays"),
+    [
+        (batchnorm, [(300, 300), (300, 300), 300, 300], 1.2),
+        (layernorm, [(300, 300), (300, 300), 300, 300], 2.2),
+        (linear, [(300, 300), (300, 300), (300, 300), 300], 2.2),
+        (attention, [(300, 300)] * 4, 7.2),
+    ],
+)
+def test_backward_holds_few_arrays(module, shapes, most_arrays):
+    assert peak_bytes(module.backward, *map(np.ones, shapes)) < most_arrays * 300 * 300 * 8
+
+
+def test_the_gradient_of_a_gather_builds_no_one_hot_matrix():
+    assert peak_bytes(embedding.backward, np.ones((2000, 4)), np.arange(2000), np.ones((2000, 4))) < 5 * 2000 * 4 * 8
+
+
+def peak_bytes(function, *arguments):
+    tracemalloc.start()
+    try:
+        function(*arguments)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_numpy_settings_are_left_as_they_were():
+    before = np.getbufsize(), np.geterr()
+    batchnorm.forward(*ONES)
+    assert (np.getbufsize(), np.geterr()) == before
+
+
+def test_the_source_does_not_depend_on_the_hash_seed():
+    script = "import gradproof as gp, sys; print([gp.derive(name).source() for name in sys.argv[1:]])"
+    names = ["groupnorm", "causal_attention", "cross_entropy", "rotary"]
+    environment = os.environ | {"PYTHONHASHSEED": "7"}
+    printed = subprocess.check_output([sys.executable, "-c", script, *names], env=environment, text=True)
+    assert printed.strip() == str([gp.derive(name).source() for name in names])
+
+
+def test_comments_and_file_names_stay_out_of_the_code(tmp_path):
+    path = tmp_path / 'a"""+1\\.grad'
+    path.write_text('# """\n# \x0craise SystemExit\ninput x  # coding: rot13\noutput y = x  # \\\n')
+    namespace = {}
+    exec(gp.derive(path).source(), namespace)
+    assert namespace["forward"](2.0) == 2
+
+
+@pytest.mark.parametrize("name", ["layernorm", "cross_entropy", "rotary", "add_rmsnorm"])
+def test_the_torch_module_is_a_ready_function(name):
+    derivation, namespace = gp.derive(name), {}
+    exec(derivation.source("torch"), namespace)
+    arguments = [each.requires_grad_(each.is_floating_point()) for each in example(derivation, T=2, D=2)]
+    assert torch.autograd.gradcheck(namespace["apply"], arguments, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(namespace["apply"], arguments, fast_mode=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_torch_layer_keeps_dtype_and_device_and_may_be_written_to(dtype):
+    q = torch.ones(2, 3, 4, dtype=dtype, requires_grad=True)
+    with torch.device("meta"):
+        output = gp.derive("causal_attention").apply(q, q, q)
+        output.mul_(2).sum().backward()
+    assert (output.dtype, output.device, q.grad.dtype) == (dtype, q.device, dtype)
