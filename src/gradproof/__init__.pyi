@@ -1,4 +1,6 @@
+from . import strategies as strategies
 from .checking.api import check as check
+from .checking.explore.api import explore as explore
 from .checking.numpy_layer import from_numpy as from_numpy
 from .errors import FormulaError as FormulaError
 from .errors import GradientError as GradientError

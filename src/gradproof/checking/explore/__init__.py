@@ -1,0 +1,1 @@
+"""`explore`: the search for sizes and values at which a check fails."""

@@ -1,0 +1,130 @@
+"""`explore`: search each dtype and device, then shrink and describe a failure, or sum up."""
+
+import inspect
+import itertools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from gradproof.checking.api import conclude
+from gradproof.checking.explore.calibrate import find_start
+from gradproof.checking.explore.draw import Draw
+from gradproof.checking.explore.failure import describe, replayed
+from gradproof.checking.explore.reproduce import spelling
+from gradproof.checking.explore.search import Search
+from gradproof.checking.explore.spaces import Request, Setting, spaces_for
+from gradproof.checking.explore.summary import summarise
+from gradproof.checking.explore.trials import Runner, Trial
+from gradproof.checking.explore.watch import CompileWatch, progress
+from gradproof.checking.options import Options
+from gradproof.checking.prepare import name_of
+from gradproof.checking.truth.against import as_formula
+from gradproof.errors import UsageError
+from gradproof.results import Result
+
+
+def explore(
+    layer: Callable[..., Any],
+    /,
+    *args: Any,
+    shapes: str | None = None,
+    inputs: Callable[..., Any] | None = None,
+    sizes: Mapping[str, Any] | None = None,
+    against: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    wrt: Sequence[Any] | None = None,
+    order: int = 1,
+    jvp: bool = False,
+    probes: Sequence[str] | None = None,
+    waive: Mapping[str, str] | None = None,
+    approx: float | None = None,
+    seed: int = 0,
+    dtypes: Sequence[torch.dtype | str] | None = None,
+    devices: Sequence[torch.device | str] | None = None,
+    max_examples: int | None = None,
+    seconds: float | None = None,
+    replay: str | None = None,
+) -> Result:
+    """Look for values and sizes at which `check` fails, and shrink what is found.
+
+    The arguments are like the example `args`, with other sizes where `shapes` names them; or those of the formula
+    in `against`; or what `inputs` makes from `sizes`. `max_examples` bounds the draws for each dtype and device, and
+    `seconds` the whole search. `replay` checks the one draw that a failure printed. It returns and raises as `check`.
+
+    >>> explore(torch.tanh, torch.linspace(-2, 2, 5), shapes="N", against=torch.tanh, max_examples=10).verdict
+    'pass'
+    """
+    __tracebackhide__ = True
+    given = {name: value for name, value in locals().items() if name in _DEFAULTS and not _is_default(name, value)}
+    started, here = time.monotonic(), inspect.currentframe()
+    formula = as_formula(against, kwargs)
+    options = Options(formula or against, seed, order, jvp, probes, {} if waive is None else waive, approx or 0.0)
+    request = Request(layer, args, kwargs, wrt, shapes, sizes, inputs, formula)
+    _require_positive("max_examples", max_examples, (int,))
+    _require_positive("seconds", seconds, (int, float))
+    settings, searches = _settings(dtypes, devices), list[Search]()
+    with progress(name_of(layer)) as show, CompileWatch() as compiler:
+
+        def tick(trial: Trial) -> None:
+            compiler.draws += 1
+            show(trial)
+
+        for done, setting in enumerate(settings):
+            # Each setting gets an equal share of the time.
+            deadline = None if seconds is None else started + seconds * (done + 1) / len(settings)
+            runners = [Runner(space, options, deadline, tick) for space in spaces_for(request, setting)]
+            if replay is not None:
+                result, error = replayed(runners, Draw.from_token(replay))
+                break
+            searches.append(search := Search(*find_start(runners)))
+            search.run(max_examples)
+            if search.failure:
+                result, error = describe(search, spelling(here and here.f_back, layer, len(args), given))
+                break
+        else:
+            result, error = summarise(searches, max_examples), None
+    not_checked = result.not_checked | compiler.not_checked
+    return conclude(replace(result, not_checked=not_checked, seconds=time.monotonic() - started), error)
+
+
+_DEFAULTS = dict(explore.__kwdefaults__ or {})
+
+
+def _is_default(name: str, value: Any) -> bool:
+    return value is None or (type(value) in (int, bool) and value == _DEFAULTS[name])
+
+
+def _require_positive(name: str, value: Any, types: tuple[type, ...]) -> None:
+    if value is not None and not (type(value) in types and value > 0):
+        raise UsageError(f"{name} must be a positive {'number' if float in types else 'integer'}, not {value!r}")
+
+
+def _settings(dtypes: Any, devices: Any) -> list[Setting]:
+    pairs = itertools.product(_listed("devices", devices, _device), _listed("dtypes", dtypes, _dtype))
+    return [Setting(dtype, device) for device, dtype in pairs]
+
+
+def _listed(name: str, given: Any, convert: Callable[[Any], Any]) -> list[Any]:
+    if given is None:
+        return [None]
+    if not (values := [given] if isinstance(given, str) or not hasattr(given, "__iter__") else list(given)):
+        raise UsageError(f"{name} is empty, so nothing would be checked")
+    return list(dict.fromkeys(map(convert, values)))
+
+
+def _dtype(given: Any) -> torch.dtype:
+    dtype = getattr(torch, given.removeprefix("torch."), None) if isinstance(given, str) else given
+    if not isinstance(dtype, torch.dtype) or not (dtype.is_floating_point or dtype.is_complex) or dtype.itemsize < 2:
+        raise UsageError(f"dtypes takes floating dtypes of 16 bits or more, such as torch.float32, not {given!r}")
+    return dtype
+
+
+def _device(given: Any) -> torch.device:
+    try:
+        return torch.zeros(1, device=given).device
+    except (RuntimeError, TypeError, AssertionError, ImportError) as error:
+        reason = str(error).strip().partition("\n")[0][:120]
+        raise UsageError(f"the device {given!r} cannot be used: {reason}") from None

@@ -1,0 +1,138 @@
+"""The first draws, which find the ordinary arguments that the layer takes. The others are variations of those."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from gradproof.checking.explore.draw import BATCH, Draw
+from gradproof.checking.explore.sizes import SMALL_SIZES, nearest
+from gradproof.checking.explore.sources import SCALED, SHAKEN, Floats, Source
+from gradproof.checking.explore.trials import FAILED, MISMATCH, OUTSIDE, PASSED, Runner, is_same_layer
+from gradproof.errors import UsageError
+
+BLOCKS = (8, 16, 32, 64, 128)
+"""Sizes to start from, for a kernel that refuses small odd ones."""
+BATCH_AXES = (1, 2, 0, 3)
+MAX_START = 2**21
+"""The entries in a tensor, past which no larger block is tried."""
+MODEST = 4096
+"""A larger example is cut down to this many entries, where its sizes are named."""
+MAX_SINGLED_OUT = 6
+"""Tensors past this many are varied together, as the parameters of a large module are."""
+
+
+@dataclass(frozen=True)
+class Ground:
+    base: Draw
+    """Ordinary values, at sizes that keep the gradient well conditioned."""
+    lean: Draw
+    """The same at the smallest such sizes that the layer takes, to leave room for one long axis."""
+    held: frozenset[str]
+    """The tensors for which the layer takes only values very like the example's."""
+
+
+def groups(sources: Sequence[Source]) -> list[list[Source]]:
+    singles, rest = sources[:MAX_SINGLED_OUT], list(sources[MAX_SINGLED_OUT:])
+    return [[source] for source in singles] + [rest] * bool(rest)
+
+
+def find_start(runners: Sequence[Runner]) -> tuple[Runner, Draw]:
+    """The first way of calling the layer that it takes, and the draw that it took."""
+    if example := runners[0].space.example:
+        trial = runners[0].attempt(example, probed=True)
+        if trial.outcome == MISMATCH and trial.error:
+            raise trial.error
+        if trial.result and trial.result.cause == "refused":
+            problem = f"{trial.result.layer} cannot be checked with these arguments: its {trial.detail}"
+            raise UsageError(problem) from trial.error
+        return runners[0], example
+    tried = []
+    for runner, draw in _starts(runners):
+        tried.append((runner, trial := runner.attempt(draw, probed=True)))
+        if is_same_layer(trial) or (trial.is_taken and BATCH not in draw.sizes):
+            runner.batch_axes = draw.batch_axes
+            return runner, draw
+    runner, trial = min(tried, key=lambda pair: (pair[1].outcome != FAILED, pair[1].result is None))
+    is_users = trial.outcome == MISMATCH or (trial.outcome == OUTSIDE and runner.space.request.inputs)
+    if is_users and trial.error:
+        raise UsageError(trial.detail) from trial.error.__cause__
+    return runner, trial.draw
+
+
+def _starts(runners: Sequence[Runner]) -> Iterator[tuple[Runner, Draw]]:
+    for block in (None, *BLOCKS):
+        for runner in runners:
+            maker = runner.space.maker
+            draw = replace(maker.ordinary, seed=runner.first_seed)
+            if block:
+                draw = draw.with_sizes({name: nearest(sizes, block) for name, sizes in maker.axes.items()})
+            for batch_axes in BATCH_AXES if BATCH in draw.sizes else (1,):
+                if not block or maker.largest(replace(draw, batch_axes=batch_axes)) <= MAX_START:
+                    yield runner, replace(draw, batch_axes=batch_axes)
+
+
+def calibrate(runner: Runner, start: Draw) -> Ground:
+    maker, start = runner.space.maker, replace(start, seed=runner.first_seed)
+    base = start.with_kinds(maker.ordinary.kinds)
+    if runner.space.example:
+        start = start.with_sizes(maker.ordinary.sizes)
+        base = start.with_kinds(maker.ordinary.kinds)
+        if maker.largest(start) > MODEST:
+            start = _cut_down(runner, start, MODEST)
+            base = base.with_sizes(start.sizes)
+    held: set[str] = set()
+    if not _takes_any_sign(runner, base, maker.sources):
+        base, held = _within_domain(runner, start, base)
+    elif runner.space.example and runner.search(base, probed=True).outcome != PASSED:
+        # Ordinary values are ill conditioned here, so those of the example may serve better.
+        shaken = base.with_kinds({source.name: SHAKEN for source in maker.sources if isinstance(source, Floats)})
+        base = shaken if runner.search(shaken, probed=True).outcome == PASSED else base
+    return Ground(base, _cut_down(runner, base, 0), frozenset(held))
+
+
+def _takes_any_sign(runner: Runner, draw: Draw, sources: Sequence[Source]) -> bool:
+    """A scalar may be positive by chance, so negative values are tried on purpose."""
+    negative = draw.with_kinds({source.name: "negative" for source in sources if isinstance(source, Floats)})
+    if not runner.search(draw, probed=len(sources) == len(draw.kinds)).is_taken:
+        return False
+    trial = runner.search(negative)
+    return trial.is_taken or trial.outcome == OUTSIDE
+
+
+def _within_domain(runner: Runner, start: Draw, base: Draw) -> tuple[Draw, set[str]]:
+    """Free the tensors one at a time, each as far as the layer lets it."""
+    sources, held = runner.space.maker.sources, set[str]()
+    if not runner.space.example:
+        floats = [source for source in sources if isinstance(source, Floats)]
+        for region in ("positive", "from 0 to 1", "above 1") if floats else ():
+            draw = replace(base, regions={source.name: region for source in floats})
+            if not runner.search(base).is_taken and runner.search(draw).is_taken:
+                return draw, held
+        return base, held
+    for group in groups(sources):
+        freed = start.with_kinds({source.name: base.kinds[source.name] for source in group})
+        floats = [source for source in group if isinstance(source, Floats)]
+        regions = [{source.name: region} for source in floats for region in source.regions] if len(group) == 1 else []
+        for region in ({}, *regions):
+            if _takes_any_sign(runner, draw := replace(freed, regions={**freed.regions, **region}), group):
+                start = draw
+                break
+        else:
+            held |= {source.name for source in group}
+            scaled = start.with_kinds({source.name: SCALED for source in floats})
+            start = scaled if all(runner.search(scaled.reseeded(k)).is_taken for k in (0, 1)) else start
+    return start, held
+
+
+def _cut_down(runner: Runner, draw: Draw, enough: int) -> Draw:
+    """Shorten the axes, the longest first, as far as the layer takes them or until the tensors are small enough."""
+    maker = runner.space.maker
+    for k, name in enumerate(sorted(draw.sizes, key=lambda name: -draw.sizes[name])):
+        smallest = min(SMALL_SIZES[k % len(SMALL_SIZES)], 4)
+        for wanted in (smallest, *BLOCKS):
+            size = nearest(maker.axes[name], wanted)
+            if size >= draw.sizes[name] or 0 < maker.largest(draw) <= enough or runner.is_late:
+                break
+            if runner.search(shorter := draw.with_sizes({name: size})).is_taken:
+                draw = shorter
+                break
+    return draw

@@ -1,0 +1,64 @@
+"""A draw: the few choices from which the tensors of one call are made."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from gradproof.errors import UsageError
+
+BATCH = "..."
+"""The name of the size that stands for any number of axes."""
+OUTER_BATCH = (2, 3)
+"""The lengths of all batch axes but the last."""
+MAX_BATCH_AXES = len(OUTER_BATCH) + 1
+GIVEN = "given"
+"""The kind of value that is the example's own."""
+
+
+@dataclass(frozen=True)
+class Draw:
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    kinds: Mapping[str, str] = field(default_factory=dict)
+    """The kind of value in each tensor."""
+    regions: Mapping[str, str] = field(default_factory=dict)
+    """For the tensors whose values the layer takes only from a region, its name."""
+    seed: int = 0
+    batch_axes: int = 1
+    """How many axes `...` stands for. `sizes` has the length of the last."""
+
+    def with_sizes(self, sizes: Mapping[str, int]) -> "Draw":
+        return replace(self, sizes={**self.sizes, **sizes})
+
+    def with_kinds(self, kinds: Mapping[str, str]) -> "Draw":
+        return replace(self, kinds={**self.kinds, **kinds})
+
+    def reseeded(self, step: int) -> "Draw":
+        return replace(self, seed=self.seed + step)
+
+    @property
+    def lengths(self) -> dict[str, int | tuple[int, ...]]:
+        """The sizes, with `...` as the lengths of its axes."""
+        if BATCH not in self.sizes:
+            return dict(self.sizes)
+        batch = (*OUTER_BATCH[: self.batch_axes - 1], self.sizes[BATCH]) if self.batch_axes else ()
+        return {**self.sizes, BATCH: batch}
+
+    @cached_property
+    def token(self) -> str:
+        """Text for `replay=`. Draws that make the same tensors have the same token."""
+        is_fixed = bool(self.kinds) and set(self.kinds.values()) == {GIVEN}
+        fields, defaults = vars(replace(self, seed=0) if is_fixed else self), vars(Draw())
+        return json.dumps({k: fields[k] for k in defaults if fields[k] != defaults[k]}, separators=(",", ":"))
+
+    @classmethod
+    def from_token(cls, token: str) -> "Draw":
+        try:
+            draw = cls(**json.loads(token))
+            numbers = [draw.seed, draw.batch_axes, *draw.sizes.values()]
+            names = [*draw.kinds.values(), *draw.regions.values()]
+            if all(type(n) is int and n >= 0 for n in numbers) and all(isinstance(name, str) for name in names):
+                return draw
+        except (ValueError, TypeError, AttributeError):
+            pass
+        raise UsageError(f"replay must be the text that a failure printed, not {token!r:.60}")

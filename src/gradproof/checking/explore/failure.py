@@ -1,0 +1,60 @@
+"""The result of a search that found a failure: where, when, why, and how to see it again."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from gradproof.checking.api import explain
+from gradproof.checking.explore.draw import Draw
+from gradproof.checking.explore.reproduce import Spelling, reproduce
+from gradproof.checking.explore.search import Search
+from gradproof.checking.explore.shrink import Shrinker
+from gradproof.checking.explore.sources import RANGE, SCALED, Outside
+from gradproof.checking.explore.trials import Runner
+from gradproof.checking.explore.values import REGIONS
+from gradproof.checking.explore.when import when
+from gradproof.errors import UsageError
+from gradproof.results import Result
+
+Outcome = tuple[Result, Exception | None]
+
+
+def describe(search: Search, said: Spelling) -> Outcome:
+    runner, failure = search.runner, search.failure
+    assert failure and failure.result
+    shrinker = Shrinker(search, failure)
+    plain = shrinker.plainest()
+    notes = when(shrinker, plain)
+    smallest = shrinker.smallest(plain)
+    with runner.report(smallest, shrinker.probed) as report:
+        report.locate()
+        result, error = report.result, report.error
+        call = reproduce(said, runner.space, smallest, report.call)
+    if result.verdict != "fail":
+        smallest, result, error = failure.draw, failure.result, failure.error
+        notes = ["it does not fail every time: the layer is not repeatable"]
+    sizes: dict[str, Any] = smallest.lengths
+    return replace(result, sizes=result.sizes or sizes, notes=[*notes, f"reproduce: {call}"]), error
+
+
+def replayed(runners: Sequence[Runner], draw: Draw) -> Outcome:
+    """The result of the one draw, in the first way of calling the layer that it takes."""
+    problem = "replay is of another call: its sizes or tensors are not those of this one"
+    for runner in runners:
+        maker = runner.space.maker
+        known = {each.name: {*each.kinds, *["given", SCALED] * each.is_example} for each in maker.sources}
+        fits = draw.sizes.keys() == maker.axes.keys() and draw.kinds.keys() == known.keys()
+        if not fits or any(kind not in known[name] for name, kind in draw.kinds.items()):
+            continue
+        if not {*draw.regions.values()} <= {*REGIONS, RANGE}:
+            continue
+        try:
+            with runner.report(draw, probed=True) as report:
+                if report.result.cause != "refused":
+                    result = explain(report) if report.failures else report.result
+                    sizes: dict[str, Any] = draw.lengths
+                    return replace(result, sizes=result.sizes or sizes), report.error
+                problem = f"the layer refuses the draw in replay: {report.error}"
+        except Outside as outside:
+            problem = f"the draw in replay cannot be made: {outside}"
+    raise UsageError(problem)

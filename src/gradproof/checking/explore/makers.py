@@ -1,0 +1,194 @@
+"""From a draw to tensors, after an example or after a formula."""
+
+import functools
+import math
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradproof.checking.call import Slot
+from gradproof.checking.explore.draw import Draw
+from gradproof.checking.explore.sizes import MAX_ELEMENTS, Axes, Length, allowed_sizes, read_shapes, small_sizes
+from gradproof.checking.explore.sources import (
+    Booleans,
+    Floats,
+    Labels,
+    Limits,
+    Noise,
+    Outside,
+    Permutation,
+    Shape,
+    Source,
+    is_float_mask,
+    is_permutation,
+)
+from gradproof.checking.explore.values import REGIONS, Array
+from gradproof.checking.tensors import CPU, Tensors, is_inexact
+from gradproof.errors import UsageError
+
+if TYPE_CHECKING:
+    from gradproof.symbolic.derivation import Derivation
+
+RESEEDS, REPAIRS = 3, 24
+"""Values that break an `assume` are drawn again this often, and then from random regions this often."""
+SENTINEL_SHARE = 0.25
+
+
+class Maker:
+    """Makes one tensor for each source."""
+
+    def __init__(
+        self, sources: Sequence[Source], axes: Axes, sizes: Mapping[str, int], shapes: Callable[[Draw], Sequence[Shape]]
+    ) -> None:
+        self.sources, self.axes, self.shapes = list(sources), axes, shapes
+        self.ordinary = Draw(sizes, {source.name: source.kinds[0] for source in sources})
+        self.rules: Rules | None = None
+
+    def largest(self, draw: Draw) -> int:
+        """The number of entries in the largest tensor."""
+        return max(map(math.prod, self.shapes(draw)), default=0)
+
+    def make(self, draw: Draw) -> Tensors:
+        shapes = self.shapes(draw)
+        for source, shape in zip(self.sources, shapes, strict=True):
+            if math.prod(shape) > MAX_ELEMENTS and shape != source.like.shape:
+                raise UsageError(f"{source.name}{list(shape)} would be over the limit of {MAX_ELEMENTS} entries")
+        if self.rules is None:
+            return [source.make(draw, shape, Limits()) for source, shape in zip(self.sources, shapes, strict=True)]
+        is_ordinary = draw.kinds == self.ordinary.kinds
+        for attempt in range(RESEEDS + REPAIRS * is_ordinary):
+            trial = replace(draw, seed=draw.seed + (attempt << 32))
+            if attempt >= RESEEDS:  # Such as a > b, which holds if a is positive and b negative.
+                choose = random.Random(trial.seed).choice
+                trial = replace(trial, regions={source.name: choose(list(REGIONS)) for source in self.sources})
+            tensors = self.rules.make(self.sources, trial, shapes, strict=attempt > 0)
+            if self.rules.admits(tensors):
+                return tensors
+        raise Outside(f"no values were found that meet the assumptions of {self.rules.formula.name}")
+
+
+class Rules:
+    """What a formula asks of the tensors. `names` gives the formula's name for the position of each that it takes."""
+
+    def __init__(self, formula: "Derivation", names: Mapping[int, str]) -> None:
+        self.formula, self.names = formula, names
+        self._domain = functools.cache(lambda name, scalars: formula.domain(name, dict(scalars)))
+
+    def make(self, sources: Sequence[Source], draw: Draw, shapes: Sequence[Shape], strict: bool) -> Tensors:
+        made: dict[int, Tensor] = {}
+        scalars: list[tuple[str, float]] = []
+        # Scalars go first, since the bounds and kinks of the others may depend on them.
+        for k in sorted(range(len(sources)), key=lambda k: bool(shapes[k])):
+            limits, has_domain = Limits(), k in self.names and isinstance(sources[k], Floats)
+            if has_domain:
+                # Only some kinds use kinks, and placing those that depend on a scalar takes algebra.
+                needs_scalars = strict or "kinks" in draw.kinds[sources[k].name]
+                domain = self._domain(self.names[k], tuple(scalars) if needs_scalars else ())
+                limits = Limits((domain.low, domain.high), domain.kinks, strict)
+            made[k] = sources[k].make(draw, shapes[k], limits)
+            if has_domain and not shapes[k] and made[k].isfinite():
+                scalars.append((self.names[k], made[k].item()))
+        return [made[k] for k in range(len(sources))]
+
+    def admits(self, tensors: Tensors) -> bool:
+        if not self.formula.formula.assumptions or len(self.names) < len(self.formula.arguments):
+            return True
+        arrays = {name: tensors[k].to(CPU) for k, name in self.names.items()}
+        ordered = [arrays[argument.name] for argument in self.formula.arguments]
+        with np.errstate(all="ignore"):
+            return self.formula.admits(*((x.double() if is_inexact(x) else x).numpy() for x in ordered))
+
+
+def after_formula(
+    formula: "Derivation",
+    dtype: torch.dtype,
+    device: torch.device,
+    sizes: Mapping[str, Any] | None = None,
+    parameters: Sequence[Tensor] = (),
+    with_noise: bool = True,
+) -> Maker:
+    """The formula's arguments. A module's `parameters` are the last of them, and fix the sizes that they have."""
+    arguments = [argument for argument in formula.arguments if with_noise or argument.kind != "noise"]
+    passed = len(arguments) - len(parameters)
+    held = dict(zip((argument.name for argument in arguments[passed:]), parameters, strict=False))
+    try:
+        if passed < 0:
+            raise ValueError(f"it has only {len(arguments)} arguments")
+        fixed = formula.sizes_of(*(held.get(argument.name) for argument in formula.arguments)) if held else {}
+    except ValueError as error:
+        listed = ", ".join(str(list(parameter.shape)) for parameter in parameters)
+        raise UsageError(f"the module's parameters ({listed}) do not fit {formula.name}: {error}") from None
+    axes = allowed_sizes([name for name in formula.size_names if name not in fixed], sizes)
+
+    def choices(name: str, draw: Draw) -> Array:
+        end, sentinel = formula.choices(name, fixed | draw.lengths)
+        return np.array([*range(end), *([] if sentinel is None else [sentinel] * math.ceil(end * SENTINEL_SHARE))])
+
+    sources: list[Source] = []
+    like = torch.empty(0, dtype=dtype, device=device)
+    for argument in arguments:
+        name = argument.name
+        if name in held:
+            sources.append(Floats(name, held[name], is_parameter=True))
+        elif argument.kind == "index":
+            sources.append(Labels(name, like.long(), functools.partial(choices, name), is_example=False))
+        else:
+            sources.append((Noise if argument.kind == "noise" else Floats)(name, like, is_example=False))
+
+    @functools.cache
+    def shapes(lengths: tuple[tuple[str, Any], ...]) -> list[Shape]:
+        found = formula.shapes(fixed | dict(lengths))
+        return [found[argument.name] for argument in arguments]
+
+    maker = Maker(sources, axes, small_sizes(axes), lambda draw: shapes(tuple(draw.lengths.items())))
+    maker.rules = Rules(formula, dict(enumerate(argument.name for argument in arguments)))
+    return maker
+
+
+def after_example(slots: Sequence[Slot], shapes: str | None, sizes: Mapping[str, Any] | None) -> Maker:
+    """Tensors like those of a call, with the axes that `shapes` names free to change."""
+    lengths = [[Length(length) for length in slot.tensor.shape] for slot in slots]
+    given: dict[str, int] = {}
+    if shapes is not None:
+        named, given = read_shapes(shapes, [(slot.name, slot.tensor) for slot in slots if not slot.captured])
+        for k, found in zip((k for k, slot in enumerate(slots) if not slot.captured), named, strict=False):
+            lengths[k] = found
+    sources = [_source(k, slots, lengths, given) for k in range(len(slots))]
+    return Maker(
+        sources,
+        allowed_sizes(given, sizes),
+        given,
+        lambda draw: [tuple(length.at(draw.sizes) for length in each) for each in lengths],
+    )
+
+
+def _source(k: int, slots: Sequence[Slot], lengths: Sequence[Sequence[Length]], sizes: Mapping[str, int]) -> Source:
+    slot, tensor = slots[k], slots[k].tensor.detach()
+    if tensor.layout != torch.strided or tensor.is_quantized or (is_inexact(tensor) and tensor.element_size() < 2):
+        return Source(slot.name, tensor)
+    if tensor.dtype == torch.bool:
+        return Booleans(slot.name, tensor)
+    if is_inexact(tensor) and (slot.varies or not is_float_mask(tensor)):
+        return Floats(slot.name, tensor, is_parameter=slot.captured)
+    pool = tensor.to(CPU, torch.float64 if is_inexact(tensor) else torch.int64).reshape(-1).numpy()
+    if is_inexact(tensor) or not pool.size:
+        return Labels(slot.name, tensor, lambda _: pool)
+    others = [length for j, each in enumerate(lengths) if j != k for length in each]
+    if is_permutation(tensor) and any(length.at(sizes) == tensor.shape[-1] for length in others):
+        return Permutation(slot.name, tensor)
+    # It may index any axis that is long enough, and a kernel may not check that it stays inside. Its own axes are
+    # the least likely. A value equal to the length is a count.
+    top = pool.max()
+    bounds = [length for length in others if length.at(sizes) >= top]
+    bounds = [length for length in bounds if not length.name or length not in lengths[k]] or bounds
+
+    def inside(draw: Draw) -> Array:
+        ends = [length.at(draw.sizes) + (length.at(sizes) == top) for length in bounds]
+        return pool[pool < min(ends, default=math.inf)]
+
+    return Labels(slot.name, tensor, inside)

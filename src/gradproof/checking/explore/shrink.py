@@ -1,0 +1,94 @@
+"""From a failing draw to the smallest one, and to a well-conditioned one."""
+
+import bisect
+from dataclasses import replace
+
+from gradproof.checking.explore.draw import BATCH, GIVEN, Draw
+from gradproof.checking.explore.search import Search
+from gradproof.checking.explore.sizes import edges, nearest
+from gradproof.checking.explore.trials import PASSED, Trial
+
+SEEDS = 3
+"""A smaller tensor may lack the one bad value by chance, so a draw counts as passing only with this many seeds."""
+
+
+class Shrinker:
+    """Varies a failing draw, accepting only the same failure."""
+
+    def __init__(self, search: Search, failure: Trial) -> None:
+        self.runner, self.failure, self.maker = search.runner, failure, search.runner.space.maker
+        self.probed = any(probe for _, probe in failure.faults)
+        self.base = search.ground.base if search.ground else search.start.with_kinds(self.maker.ordinary.kinds)
+
+    def verdict(self, draw: Draw) -> Draw | bool:
+        """The draw, perhaps reseeded, if it fails. Otherwise whether it is known to pass."""
+        outcomes = []
+        for step in range(0 if self.runner.is_late else SEEDS):
+            trial = self.runner.attempt(draw.reseeded(step), self.probed)
+            if trial.faults & self.failure.faults:
+                return trial.draw
+            outcomes.append(trial.outcome)
+            if trial.error:
+                break
+        return set(outcomes) == {PASSED}
+
+    def failing(self, draw: Draw) -> Draw | None:
+        return found if isinstance(found := self.verdict(draw), Draw) else None
+
+    def plainest(self) -> Draw:
+        """The failure with ordinary values and sizes wherever those keep it. Diagnosis works on this one."""
+        draw = self.failure.draw
+        if found := self.failing(draw.with_kinds(self.base.kinds)):
+            draw = found
+        for name, kind in self.base.kinds.items():
+            if draw.kinds[name] != kind:
+                draw = self.failing(draw.with_kinds({name: kind})) or draw
+        if draw.batch_axes != self.base.batch_axes:
+            draw = self.failing(replace(draw, batch_axes=self.base.batch_axes)) or draw
+        for name, size in self.base.sizes.items():
+            if draw.sizes[name] != size:
+                draw = self.failing(draw.with_sizes({name: size})) or self.shortened(draw, name, floor=size)
+        return draw
+
+    def smallest(self, draw: Draw) -> Draw:
+        for _ in range(2):  # One axis may be held up by another.
+            before = draw
+            for name in draw.sizes:
+                draw = self.shortened(draw, name)
+            if draw == before or len(draw.sizes) == 1:
+                break
+        return draw
+
+    def shortened(self, draw: Draw, name: str, floor: int = 0) -> Draw:
+        """Try the edge sizes from below, since failures need not be monotone; then bisect the last gap."""
+        options, passing = self.maker.axes[name], floor
+        if name == BATCH and not draw.batch_axes:
+            return draw
+        for size in edges(options):
+            if floor < size < draw.sizes[name]:
+                if found := self.failing(draw.with_sizes({name: size})):
+                    draw = found
+                    break
+                passing = size
+        while (low := bisect.bisect_right(options, passing)) < (high := bisect.bisect_left(options, draw.sizes[name])):
+            size = options[(low + high - 1) // 2]
+            if found := self.failing(draw.with_sizes({name: size})):
+                draw = found
+            else:
+                passing = size
+        return draw
+
+    def other_size(self, draw: Draw) -> Draw | None:
+        """The same failure with every size changed that can be, to tell a constant factor from one that is a size."""
+        changed = draw
+        for k, (name, size) in enumerate(draw.sizes.items()):
+            changed = self.failing(changed.with_sizes({name: nearest(self.maker.axes[name], size + k + 2)})) or changed
+        return changed if changed.sizes != draw.sizes else None
+
+    def needed_changes(self, draw: Draw) -> list[str]:
+        """The tensors that cannot go back to the example's values without the failure going too."""
+        if self.runner.space.example is None:
+            return []
+        for name in draw.kinds:
+            draw = self.failing(draw.with_kinds({name: GIVEN})) or draw
+        return [name for name, kind in draw.kinds.items() if kind != GIVEN]

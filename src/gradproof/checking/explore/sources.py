@@ -1,0 +1,194 @@
+"""Where each tensor of a draw gets its values: one class for each sort of tensor."""
+
+import math
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradproof.checking.explore.draw import GIVEN, Draw
+from gradproof.checking.explore.values import ANYWHERE, KINDS, REGIONS, Array, Bounds, Canvas, fold
+from gradproof.checking.tensors import CPU, as_real, is_inexact
+
+Shape = tuple[int, ...]
+SHAKEN, SCALED, RANGE = "shaken", "scaled", "the example's range"
+MIN_PERMUTATION = 2
+
+
+class Outside(Exception):
+    """No values of this kind and size are in the domain."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a formula says of an argument's entries."""
+
+    bounds: Bounds = ANYWHERE
+    kinks: Sequence[float] = ()
+    strict: bool = False
+    """No entry may lie on a bound."""
+
+
+class Source:
+    """A tensor that stays as in the example, cropped or tiled to the shape."""
+
+    kinds: Sequence[str] = (GIVEN,)
+    """The first is the ordinary one."""
+    phrases: Mapping[str, str] = {}
+
+    def __init__(self, name: str, like: Tensor, is_example: bool = True) -> None:
+        self.name, self.like, self.is_example = name, like.detach(), is_example
+        """Without an example, `like` gives only the dtype and the device."""
+
+    def make(self, draw: Draw, shape: Shape, limits: Limits) -> Tensor:
+        like, kind = self.like, draw.kinds[self.name]
+        if kind == GIVEN and shape == like.shape:
+            return like.detach()
+        values = torch.zeros(shape)
+        if math.prod(shape):
+            rng = np.random.default_rng([draw.seed, zlib.crc32(self.name.encode())])
+            values = torch.from_numpy(np.array(self.values(kind, shape, rng, draw, limits), order="C"))
+            values = torch.view_as_complex(values) if like.is_complex() else values
+        # A kernel may take only the example's order of axes in memory, such as channels last.
+        order = range(len(shape)) if len(shape) != like.ndim or like.is_contiguous() else like.dim_order()
+        return torch.empty_permuted(shape, tuple(order), dtype=like.dtype, device=like.device).copy_(values)
+
+    def values(self, kind: str, shape: Shape, rng: np.random.Generator, draw: Draw, limits: Limits) -> Array:
+        return self.given(shape)
+
+    def given(self, shape: Shape) -> Array:
+        real = as_real(self.like).to(CPU)
+        values = (real.double() if is_inexact(real) else real).numpy()
+        if not values.size:
+            raise Outside(f"the example's {self.name} has no values to draw from")
+        for axis, length in enumerate(shape):
+            values = values.take(range(length), axis, mode="wrap")
+        return values
+
+    def phrase(self, kind: str) -> str:
+        """Completes "when x ..." for values of a kind."""
+        return "is as in the example" if kind == GIVEN else self.phrases.get(kind, "differs from the example")
+
+    @property
+    def change(self) -> str:
+        """Completes "when x ..." for ordinary values, where the example's own pass."""
+        flat = self.like.reshape(-1)
+        if len(flat) and bool((flat == flat[0]).all()):
+            return f"is not {'all ' * (len(flat) > 1)}{flat[0].item():{'g' if is_inexact(flat) else ''}}"
+        return "differs from the example" if isinstance(self, Floats) else self.phrase(self.kinds[0])
+
+
+class Floats(Source):
+    phrases = {name: kind.phrase for name, kind in KINDS.items()}  # noqa: RUF012
+
+    def __init__(self, name: str, like: Tensor, is_example: bool = True, is_parameter: bool = False) -> None:
+        super().__init__(name, like, is_example)
+        self.kinds = [*KINDS, SHAKEN] if is_example else list(KINDS)
+        if is_parameter:  # Weights of unit size would saturate a deep module.
+            self.kinds = [SHAKEN, *KINDS]
+        known = as_real(self.like).to(CPU).double()
+        known = known[known.isfinite()] if is_example else known.new_zeros(0)
+        self.range: Bounds = (known.min().item(), known.max().item()) if len(known) else ANYWHERE
+        self.spread = (known.std(correction=0).item() or abs(self.range[0]) or 1.0) if len(known) else 1.0
+        self.has_infinities = is_example and len(known) < as_real(self.like).numel()
+
+    @property
+    def regions(self) -> list[str]:
+        """The regions that the example lies in, widest first."""
+        low, high = self.range
+        found = [name for name, (a, b) in REGIONS.items() if not self.is_example or a <= low <= high <= b]
+        return [*found, RANGE] if self.is_example and low < high else found
+
+    def values(self, kind: str, shape: Shape, rng: np.random.Generator, draw: Draw, limits: Limits) -> Array:
+        if kind in (GIVEN, SCALED):  # One factor for all entries keeps signs, order and symmetry.
+            return self.given(shape) * (1 if kind == GIVEN else rng.uniform(0.5, 1))
+        region = draw.regions.get(self.name, "")
+        low, high = self.range if region == RANGE else REGIONS.get(region, ANYWHERE)
+        if (bounds := (max(low, limits.bounds[0]), min(high, limits.bounds[1])))[0] > bounds[1]:
+            bounds = limits.bounds
+        ends = [end for end in bounds if math.isfinite(end)]
+        real_shape, eps = (*shape, *[2] * self.like.is_complex()), torch.finfo(self.like.dtype).eps
+        kinks = [*limits.kinks, *ends]
+
+        def part() -> Array:
+            return KINDS[kind].make(Canvas(rng, common, shape, eps, kinks))
+
+        common = np.random.default_rng(draw.seed)
+        if kind == SHAKEN:
+            values = self.given(shape) + self.spread / 2 * rng.standard_normal(real_shape)
+        elif self.like.is_complex():
+            real = part()
+            values = np.stack([real, np.where(real == 0, 0, part())], -1)
+        else:
+            values = part()
+        values = fold(values, bounds)
+        if limits.strict and ends:
+            rounded = torch.tensor(values).to(as_real(self.like).dtype).double().numpy()
+            values = np.where(np.isin(rounded, ends), fold(rng.standard_normal(real_shape), bounds), values)
+        if self.has_infinities:  # They are a mask.
+            values = np.where(np.isfinite(given := self.given(shape)), values, given)
+        return values
+
+
+class Noise(Source):
+    kinds = ("uniform",)
+
+    def values(self, kind: str, shape: Shape, rng: np.random.Generator, draw: Draw, limits: Limits) -> Array:
+        return np.minimum(rng.random(shape), 1 - torch.finfo(self.like.dtype).eps)
+
+
+class Booleans(Source):
+    phrases = {"mostly": "has a False", "all": "is all True", "few": "is mostly False", "one": "has one True"}  # noqa: RUF012
+    kinds = tuple(phrases)
+
+    def values(self, kind: str, shape: Shape, rng: np.random.Generator, draw: Draw, limits: Limits) -> Array:
+        ranks = np.asarray(rng.random(shape))
+        if kind == GIVEN:
+            return self.given(shape) | (not self.given(shape).any())
+        share = {"mostly": min(0.7, np.nextafter(ranks.max(), 0)), "all": 1, "few": 0.3, "one": 0}[kind]
+        return np.asarray(ranks <= max(share, ranks.min()))
+
+
+class Labels(Source):
+    """Entries from a set of values: indices, class labels, sentinels."""
+
+    phrases = {"resampled": "is resampled, with repeats", "same": "repeats one value", "ends": "has only its extremes"}  # noqa: RUF012
+    kinds = tuple(phrases)
+
+    def __init__(self, name: str, like: Tensor, pool: Callable[[Draw], Array], is_example: bool = True) -> None:
+        super().__init__(name, like, is_example)
+        self.pool = pool
+
+    def values(self, kind: str, shape: Shape, rng: np.random.Generator, draw: Draw, limits: Limits) -> Array:
+        if not len(pool := self.pool(draw)):
+            raise Outside(f"no value of the example's {self.name} is below the sizes")
+        if kind == GIVEN:
+            return np.where(np.isin(given := self.given(shape), pool), given, pool[0])
+        ends = np.array([pool.min(), pool.max(), pool[pool >= 0].min(initial=pool.max())])
+        return np.asarray(rng.choice({"resampled": pool, "same": rng.choice(pool, 1), "ends": ends}[kind], shape))
+
+
+class Permutation(Source):
+    phrases = {"shuffled": "is another permutation"}  # noqa: RUF012
+    kinds = tuple(phrases)
+
+    def values(self, kind: str, shape: Shape, rng: np.random.Generator, draw: Draw, limits: Limits) -> Array:
+        return (self.given(shape) if kind == GIVEN else rng.random(shape)).argsort(kind="stable").argsort()
+
+
+def is_permutation(tensor: Tensor) -> bool:
+    """Whether each row holds every position once."""
+    if not tensor.ndim or not tensor.numel() or tensor.shape[-1] < MIN_PERMUTATION:
+        return False
+    return bool((tensor.long().sort().values == torch.arange(tensor.shape[-1], device=tensor.device)).all())
+
+
+def is_float_mask(tensor: Tensor) -> bool:
+    """Whether the tensor switches between two whole or infinite values, as masks and labels do."""
+    if not tensor.is_floating_point() or tensor.numel() <= 2:
+        return False
+    distinct = tensor.detach().to(CPU).double().unique()
+    return len(distinct) == 2 and torch.equal(distinct, distinct.round())

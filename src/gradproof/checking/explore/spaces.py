@@ -1,0 +1,217 @@
+"""The forms of `explore`. Each is a space: it turns a draw into a call of the layer, in one dtype on one device."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import optree
+import torch
+from torch import Tensor, nn
+
+from gradproof.checking.explore.draw import GIVEN, Draw
+from gradproof.checking.explore.makers import Maker, Rules, after_example, after_formula
+from gradproof.checking.explore.sizes import allowed_sizes, nearest, small_sizes
+from gradproof.checking.explore.sources import Outside
+from gradproof.checking.prepare import LayerCall, prepare
+from gradproof.checking.state import State
+from gradproof.checking.tensors import CPU, is_inexact
+from gradproof.checking.truth.against import reference_for
+from gradproof.errors import UsageError
+
+if TYPE_CHECKING:
+    from gradproof.symbolic.derivation import Derivation
+
+KERNEL_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+"""With only a formula to go by, the first of these that the layer takes is used."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user said of the layer and its arguments."""
+
+    layer: Any
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any] | None
+    wrt: Sequence[Any] | None
+    shapes: str | None
+    sizes: Mapping[str, Any] | None
+    inputs: Callable[..., Any] | None
+    formula: "Derivation | None"
+
+    def prepare(self, args: Sequence[Any]) -> LayerCall:
+        names = [argument.name for argument in self.formula.arguments] if self.formula else ()
+        return prepare(self.layer, args, self.kwargs, self.wrt, names)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A dtype and a device; None leaves that as it is."""
+
+    dtype: torch.dtype | None = None
+    device: torch.device | None = None
+
+    def convert(self, nest: Any) -> Any:
+        """Only tensors with the dtype of the first floating one are cast, so mixed precision stays mixed."""
+        if self == Setting():
+            return nest
+        tensors = {id(leaf): leaf for leaf in optree.tree_leaves(nest) if isinstance(leaf, Tensor)}
+        lead = next((x.dtype.to_real() for x in tensors.values() if is_inexact(x)), None)
+        for key, x in tensors.items():
+            dtype = x.dtype
+            if self.dtype and is_inexact(x) and x.dtype.to_real() == lead:
+                dtype = self.dtype.to_complex() if x.is_complex() else self.dtype.to_real()
+            tensors[key] = x.detach().to(self.device, dtype).requires_grad_(x.requires_grad)
+        return optree.tree_map(lambda leaf: tensors.get(id(leaf), leaf), nest)
+
+    def convert_layer(self, layer: Any) -> Any:
+        if self == Setting() or (module := _module_of(layer)) is None:
+            return layer
+        twin = copy.deepcopy(module).to(device=self.device, dtype=self.dtype)
+        return twin if module is layer else getattr(twin, layer.__name__)
+
+
+def _module_of(layer: Any) -> nn.Module | None:
+    owner = layer if isinstance(layer, nn.Module) else getattr(layer, "__self__", None)
+    return owner if isinstance(owner, nn.Module) else None
+
+
+class Space:
+    maker: Maker
+    example: Draw | None = None
+    """The draw that gives the user's own arguments."""
+
+    def __init__(self, request: Request, setting: Setting) -> None:
+        self.request, self.setting = replace(request, layer=setting.convert_layer(request.layer)), setting
+
+    @contextmanager
+    def call(self, draw: Draw) -> Iterator[LayerCall]:
+        """The call for a draw. Within this, a module's parameters have the drawn values."""
+        raise NotImplementedError
+        yield
+
+
+@contextmanager
+def _holding(pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for parameter, values in pairs:
+            stack.callback(setattr, parameter, "data", parameter.data)
+            parameter.data = values
+        yield
+
+
+class ExampleSpace(Space):
+    def __init__(self, request: Request, setting: Setting) -> None:
+        super().__init__(request, setting)
+        self.template = request.prepare(request.args)
+        if setting != Setting():
+            args, kwargs = setting.convert((request.args, request.kwargs))
+            wrt = [slot.name for slot in self.template.variables]
+            self.request = replace(self.request, kwargs=kwargs, wrt=wrt)
+            self.template = self.request.prepare(args)
+        self.maker = maker = after_example(self.template.slots, request.shapes, request.sizes)
+        self.example = maker.ordinary.with_kinds(dict.fromkeys(maker.ordinary.kinds, GIVEN))
+        allowed = {name: nearest(maker.axes[name], size) for name, size in self.example.sizes.items()}
+        maker.ordinary = maker.ordinary.with_sizes(allowed)
+        if request.formula:
+            maker.rules = Rules(request.formula, reference_for(self.template, request.formula).formula_names)
+
+    @contextmanager
+    def call(self, draw: Draw) -> Iterator[LayerCall]:
+        if self.example and draw.token == self.example.token:
+            yield self.template
+            return
+        pairs = list(zip(self.template.slots, self.maker.make(draw), strict=True))
+        tensors = [slot.tensor if slot.captured else x.requires_grad_(slot.varies) for slot, x in pairs]
+        args, kwargs = self.template.arguments.fill(tensors)
+        wrt = [x for x, slot in zip(tensors, self.template.slots, strict=True) if slot.varies]
+        with _holding([(slot.tensor, x) for slot, x in pairs if slot.captured]):
+            yield replace(self.request, kwargs=kwargs, wrt=wrt).prepare(args)
+
+
+class FormulaSpace(Space):
+    def __init__(self, request: Request, setting: Setting, dtype: torch.dtype, with_noise: bool) -> None:
+        super().__init__(request, setting)
+        assert request.formula
+        module = _module_of(self.request.layer)
+        self.parameters = list(module.parameters()) if module else []
+        device = setting.device or (self.parameters[0].device if self.parameters else torch.get_default_device())
+        self.maker = after_formula(request.formula, dtype, device, request.sizes, self.parameters, with_noise)
+        self.inputs = {argument.name for argument in request.formula.arguments if argument.kind == "input"}
+
+    @contextmanager
+    def call(self, draw: Draw) -> Iterator[LayerCall]:
+        tensors, passed = self.maker.make(draw), len(self.maker.sources) - len(self.parameters)
+        pairs = zip(self.maker.sources, tensors[:passed], strict=False)
+        args = [x.requires_grad_(source.name in self.inputs) for source, x in pairs]
+        with _holding(list(zip(self.parameters, tensors[passed:], strict=True))):
+            yield self.request.prepare(args)
+
+
+class FactorySpace(Space):
+    """The user's `inputs` makes the arguments, from the global generators."""
+
+    def __init__(self, request: Request, setting: Setting) -> None:
+        super().__init__(request, setting)
+        if not callable(request.inputs):
+            raise UsageError("inputs must be a function from sizes to arguments: inputs=lambda N: torch.randn(N)")
+        self.factory, signature = request.inputs, inspect.signature(request.inputs)
+        wishes = {"dtype": setting.dtype, "device": setting.device}
+        self.told = {name: wish for name, wish in wishes.items() if name in signature.parameters and wish}
+        needed = [
+            name
+            for name, each in signature.parameters.items()
+            if each.default is each.empty and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+        ]
+        defaults = {"dtype": torch.get_default_dtype(), "device": torch.get_default_device()}
+        self.told = {name: value for name, value in defaults.items() if name in needed} | self.told
+        listed = request.sizes if isinstance(request.sizes, Mapping) else ()
+        axes = allowed_sizes(list(dict.fromkeys([*(n for n in needed if n not in wishes), *listed])), request.sizes)
+        try:
+            signature.bind(**dict.fromkeys(axes), **self.told)
+        except TypeError:
+            raise UsageError(f"inputs takes {signature}, but the sizes are ({', '.join(axes)})") from None
+        self.maker = Maker([], axes, small_sizes(axes), lambda _: [])
+
+    @contextmanager
+    def call(self, draw: Draw) -> Iterator[LayerCall]:
+        devices = [self.setting.device or CPU]
+        if torch.accelerator.is_available():
+            devices.append(torch.empty(0, device=torch.accelerator.current_accelerator()).device)
+        generators = State([], devices)
+        with generators.isolated(draw.seed):
+            generators.rewind()
+            try:
+                made = self.factory(**draw.sizes, **self.told)
+            except Exception as error:
+                raise Outside(f"inputs raised {type(error).__name__}: {error}") from error
+        remaining = replace(self.setting, **dict.fromkeys(self.told))
+        made = remaining.convert(made)
+        if isinstance(made, Mapping):
+            yield replace(self.request, kwargs={**(self.request.kwargs or {}), **made}).prepare(())
+        else:
+            yield self.request.prepare(made if isinstance(made, tuple | list) else (made,))
+
+
+def spaces_for(request: Request, setting: Setting) -> list[Space]:
+    """The ways to call the layer that the request leaves open, the most likely first."""
+    if request.inputs is not None:
+        if request.args or request.shapes is not None:
+            raise UsageError("inputs= makes the arguments, so pass neither example arguments nor shapes= with it")
+        return [FactorySpace(request, setting)]
+    has_tensors = any(isinstance(leaf, Tensor) for leaf in optree.tree_leaves(dict(request.kwargs or {})))
+    if request.args or has_tensors or (request.formula is None and _module_of(request.layer)):
+        return [ExampleSpace(request, setting)]
+    if request.formula is None or request.shapes is not None:
+        raise UsageError("explore needs example arguments, or inputs=, or without shapes= a formula as against=")
+    module = _module_of(request.layer)
+    own = [parameter.dtype for parameter in module.parameters()][:1] if module else []
+    has_noise = any(argument.kind == "noise" for argument in request.formula.arguments)
+    spaces: list[Space] = []
+    for dtype in [setting.dtype] if setting.dtype else own or KERNEL_DTYPES:
+        # A module's parameters could be mistaken for noise, so a module is first taken to draw its own.
+        for with_noise in ((False,) if own else (True, False)) if has_noise else (True,):
+            spaces.append(FormulaSpace(request, setting, dtype, with_noise))
+    return spaces

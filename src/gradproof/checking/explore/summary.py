@@ -1,0 +1,123 @@
+"""The result of searches that found no failure."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gradproof.checking.explore.draw import BATCH, Draw
+from gradproof.checking.explore.search import Search
+from gradproof.checking.explore.trials import PASSED, REFUSED, UNCONFIRMED, Trial
+from gradproof.checking.prepare import name_of
+from gradproof.results import Finding, Result
+
+MIN_PASSES, MIN_SHARE = 8, 0.2
+"""A search clears a layer only if this many of its draws, and this share of them, could be judged."""
+MAX_DETAIL = 160
+
+
+def summarise(searches: Sequence[Search], max_examples: int | None) -> Result:
+    trials = [trial for search in searches for trial in search.runner.trials]
+    notes = [tally(trials), *_coverage(searches), *_reasons(trials)]
+    gaps = {name: why for search in searches for name, why in (search.left_out | _gaps(search)).items()}
+    for search in searches:
+        if doubt := _doubt(search, max_examples):
+            return replace(doubt, notes=notes, not_checked=gaps)
+    results = [trial.result for trial in trials if trial.outcome == PASSED and trial.result]
+    findings = {
+        key: _merged([each.findings[key] for each in results if key in each.findings]) for key in _keys(results)
+    }
+    # What one draw could not check, another may have.
+    probes = list(dict.fromkeys(probe for result in results for probe in result.probes))
+    always = {name: why for name, why in results[0].not_checked.items() if name not in probes}
+    return replace(
+        results[0],
+        dtype=", ".join(dict.fromkeys(result.dtype for result in results)),
+        device=", ".join(dict.fromkeys(result.device for result in results)),
+        precision=results[0].precision if len(searches) == 1 else "",
+        sizes={},
+        shapes={} if searches[0].start.sizes else results[0].shapes,
+        findings=findings,
+        margin=max((found.margin for found in findings.values() if found.margin is not None), default=None),
+        resolution=max((found.resolution for found in findings.values() if found.resolution is not None), default=None),
+        probes=probes,
+        not_checked=always | gaps,
+        notes=notes,
+    )
+
+
+def tally(trials: Sequence[Trial]) -> str:
+    counts = Counter(trial.outcome for trial in trials)
+    listed = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())
+    return f"{len(trials)} draw{'s' * (len(trials) != 1)}: {listed}"
+
+
+def _keys(results: Sequence[Result]) -> list[str]:
+    return list(dict.fromkeys(key for result in results for key in result.findings))
+
+
+def _merged(findings: Sequence[Finding]) -> Finding:
+    """The worst margin, and the resolution of the median draw."""
+    seen = sorted(found.resolution for found in findings if found.resolution is not None)
+    margin = max((found.margin for found in findings if found.margin is not None), default=None)
+    return replace(findings[0], margin=margin, resolution=seen[len(seen) // 2] if seen else None)
+
+
+def _passed(search: Search) -> list[Draw]:
+    return [trial.draw for trial in search.runner.trials if trial.outcome == PASSED]
+
+
+def _coverage(searches: Sequence[Search]) -> list[str]:
+    draws = [draw for search in searches for draw in _passed(search)]
+    spans = []
+    for name in draws[0].sizes if draws else ():
+        low, high = min(draw.sizes[name] for draw in draws), max(draw.sizes[name] for draw in draws)
+        spans.append(f"{'the batch' if name == BATCH else name} " + (f"{low} to {high}" if low < high else f"{low}"))
+    return [f"sizes that passed: {', '.join(spans)}"] if spans else []
+
+
+def _reasons(trials: Sequence[Trial]) -> list[str]:
+    """One example of each outcome that the user can act on."""
+    first = {trial.outcome: trial for trial in reversed(trials) if trial.error or trial.outcome == UNCONFIRMED}
+    lines = []
+    for outcome, trial in first.items():
+        where = ", ".join(f"{name}={size}" for name, size in trial.draw.lengths.items())
+        detail = trial.detail.partition("\n")[0][:MAX_DETAIL]
+        lines.append(f"{outcome}{f', as at {where}' if where else ''}: {detail}")
+    return lines
+
+
+def _gaps(search: Search) -> dict[str, str]:
+    trials, passed, gaps = search.runner.trials, _passed(search), {}
+    for name in search.start.sizes if passed else ():
+        judged = {draw.sizes[name] for draw in passed}
+        if len(judged) == 1 and any(trial.draw.sizes[name] not in judged for trial in trials):
+            gaps[f"{name} other than {judged.pop()}"] = "no such draw could be judged"
+    refused = {trial.draw.batch_axes for trial in trials if trial.outcome == REFUSED}
+    if passed and (ranks := sorted(refused - {draw.batch_axes for draw in passed})):
+        gaps[f"... as {' or '.join(map(str, ranks))} axes"] = "the layer raises there, or computes something else"
+    if search.runner.space.example and trials[0].outcome != PASSED:
+        gaps["the example itself"] = trials[0].detail
+    return gaps
+
+
+def _doubt(search: Search, max_examples: int | None) -> Result | None:
+    """The inconclusive result, if too few draws could be judged."""
+    trials, passes = search.runner.trials, len(_passed(search))
+    needed = min(MIN_PASSES, math.ceil(max_examples / 2)) if max_examples else MIN_PASSES
+    if not search.obstacle and passes >= max(needed, MIN_SHARE * len(trials)):
+        return None
+    undecided = [trial for trial in trials if trial.outcome != PASSED]
+    usual = Counter(trial.outcome for trial in undecided).most_common(1)
+    witness = search.obstacle or next((trial for trial in undecided if trial.outcome == usual[0][0]), trials[0])
+    if search.obstacle and witness.result:
+        return witness.result
+    advice = "state the layer's domain with inputs= or sizes=" if undecided else "allow more draws"
+    detail = f"only {passes} of {len(trials)} draws could be judged; {advice}"
+    if undecided and not witness.error:
+        detail += f"\nmostly {witness.outcome}: {witness.detail}"
+    some = witness.result or next((trial.result for trial in trials if trial.result), None)
+    some = some or Result(name_of(search.runner.space.request.layer), "nothing", "", "", "inconclusive")
+    cause = some.cause or "weak evidence"
+    finding = Finding("draws", "inconclusive", detail, "too few draws could be judged", cause)
+    return replace(some, verdict="inconclusive", cause=cause, findings={"draws": finding}, margin=None, resolution=None)

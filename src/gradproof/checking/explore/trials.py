@@ -1,0 +1,126 @@
+"""Running the check on draws, and keeping count."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from gradproof.checking.explore.draw import BATCH, Draw
+from gradproof.checking.explore.sources import Outside
+from gradproof.checking.explore.spaces import Space
+from gradproof.checking.judge import Report, judge
+from gradproof.checking.options import Options
+from gradproof.errors import UsageError
+from gradproof.results import FORWARD, Result
+
+PASSED, FAILED, REFUSED, NOT_FINITE = "passed", "failed", "refused", "not finite"
+OUTSIDE, MISMATCH, UNCONFIRMED = "outside the domain", "refused by against", "unconfirmed"
+SEEDS_PER_RUN = 2**21
+"""Runs with different seeds share no draw."""
+NOISE_SAMPLES = 256
+"""For each draw of a layer that makes its own noise. The draws are many, so each can do with few."""
+CLEAR_MARGIN = 16
+"""Among hundreds of draws, one may exceed its allowance by chance. Below this margin, it has to do so again."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    draw: Draw
+    outcome: str
+    """One of the constants above, or the cause of an inconclusive result."""
+    result: Result | None = None
+    detail: str = ""
+    """Why there is no verdict."""
+    error: Exception | None = None
+    probed: bool = False
+
+    @property
+    def is_taken(self) -> bool:
+        """Whether the arguments are in the layer's domain."""
+        return self.outcome not in (REFUSED, NOT_FINITE, OUTSIDE, MISMATCH)
+
+    @property
+    def faults(self) -> set[tuple[str, str | None]]:
+        """What is wrong, and under which probe."""
+        findings = self.result.findings.items() if self.result and self.outcome == FAILED else ()
+        return {(key, finding.probe) for key, finding in findings if finding.verdict == "fail"}
+
+
+class Found(Exception):
+    """Ends the search."""
+
+    def __init__(self, trial: Trial) -> None:
+        self.trial = trial
+
+
+class Runner:
+    """Checks the draws of one space."""
+
+    def __init__(self, space: Space, options: Options, deadline: float | None, tick: Callable[[Trial], None]) -> None:
+        self.space, self.options, self.deadline, self.tick = space, options, deadline, tick
+        self.trials: list[Trial] = []
+        """Those of the search itself: not of shrinking."""
+        self.batch_axes: int | None = None
+        """The number of batch axes at which the layer is known to compute the formula."""
+        self.first_seed = options.seed % 2**31 * SEEDS_PER_RUN
+        self._counted: set[tuple[str, bool]] = set()
+        self._seen: dict[tuple[str, bool], Trial] = {}
+
+    @property
+    def is_late(self) -> bool:
+        return self.deadline is not None and time.monotonic() > self.deadline
+
+    def search(self, draw: Draw, probed: bool = False) -> Trial:
+        """Try a draw and count it. Raises `Found` if it fails."""
+        trial = self.attempt(draw, probed)
+        if trial.outcome == FAILED and draw != self.space.example and not self._is_confirmed(trial):
+            detail = "a narrow failure did not repeat with other cotangents"
+            trial = self._seen[draw.token, probed] = replace(trial, outcome=UNCONFIRMED, detail=detail)
+        if (draw.token, probed) not in self._counted:
+            self._counted.add((draw.token, probed))
+            self.trials.append(trial)
+        if trial.outcome == FAILED:
+            raise Found(trial)
+        return trial
+
+    def attempt(self, draw: Draw, probed: bool = False) -> Trial:
+        key = (draw.token, probed)
+        if key not in self._seen:
+            self._seen[key] = self._run(draw, probed, self.options.seed)
+            self.tick(self._seen[key])
+        return self._seen[key]
+
+    @contextmanager
+    def report(self, draw: Draw, probed: bool, seed: int | None = None) -> Iterator[Report]:
+        options = self.options if seed is None else replace(self.options, seed=seed)
+        if draw != self.space.example:
+            options = replace(options, samples=NOISE_SAMPLES)
+        with self.space.call(draw) as call:
+            yield judge(call, options if probed else replace(options, probes=[]))
+
+    def _run(self, draw: Draw, probed: bool, seed: int) -> Trial:
+        try:
+            with self.report(draw, probed, seed) as report:
+                result, error = report.result, report.error
+        except Outside as outside:
+            return Trial(draw, OUTSIDE, detail=str(outside), error=outside)
+        except UsageError as mismatch:
+            return Trial(draw, MISMATCH, detail=str(mismatch), error=mismatch)
+        outcome = {"pass": PASSED, "fail": FAILED}.get(result.verdict) or result.cause or "weak evidence"
+        detail = next((found.detail for found in result.findings.values() if found.verdict == result.verdict), "")
+        trial = Trial(draw, outcome, result, detail, error, probed)
+        if BATCH in draw.sizes and self.batch_axes not in (None, draw.batch_axes) and not is_same_layer(trial):
+            return replace(trial, outcome=REFUSED)
+        return trial
+
+    def _is_confirmed(self, trial: Trial) -> bool:
+        assert trial.result
+        margins = [found.margin for found in trial.result.findings.values() if found.verdict == "fail"]
+        if any(margin is None or margin >= CLEAR_MARGIN for margin in margins):
+            return True
+        return any(self._run(trial.draw, trial.probed, self.options.seed + k).outcome == FAILED for k in (1, 2))
+
+
+def is_same_layer(trial: Trial) -> bool:
+    """Whether the layer ran and gave the formula's values. One written for matrices need not, with more axes."""
+    return trial.is_taken and not (trial.outcome == FAILED and (trial.error or (FORWARD, None) in trial.faults))

@@ -1,0 +1,132 @@
+"""The kinds of floating value that wake gradient bugs. To add one, add a row to `KINDS`."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Bounds = tuple[float, float]
+
+ANYWHERE: Bounds = (-math.inf, math.inf)
+REGIONS: dict[str, Bounds] = {
+    "positive": (0.0, math.inf),
+    "negative": (-math.inf, 0.0),
+    "above 1": (1.0, math.inf),
+    "within 1": (-1.0, 1.0),
+    "from 0 to 1": (0.0, 1.0),
+}
+"""The usual domains of a layer, widest first."""
+USUAL_KINKS = (0.0, 1.0, -1.0, 0.5, -0.5, 2.0, -2.0, 3.0, -3.0, 6.0, 20.0)
+"""Where clamps, windows and switches to an asymptote mostly are."""
+SPECIAL_SHARE = 0.3
+"""The share of entries that get a special value. The rest keep the gradient well conditioned."""
+
+
+@dataclass(frozen=True)
+class Canvas:
+    """What a kind draws with."""
+
+    rng: np.random.Generator
+    common: np.random.Generator
+    """In the same state for every tensor of the call."""
+    shape: tuple[int, ...]
+    eps: float
+    """Of the dtype that the values are rounded to."""
+    kinks: Sequence[float]
+
+    def normal(self) -> Array:
+        return np.asarray(self.rng.standard_normal(self.shape))
+
+    def sprinkle(self, special: Array | float, share: float = SPECIAL_SHARE) -> Array:
+        """Ordinary values, with at least one special."""
+        chosen = np.asarray(self.rng.random(self.shape))
+        return np.where(chosen <= max(share, chosen.min()), special, self.normal())
+
+    def among(self, values: Sequence[float] | Array) -> Array:
+        """Each of the values about equally often."""
+        count = math.prod(self.shape)
+        return self.rng.permutation(np.resize(self.rng.permutation(values), count)).reshape(self.shape)
+
+    def in_one_slice(self, axis: int, special: Array | float) -> Array:
+        """Ordinary values, but special at one position of an axis."""
+        values = self.normal()
+        if values.ndim < 2:
+            return np.broadcast_to(special, self.shape)
+        place = self.rng.integers(self.shape[axis])
+        np.moveaxis(values, axis, 0)[place] = np.moveaxis(np.broadcast_to(special, self.shape), axis, 0)[place]
+        return values
+
+    def constant_along(self, axis: int) -> Array:
+        values = self.normal()
+        return np.broadcast_to(values.take([0], axis), self.shape) if values.ndim else values
+
+    @property
+    def offset(self) -> float:
+        """Its square swamps a unit variance, yet it leaves the values over half of their digits."""
+        return float(self.eps**-0.4)
+
+
+def _tied(c: Canvas) -> Array:
+    return c.among(c.common.standard_normal(3))
+
+
+def _on_kinks(c: Canvas) -> Array:
+    return c.sprinkle(c.among(c.kinks or USUAL_KINKS), 0.75)
+
+
+def _beside_kinks(c: Canvas) -> Array:
+    kinks = c.among(c.kinks or USUAL_KINKS)
+    return c.sprinkle(kinks + np.maximum(abs(kinks), 1) * max(2.0**-8, 2 * c.eps) * np.sign(c.normal()), 0.75)
+
+
+def _spread(c: Canvas) -> Array:
+    return np.copysign(10 ** c.rng.uniform(-3, 2, c.shape), c.normal())
+
+
+class Kind(NamedTuple):
+    phrase: str
+    """Completes "when x ..."."""
+    make: Callable[[Canvas], Array]
+
+
+ORDINARY = "ordinary"
+KINDS = {
+    # In the order in which they are tried.
+    ORDINARY: Kind("is standard normal", Canvas.normal),
+    "zeros": Kind("has exact zeros", lambda c: c.sprinkle(0.0)),
+    "ties": Kind("has ties", _tied),
+    "large": Kind("is large (about 50)", lambda c: 50 * c.normal()),
+    "kinks": Kind("has values on kinks or round numbers", _on_kinks),
+    "wide": Kind("is of size 4 or so", lambda c: 4 * c.normal()),
+    "small": Kind("is small (about 1e-3)", lambda c: 1e-3 * c.normal()),
+    "huge": Kind("is huge (about 1000)", lambda c: 1000 * c.normal()),
+    "zero row": Kind("has a row of zeros", lambda c: c.in_one_slice(0, 0.0)),
+    "negative": Kind("is negative throughout", lambda c: -abs(c.normal())),
+    "offset": Kind("has a large mean", lambda c: c.normal() + c.offset),
+    "equal": Kind("shares its values with another argument", lambda c: np.asarray(c.common.standard_normal(c.shape))),
+    "spread": Kind("spans 1e-3 to 100", _spread),
+    "halves": Kind("holds multiples of 1/2", lambda c: np.round(3 * c.normal()) / 2 + 0.0),
+    "flat rows": Kind("is constant along its last axis", lambda c: c.constant_along(-1)),
+    "flat columns": Kind("is nearly constant along its first axis", lambda c: c.constant_along(0) + c.normal() / 256),
+    "far below": Kind("is far below zero (about -800)", lambda c: 4 * c.normal() - 800),
+    "zero column": Kind("has a column of zeros", lambda c: c.in_one_slice(-1, 0.0)),
+    "tiny": Kind("is tiny (about 1e-6)", lambda c: 1e-6 * c.normal()),
+    "beside kinks": Kind("has values just beside kinks or round numbers", _beside_kinks),
+    "positive": Kind("is positive throughout", lambda c: abs(c.normal())),
+}
+
+
+def fold(values: Array, bounds: Bounds) -> Array:
+    """The values, with those outside the bounds brought inside."""
+    low, high = bounds
+    if bounds == ANYWHERE:
+        return values
+    if math.isinf(high) or math.isinf(low):
+        inside = low + abs(values) if math.isinf(high) else high - abs(values)
+    else:
+        inside = low + (high - low) * ((values / (high - low)) % 1 if high > low else 0)
+    return np.where((low <= values) & (values <= high), values, inside)
