@@ -59,6 +59,8 @@ BAD = [
     ("output y[h] = " + "w[h] + " * 1000 + "1", "more than 2,000 tokens"),
     ("output y[h] = (" + "w[h] + " * 1000 + "1)", "more than 2,000 tokens"),
     ("".join(f"a{n} = 1\n" for n in range(600)), "more than 500 statements"),
+    ("output y[h] = " + " * ".join(f"(w[h] + {n})" for n in range(30)), "more than 24 factors"),
+    ("output y[h] = " + "where(0 < w[h] < 1 < 2, 1, " * 30 + "2" + ")" * 30, "this where is too large"),
     ("#" * 100_001, "longer than 100,000 characters"),
 ]
 

@@ -11,7 +11,10 @@ import gradproof as gp
 from tests.symbolic.oracle import assert_agrees, example
 
 FEATURES = {
-    "precedence": ("input x[N]\noutput y[i] = -x[i]^2 + 2**3**2 * x[i] / 4 / 2 - 2^-1", lambda x: -(x**2) + 64 * x - 0.5),
+    "precedence": (
+        "input x[N]\noutput y[i] = -x[i]^2 + 2**3**2 * x[i] / 4 / 2 - 2^-1",
+        lambda x: -(x**2) + 64 * x - 0.5,
+    ),
     "scalars": ("input a, b\noutput y = a * b + pi", lambda a, b: a * b + math.pi),
     "an output read later": (
         "input x[N]\noutput h[i] = tanh(x[i])\noutput total = sum(i, h[i]^2)",
@@ -21,7 +24,10 @@ FEATURES = {
     "a broadcast output": ("input x[N], w[M]\noutput y[i, j in M] = x[i]", lambda x, w: x[:, None].expand(-1, len(w))),
     "the diagonal": ("input a[N, N]\noutput y = sum(i, a[i, i]^2)", lambda a: a.diagonal().square().sum()),
     "a transpose": ("input a[N, N]\noutput y[i, j] = a[j, i] * a[i, j] + a[j, i]", lambda a: a.T * a + a.T),
-    "an index as a number": ("input c[K], t\noutput y = sum(k, c[k] * t^k)", lambda c, t: c[0] + c[1] * t + c[2] * t * t),
+    "an index as a number": (
+        "input c[K], t\noutput y = sum(k, c[k] * t^k)",
+        lambda c, t: c[0] + c[1] * t + c[2] * t * t,
+    ),
     "a shadowed index": ("input x[N]\noutput y[i] = x[i] * sum(i, x[i])", lambda x: x * x.sum()),
     "an index named as an array": ("input k[N]\noutput y = sum(k, k[k] * k)", lambda k: k[1] + 2 * k[2]),
     "a prefix sum": ("input x[N]\noutput y[i] = sum(j, where(j <= i, x[j], 0))", lambda x: x.cumsum(0)),
@@ -30,7 +36,10 @@ FEATURES = {
         "input x[N], w[C]\nindex s[N] in C\noutput y[c] = w[c] * sum(n, delta(c, s[n]) * x[n]^2)",
         lambda x, w, s: w * torch.zeros_like(w).index_add(0, s, x**2),
     ),
-    "a nested gather": ("input x[C]\nindex a[M] in C\nindex b[N] in M\noutput y[n] = x[a[b[n]]]^2", lambda x, a, b: x[a[b]] ** 2),
+    "a nested gather": (
+        "input x[C]\nindex a[M] in C\nindex b[N] in M\noutput y[n] = x[a[b[n]]]^2",
+        lambda x, a, b: x[a[b]] ** 2,
+    ),
     "a convolution": (
         "input w[K], x[T]\noutput y[t in T - K + 1] = sum(k, w[k] * x[t + k])",
         lambda w, x: F.conv1d(x[None], w[None, None])[0],
@@ -44,7 +53,10 @@ FEATURES = {
         "input a[N, K], b[K, M], c[M, P]\noutput y[n, p] = sum(k, m, a[n, k] * b[k, m] * c[m, p])",
         lambda a, b, c: a @ b @ c,
     ),
-    "distances": ("input a[N, D], b[M, D]\noutput y[n, m] = sum(d, (a[n, d] - b[m, d])^2)", lambda a, b: (a[:, None] - b).square().sum(2)),
+    "distances": (
+        "input a[N, D], b[M, D]\noutput y[n, m] = sum(d, (a[n, d] - b[m, d])^2)",
+        lambda a, b: (a[:, None] - b).square().sum(2),
+    ),
     "stop": ("input x[N]\noutput y[i] = x[i]^2 * stop(x[i])", lambda x: x**2 * x.detach()),
     "learned bounds": ("input x[N], a, b\noutput y[i] = clip(x[i], -a^2, b^2)", lambda x, a, b: x.clamp(-(a**2), b**2)),
     "python's and sympy's names": (
@@ -52,12 +64,15 @@ FEATURES = {
         "output forward[if] = def * np[if] * lambda[if] * γ + class * E * I + call * _keep * torch",
         lambda a, b, c, d, e, f, g, h: 2 * a * b * c + d * e + f * g * h,
     ),
-    "names that Python would merge": ("input ϵ[N], ε[N], x̂[N]\noutput y[i] = ϵ[i] * ε[i]^2 + x̂[i]", lambda a, b, c: a * b**2 + c),
+    "names that Python would merge": (
+        "input ϵ[N], ε[N], x̂[N]\noutput y[i] = ϵ[i] * ε[i]^2 + x̂[i]",
+        lambda a, b, c: a * b**2 + c,
+    ),
     "names that the derivation wants": (
         "input x[N], tx[N], y_sum, ddy, d2x\noutput y[i] = exp(x[i]) / sum(j, exp(x[j])) * tx[i] * y_sum * ddy * d2x",
         lambda x, a, b, c, d: x.softmax(0) * a * b * c * d,
     ),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("feature", FEATURES)

@@ -20,7 +20,9 @@ def softplus(x):
 
 NAIVE = {
     "output y[n, c] = exp(x[n, c]) / sum(j, exp(x[n, j]))": lambda x: x.softmax(1),
-    "e[n, c] = exp(x[n, c] / 2)\nz[n] = sum(c, e[n, c])\nr[n] = 1 / z[n]\noutput y[n, c] = e[n, c] * r[n]": lambda x: (x / 2).softmax(1),
+    "e[n, c] = exp(x[n, c] / 2)\nz[n] = sum(c, e[n, c])\nr[n] = 1 / z[n]\noutput y[n, c] = e[n, c] * r[n]": lambda x: (
+        x / 2
+    ).softmax(1),
     "output y[n] = log(sum(c, exp(x[n, c])))": lambda x: x.logsumexp(1),
     "output y = log(mean(n, c, exp(-x[n, c])))": lambda x: (-x).logsumexp((0, 1)) - math.log(12),
     "p[n, c] = exp(x[n, c]) / sum(j, exp(x[n, j]))\noutput y[n, c] = log(p[n, c])": lambda x: x.log_softmax(1),
@@ -30,11 +32,15 @@ NAIVE = {
     "output y[n, c] = 1 / (1 + exp(-x[n, c]))": torch.sigmoid,
     "output y[n, c] = exp(x[n, c]) / (1 + exp(x[n, c]))": torch.sigmoid,
     "output y[n, c] = (exp(x[n, c]) - exp(-x[n, c])) / (exp(x[n, c]) + exp(-x[n, c]))": torch.tanh,
-    "p[n, c] = sigmoid(x[n, c])\noutput y[n, c] = log(p[n, c]) + 2 * log(1 - p[n, c])": lambda x: -softplus(-x) - 2 * softplus(x),
+    "p[n, c] = sigmoid(x[n, c])\noutput y[n, c] = log(p[n, c]) + 2 * log(1 - p[n, c])": lambda x: (
+        -softplus(-x) - 2 * softplus(x)
+    ),
     "output y[n] = log(1 + sum(c, exp(x[n, c])))": lambda x: F.pad(x, (0, 1)).logsumexp(1),
     "output y[n] = sum(c, x[n, c] * exp(x[n, c])) / sum(c, exp(x[n, c]))": lambda x: (x * x.softmax(1)).sum(1),
-    "w[n, c] = where(c <= n, exp(x[n, c]), 0)\noutput y[n, c] = w[n, c] / sum(j, w[n, j])": lambda x: x.where(LOWER, -math.inf).softmax(1),
-}  # fmt: skip
+    "w[n, c] = where(c <= n, exp(x[n, c]), 0)\noutput y[n, c] = w[n, c] / sum(j, w[n, j])": lambda x: x.where(
+        LOWER, -math.inf
+    ).softmax(1),
+}
 
 
 @pytest.mark.parametrize("definitions", NAIVE)

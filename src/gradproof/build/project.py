@@ -69,7 +69,7 @@ def _derive_all(folder: Path) -> list[Derivation]:
                 or not unicodedata.is_normalized("NFKC", name)
             ):
                 raise UsageError(
-                    f"{path}: {name!r} cannot be the name of a module. Use letters, digits and _, starting with a letter."
+                    f"{path}: {name!r} cannot be the name of a module. Use a letter, then letters, digits, _."
                 )
             if twin != path:
                 raise UsageError(f"{path}: its name differs from {twin.name} only in case. Rename one.")

@@ -28,6 +28,7 @@ from .reverse import Gradient, reverse
 from .terms import returning, terms_of
 
 if TYPE_CHECKING:
+    from ..document.model import Document
     from .prove import Proof
 
 
@@ -46,9 +47,8 @@ def _located(source: object) -> tuple[str, str, str]:
     """The formula's text, its name, and the file to name in errors."""
     if not isinstance(source, str | os.PathLike):
         raise UsageError(f"expected a catalogue name, a path or formula text, not {type(source).__name__}")
-    if isinstance(source, str) and ("\n" in source.strip() or "\r" in source.strip() or "=" in source):
-        if not source.endswith(SUFFIX) or "\n" in source:
-            return source, "formula", "<formula>"
+    if isinstance(source, str) and ("\n" in source.strip() or ("=" in source and not source.endswith(SUFFIX))):
+        return source, "formula", "<formula>"
     known = catalogue()
     path = known[source] if isinstance(source, str) and source in known else Path(source)
     if isinstance(source, str) and not path.suffix and len(path.parts) <= 1:
@@ -139,6 +139,26 @@ class Derivation:
 
         return tuple(prove(self.formula, claim) for claim in self.formula.claims)
 
+    @cached_property
+    def document(self) -> "Document":
+        """The report, before it is put in any format."""
+        from .report import report
+
+        return report(self.formula, self.gradient, self.proofs)
+
+    def report(self, format: str = "text") -> str:
+        """The derivation step by step, as "text", "markdown", "html" or "latex"."""
+        from ..document.formats import FORMATS
+
+        if format not in FORMATS:
+            raise UsageError(f"the format is one of {', '.join(FORMATS)}, not {format!r}")
+        return FORMATS[format](self.document)
+
+    def _repr_html_(self) -> str:
+        from ..document.html import fragment
+
+        return fragment(self.document)
+
     def relaxed(self, *point: Any, **constants: float) -> Callable[..., Any]:
         """A forward function whose true gradient at these arguments is the declared one."""
         if len(point) != len(self.arguments):
@@ -199,7 +219,7 @@ class Derivation:
         shapes = self._shapes()
         batch = sizes.get("...", ())
         shapes.batch = (batch,) if isinstance(batch, int) else tuple(batch)
-        arrays = [*self.arguments, *(self.formula.defined[name] for name in self.outputs)]
+        arrays = self.formula.interface
         for array in arrays:
             shapes.sizes |= {str(size_label(size)): self._length(size, sizes) for size in array.sizes}
         return {array.name: shapes.outer_shape(axes_of(array)) for array in arrays}

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, cast
 
 from sympy import Expr, Rational, Symbol
 
@@ -27,7 +27,7 @@ class Argument:
     """The range of an `index` argument."""
 
     def at(self, *subscripts: Expr) -> Element:
-        return Element(self.choices or Symbol(self.name), *subscripts)
+        return cast(Element, Element(self.choices or Symbol(self.name), *subscripts))
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class Formula:
 
     @cached_property
     def arrays(self) -> Mapping[str, Argument | Definition]:
-        return {array.name: array for array in (*self.arguments, *self.definitions)}
+        return {**{argument.name: argument for argument in self.arguments}, **self.defined}
 
     @cached_property
     def defined(self) -> Mapping[str, Definition]:
@@ -118,6 +118,16 @@ class Formula:
     @property
     def inputs(self) -> tuple[Argument, ...]:
         return tuple(argument for argument in self.arguments if argument.kind == "input")
+
+    @property
+    def differentiable(self) -> list[Argument | Definition]:
+        """The arrays that have a gradient."""
+        return [*self.inputs, *self.definitions]
+
+    @property
+    def interface(self) -> list[Argument | Definition]:
+        """The arguments, then the outputs."""
+        return [*self.arguments, *(self.defined[name] for name in self.outputs)]
 
     @cached_property
     def names(self) -> frozenset[str]:
@@ -134,7 +144,7 @@ class Formula:
     def _shapes(self) -> list[Counter[Expr]]:
         return [Counter(sizes) for sizes in dict.fromkeys(array.sizes for array in self.arrays.values())]
 
-    def needed_by(self, names: set[str]) -> set[str]:
+    def needed_by(self, names: Iterable[str]) -> set[str]:
         """`names` and every array that they are computed from."""
         needed = set(names)
         for definition in reversed(self.definitions):

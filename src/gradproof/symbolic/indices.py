@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 from itertools import chain, count
+from typing import cast
 
 import sympy
 from sympy import Expr, S
@@ -59,7 +60,7 @@ def rebound(reduction: Reduction, avoid: Collection[str]) -> Reduction:
         return reduction
     renamed = renaming(reduction.indices, avoid, symbol_names(reduction))
     indices = (renamed.get(index, index) for index in reduction.indices)
-    return type(reduction)(substitute(reduction.body, renamed), *indices, evaluate=False)
+    return cast(Reduction, reduction.func(substitute(reduction.body, renamed), *indices, evaluate=False))
 
 
 def substitute(expr: Expr, values: Mapping[Index, Expr]) -> Expr:
@@ -108,10 +109,8 @@ def extent(subscript: Expr) -> tuple[Expr, Expr] | None:
     """The least and greatest value of a subscript, in terms of sizes; None unless it is linear in its indices."""
     if isinstance(subscript, Element):
         choices = subscript.choices
-        exact = choices is not None and choices.sentinel is None
-        if exact and all(isinstance(inner, Index | Element) and extent(inner) for inner in subscript.subscripts):
-            return S.Zero, subscript.choices.size - 1  # type: ignore[union-attr]
-        return None
+        is_read = all(isinstance(inner, Index | Element) and extent(inner) for inner in subscript.subscripts)
+        return (S.Zero, choices.size - 1) if choices is not None and choices.sentinel is None and is_read else None
     if subscript.has(Element):
         return None
     low = high = substitute(subscript, dict.fromkeys(free_indices(subscript), S.Zero))

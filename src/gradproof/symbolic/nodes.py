@@ -6,7 +6,8 @@ own. To SymPy's algebra each is an opaque factor. Only `indices.substitute` may 
 
 import operator
 from collections.abc import Callable
-from typing import Any, Self
+from functools import lru_cache
+from typing import Any, Self, cast
 
 import sympy
 from sympy import Expr, S, Symbol
@@ -56,7 +57,7 @@ class Node(Expr):
     is_number = False
 
     def __new__(cls, *args: Any, evaluate: bool = True) -> Any:
-        args = tuple(sympy.sympify(arg, strict=True) for arg in args)
+        args = tuple(arg if isinstance(arg, Expr) else sympy.sympify(arg, strict=True) for arg in args)
         folded = cls.fold(*args) if evaluate else None
         return Expr.__new__(cls, *args) if folded is None else folded
 
@@ -92,7 +93,7 @@ class Element(Node):
 
 
 def element(name: str, subscripts: tuple[Expr, ...] = ()) -> Element:
-    return Element(Symbol(name), *subscripts)
+    return cast(Element, Element(Symbol(name), *subscripts))
 
 
 class Reduction(Node):
@@ -177,7 +178,7 @@ class Compare(Node):
 
 
 def compare(left: Expr | int, symbol: str, right: Expr | int) -> Compare:
-    return Compare(Symbol(symbol), left, right)
+    return cast(Compare, Compare(Symbol(symbol), left, right))
 
 
 class Where(Node):
@@ -215,6 +216,7 @@ def rebuilt(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
     return expr if args == expr.args else expr.func(*args)
 
 
-def names_in(expr: Expr) -> set[str]:
+@lru_cache(maxsize=16384)
+def names_in(expr: Expr) -> frozenset[str]:
     """The arrays that `expr` reads."""
-    return {entry.name for entry in expr.atoms(Element)}
+    return frozenset([expr.name] if isinstance(expr, Element) else []).union(*map(names_in, expr.args))

@@ -15,7 +15,7 @@ def relaxed(formula: Formula) -> Formula:
     The result takes the arguments, then the inputs at the point.
     """
     at_point: dict[str, str] = {}
-    for array in (*formula.inputs, *formula.definitions):
+    for array in formula.differentiable:
         at_point[array.name] = fresh_name(f"{array.name}_at_point", {*formula.names, *at_point.values()})
 
     def frozen(expr: Expr) -> Expr:

@@ -14,6 +14,9 @@ from .nodes import Element, Index, Sum, compare, element, names_in
 from .slopes import Path, paths
 from .sums import Guard, guarded, is_finite, total, unguarded
 
+MAX_INHERITED_GUARDS = 4
+"""More are folded into one named mask, or a chain of branches would repeat every test at every step."""
+
 
 @dataclass(frozen=True)
 class Step:
@@ -93,9 +96,8 @@ class _Sweep:
     def __init__(self, formula: Formula, naming: Callable[[str], str], contain: bool) -> None:
         self.formula, self.contain = formula, contain
         self.taken = set(formula.names)
-        differentiable = (*formula.inputs, *formula.definitions)
-        self.names = {array.name: self._fresh(naming(array.name)) for array in differentiable}
-        self.heads = {array.name: self._head(array) for array in differentiable}
+        self.names = {array.name: self._fresh(naming(array.name)) for array in formula.differentiable}
+        self.heads = {array.name: self._head(array) for array in formula.differentiable}
         self.gains: dict[str, list[Expr]] = defaultdict(list)
         # For each array, terms that are positive at the entries which some branch taken reads.
         self.reach: dict[str, list[Expr]] = defaultdict(list)
@@ -161,10 +163,14 @@ class _Sweep:
         for name in sorted(names_in(definition.body) & self.names.keys()):
             source = self.heads[name]
             clashes = {index.name for index in source.subscripts}
-            renamed = renaming(definition.indices, clashes, self.taken | symbol_names(definition.head, definition.body))
-            result, body = substitute(definition.head, renamed), substitute(definition.body, renamed)
+            # Only the terms that read the source, or a long sum would be renamed once for each of its terms.
+            body = sympy.Add(*(term for term in sympy.Add.make_args(definition.body) if name in names_in(term)))
+            is_whole = body == definition.body
+            renamed = renaming(definition.indices, clashes, self.taken | symbol_names(definition.head, body))
+            result, body = substitute(definition.head, renamed), substitute(body, renamed)
             found = paths(body, [name], clashes | symbol_names(result) | self._scalars)
-            found = [replace(path, slope=path.slope.xreplace(_reuses(body, result))) for path in found]
+            if is_whole and (reuses := _reuses(body, result)):
+                found = [replace(path, slope=path.slope.xreplace(reuses)) for path in found]
             cotangent = element(gradient, result.subscripts)
             inherited = unguarded(substitute(live, renamed))[0]
             terms = []
@@ -190,11 +196,14 @@ class _Sweep:
         """A guarded one: where the entries of a definition are read by some branch taken."""
         terms = [unguarded(term) for term in self.reach[definition.name]]
         # A positive count says as much as a one.
-        reads = dict.fromkeys(guarded(guards, S.One if count.is_positive else count) for guards, count in terms)
+        reads = dict.fromkeys(
+            guarded(guards, S.One if is_finite(count) and count.is_positive else count) for guards, count in terms
+        )
         if S.One in reads:
             return S.One
         counted = sympy.Add(*reads)
-        if unguarded(counted)[1] is S.One:
+        guards, count = unguarded(counted)
+        if count is S.One and len(guards) <= MAX_INHERITED_GUARDS:
             return counted
         indices = tuple(index for index in definition.indices if index in free_indices(counted))
         reads_of = Definition(self._fresh(f"{definition.name}_reads"), indices, counted)

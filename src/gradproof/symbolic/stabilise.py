@@ -123,7 +123,7 @@ class _Stabiliser:
             shift = self._hoist("shift", Shift(Amax(term.exponent, *varying))) if varying else term.exponent
             return _Scaled(self._hoist("sum", Sum(_relative(term, shift), *expr.indices)), shift)
         terms = [self._split(term) if self._grows(term) else _Scaled(self.rewrite(term)) for term in expr.args]
-        exponents = list(dict.fromkeys(term.exponent for term in terms))
+        exponents = tuple(dict.fromkeys(term.exponent for term in terms))
         shift = exponents[0] if len(exponents) == 1 else self._hoist("shift", Shift(reduce(Max, exponents)))
         return _Scaled(self._hoist("sum", sympy.Add(*(_relative(term, shift) for term in terms))), shift)
 

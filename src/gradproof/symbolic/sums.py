@@ -7,7 +7,7 @@ import sympy
 from sympy import Expr, S
 
 from .indices import free_indices, in_range, substitute
-from .nodes import Compare, Delta, Index, Sum, Where, compare
+from .nodes import Compare, Delta, Index, Sum, Where, compare, names_in
 
 
 class Guard(NamedTuple):
@@ -19,9 +19,16 @@ class Guard(NamedTuple):
 
 def product(*factors: Expr) -> Expr:
     """Like `Mul`, but `2 * (x - mu)` stays as it is: multiplied out, it would no longer share `x - mu`."""
-    numbers, others = zip(*(sympy.sympify(factor, strict=True).as_coeff_Mul() for factor in (1, *factors)), strict=True)
-    number, rest = sympy.Mul(*numbers), sympy.Mul(*others)
-    return sympy.Mul(number, rest, evaluate=False) if rest.is_Add and number not in (0, 1) else number * rest
+    number, others = S.One, []
+    for factor in factors:
+        coefficient, other = factor.as_coeff_Mul()
+        number = number if coefficient is S.One else number * coefficient
+        others += [other] * (other is not S.One)
+    gathered, rest = (others[0] if len(others) == 1 else sympy.Mul(*others)).as_coeff_Mul()
+    number *= gathered
+    if number is S.Zero or S.One in (number, rest):
+        return rest if number is S.One else number
+    return sympy.Mul(number, *sympy.Mul.make_args(rest), evaluate=False)
 
 
 def guarded(guards: Iterable[Guard], value: Expr) -> Expr:
@@ -80,7 +87,7 @@ def total(indices: Sequence[Index], term: Expr) -> Expr:
 
 def is_finite(expr: Expr) -> bool:
     """Whether `expr` is finite for all values, because it depends on sizes and numbers alone and cannot divide by 0."""
-    return bool(expr.is_finite) and expr.is_extended_real is True
+    return not names_in(expr) and bool(expr.is_Rational or expr.is_real)
 
 
 def _solve_a_delta(indices: Sequence[Index], term: Expr) -> tuple[Index, Expr, list[Guard]] | None:

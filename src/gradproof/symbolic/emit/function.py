@@ -22,7 +22,7 @@ LINE_WIDTH = 116
 
 
 def function_source(
-    formula: Formula, name: str, target: Target, *, doc: str = "", forward: Collection[str] = (), as_tuple: bool = False
+    formula: Formula, name: str, target: Target, doc: str, forward: Collection[str], *, as_tuple: bool
 ) -> str:
     """`forward` names the definitions that the author wrote. A single result is returned bare, unless `as_tuple`."""
     formula = optimised(formula, forward)
@@ -53,9 +53,7 @@ def function_source(
     )
     header = signature(name, formula, names, returns)
     decorator = '@np.errstate(all="ignore")\n' if target == "numpy" else ""
-    return (
-        decorator + header + "\n" + textwrap.indent("\n".join([*[f'"""{doc}"""'] * bool(doc), *body, ending]), "    ")
-    )
+    return decorator + header + "\n" + textwrap.indent("\n".join([f'"""{doc}"""', *body, ending]), "    ")
 
 
 def python_names(formula: Formula) -> Names:
@@ -110,7 +108,8 @@ def _prologue(formula: Formula, names: Names, used: set[str]) -> Iterator[str]:
         return str(expr.xreplace({symbol: type(BATCH)(names[symbol.name]) for symbol in expr.free_symbols}))
 
     def entry(argument: Argument) -> str:
-        return f"{_literal(names[argument.name])}: ({', '.join([names[argument.name], *_axes(argument)])}{',' * (not argument.axes)})"
+        name = names[argument.name]
+        return f"{_literal(name)}: " + wrapped("(", [name, *_axes(argument)], ")", trailing_comma=True)
 
     arguments = formula.arguments
     given = [f"({_literal(each.name)}, {names[each.name]})," for each in formula.constants if each.symbol.is_integer]
@@ -127,7 +126,7 @@ def _prologue(formula: Formula, names: Names, used: set[str]) -> Iterator[str]:
         if not constant.symbol.is_integer and names[constant.name] in used:
             yield f"{names[constant.name]} = call.number({names[constant.name]})"
 
-    sizes = [size for each in (*arguments, *(formula.defined[name] for name in formula.outputs)) for size in each.sizes]
+    sizes = [size for each in formula.interface for size in each.sizes]
     sizes += [each.choices.size for each in arguments if each.choices]
     computed = [size for size in dict.fromkeys(sizes) if not size.is_Atom]
     checked: list[Expr | Compare] = [*computed, *formula.requirements]
@@ -143,4 +142,5 @@ def _prologue(formula: Formula, names: Names, used: set[str]) -> Iterator[str]:
     for argument in arguments:
         if choices := argument.choices:
             limits = [_literal(size_label(choices.size)), *[str(choices.sentinel)] * (choices.sentinel is not None)]
-            yield f"call.shapes.require_range({_literal(names[argument.name])}, {names[argument.name]}, {', '.join(limits)})"
+            name = names[argument.name]
+            yield f"call.shapes.require_range({_literal(name)}, {name}, {', '.join(limits)})"

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache, cached_property
 from importlib import import_module
 from importlib.resources import files
@@ -63,8 +63,9 @@ class Emitter:
             "jvp": lambda: forward_mode(self._stable, self._gradient),
             "double_backward": lambda: second_order(self._gradient),
         }
-        options = {"doc": FUNCTIONS[name], "forward": self._stable.defined, "as_tuple": name.endswith("backward")}
-        source = function_source(derive[name](), name, target, **options)
+        source = function_source(
+            derive[name](), name, target, FUNCTIONS[name], self._stable.defined, as_tuple=name.endswith("backward")
+        )
         if name == "backward":
             source += (
                 f"\n\n\nvars(backward).update(gradients_for={self._input_positions})  # the arguments that are inputs"
@@ -97,27 +98,24 @@ class Emitter:
 def run(source: str, target: Target) -> dict[str, Any]:
     """Execute generated code beside the helpers. Only validated identifiers and numbers of a formula reach it."""
     namespace = dict(vars(import_module(f"{__package__}.runtime.for_{target}")))
-    exec(compile("\n".join([*_imports(source), source]), "<gradproof>", "exec"), namespace)
+    exec(compile("\n".join([*_imports(_names_in(source)), source]), "<gradproof>", "exec"), namespace)
     return namespace
 
 
 def _standalone(parts: list[str], target: Target) -> str:
     """The parts, between the imports and the helpers that they use."""
-    used = _names_in("\n".join(parts))
+    used = set[str]().union(*map(_names_in, parts))
     helpers: list[str] = []
     for name, source in reversed(_helpers(target).items()):
         if name in used:
             used |= _names_in(source)
             helpers.insert(0, source)
     aliases = [source for source in helpers if "\n" not in source]
-    definitions = [*parts, *(source for source in helpers if source not in aliases)]
-    return "\n\n\n".join(
-        ["\n\n".join([*_imports("\n".join([*aliases, *definitions])), "\n".join(aliases)]), *definitions]
-    )
+    head = "\n\n".join([*_imports(used), "\n".join(aliases)])
+    return "\n\n\n".join([head, *parts, *(source for source in helpers if source not in aliases)])
 
 
-def _imports(source: str) -> list[str]:
-    used = _names_in(source)
+def _imports(used: Collection[str]) -> list[str]:
     blocks = ["\n".join(line for name, line in block.items() if name in used) for block in _IMPORTS]
     return [block for block in blocks if block]
 

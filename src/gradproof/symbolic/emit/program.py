@@ -147,9 +147,9 @@ class Program:
 
     def kept(self, mask: Value, value: Value) -> Value:
         """The value where the mask is true, and exactly zero elsewhere."""
-        if value.op.kind == "keep" and value.op.operands[0] is self.aligned(mask, self.joint_axes([value, mask])):
-            if set(mask.axes) <= set(value.axes):
-                return value
+        could_be_done = value.op.kind == "keep" and set(mask.axes) <= set(value.axes)
+        if could_be_done and value.op.operands[0] is self.aligned(mask, value.axes):
+            return value
         if _is_literal(value.op) and dict(value.op.details)["text"] == "1":
             return self.cast(mask)
         return self.elementwise("keep", "real", mask, self.cast(value))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from decimal import Decimal
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import sympy
 from lark import Token
@@ -23,12 +23,14 @@ from .scope import (
     leading_token,
     subtrees,
 )
-from .syntax import Syntax
+from .syntax import MAX_STATEMENT_TOKENS, SPLIT_HINT, Syntax
 
 MAX_EXPONENT = 1000
 MAX_NUMBER_BITS = 1023
 """Numbers are exact, so `9^9^9` would take hours; and generated code must hold each in a float."""
 MAX_NUMBER_LENGTH = 100
+MAX_FACTORS = 24
+"""The second derivative of a product grows with the cube of its length."""
 
 
 def written(node: Syntax, scope: Scope, *, subscript: bool = False) -> Expr:
@@ -75,6 +77,8 @@ def evaluated(expr: Expr, at: Syntax, scope: Scope) -> Expr:
     value = expr.func(*args)
     if any(map(_is_not_real, (value, *value.args))):
         raise scope.source.error(at, f"{show(expr, as_written=True)[:60]} is not a real number")
+    if value.is_Mul and len(value.args) > MAX_FACTORS:
+        raise scope.source.error(at, f"a product has more than {MAX_FACTORS} factors", SPLIT_HINT)
     for number in (value, *value.args):
         if number.is_Rational and max(number.p.bit_length(), number.q.bit_length()) > MAX_NUMBER_BITS:
             raise scope.source.error(at, "a number is too large, too small or too long for a float")
@@ -154,7 +158,7 @@ def _entry(node: Syntax, scope: Scope) -> Expr:
             raise scope.source.error(item, f"{show(subscript)} cannot be a subscript", hint)
         ranged = subscript.choices if isinstance(subscript, Element) else subscript
         inferred = bare_name(item) in scope.indices.keys() - scope.stated
-        if (inferred or isinstance(subscript, Element)) and ranged.size != size:
+        if (inferred or isinstance(subscript, Element)) and ranged is not None and ranged.size != size:
             raise scope.two_sizes(item, f"index {ranged.name}", ranged.size, size)
         subscripts.append(subscript)
     return array.at(*subscripts)
@@ -179,6 +183,9 @@ def _call(name: Token, parts: list[Syntax], scope: Scope) -> Expr:
         value, otherwise = written(parts[1], scope), written(parts[2], scope)
         for test in reversed(tests(parts[0], scope)):
             value = Where(test, value, otherwise, evaluate=False)
+            # Each link of a chained test repeats the other branch.
+            if next(islice(sympy.preorder_traversal(value), 2 * MAX_STATEMENT_TOKENS, None), None) is not None:
+                raise scope.source.error(name, "this where is too large", SPLIT_HINT)
         return value
     args = [written(part, scope, subscript=name == "delta") for part in parts]
     if name == "sqrt":

@@ -109,7 +109,7 @@ class Scope:
         for node in nodes:
             is_delta = node.data == "call" and node.children[0] == "delta"
             sides = subtrees(node) if is_delta or node.data == "comparison" else []
-            if name in map(bare_name, sides):
+            if any(bare_name(side) == name for side in sides):
                 sizes |= {self._range_of(side, node, nodes) for side in sides if bare_name(side) != name}
         sizes.discard(None)
         return sizes.pop() if len(sizes) == 1 else None

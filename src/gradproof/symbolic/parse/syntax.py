@@ -16,6 +16,7 @@ MAX_DEPTH = 40
 """Of brackets and operations. Later stages recurse over expressions, several frames to a level."""
 
 KEYWORDS = frozenset(["input", "data", "index", "noise", "const", "assume", "output", "claim", "in", "or"])
+SPLIT_HINT = "Give a part of it a definition of its own."
 _CLOSERS = {"(": ")", "[": "]"}
 _LOOKALIKES = {"−": "-", "–": "-", "×": "*", "·": "*", "÷": "/", "≤": "<=", "≥": ">=", "≠": "!=", "…": "...", "²": "^2"}
 _GRAMMAR = Lark.open("grammar.lark", rel_to=__file__, parser="lalr", lexer="basic", propagate_positions=True)
@@ -55,7 +56,7 @@ def statements(source: Source, prefix: str = "") -> list[Syntax]:
         for token in (*_GRAMMAR.lex(prefix), *_tokens(source)):
             parser.feed_token(token)
             previous = token
-        tree = parser.feed_eof(previous)
+        tree = parser.feed_eof(previous)  # type: ignore[no-untyped-call]
     except UnexpectedCharacters as error:
         raise _stray(source, error.line, error.column, error.char) from None
     except UnexpectedToken as error:
@@ -98,18 +99,15 @@ def _tokens(source: Source) -> list[Token]:
                 raise source.error(token, f"this '{token}' does not match the '{opener}' on line {opener.line}")
         length = 0 if token.type == "NEWLINE" else length + 1
         if length > MAX_STATEMENT_TOKENS and not open_brackets:
-            raise source.error(token, f"the statement has more than {MAX_STATEMENT_TOKENS:,} tokens", _SPLIT)
+            raise source.error(token, f"the statement has more than {MAX_STATEMENT_TOKENS:,} tokens", SPLIT_HINT)
         tokens.append(token)
     if open_brackets:
         raise source.error(open_brackets[-1], f"this '{open_brackets[-1]}' is never closed")
     return tokens
 
 
-_SPLIT = "Give a part of it a definition of its own."
-
-
 def _too_deep(source: Source, at: Syntax | Token) -> FormulaError:
-    return source.error(at, f"the expression is nested more than {MAX_DEPTH} deep", _SPLIT)
+    return source.error(at, f"the expression is nested more than {MAX_DEPTH} deep", SPLIT_HINT)
 
 
 def _stray(source: Source, line: int, column: int, character: str) -> FormulaError:
