@@ -52,7 +52,7 @@ def spelled(character: str) -> str:
     """One printable character in text mode. One that the fonts lack is shown by its code point."""
     if character in _SPELLINGS or character.isascii():
         return _SPELLINGS.get(character, character)
-    base, *marks = unicodedata.normalize("NFKD", character)
+    base, *marks = list(unicodedata.normalize("NFKD", character))
     if base.isascii() and base.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
         return rf"\{_ACCENTS[marks[0]]}{{{base}}}"
     if base != character and not marks and (base.isascii() or base in _SPELLINGS):

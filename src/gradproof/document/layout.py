@@ -20,35 +20,38 @@ def tex_rows(equation: Equation, width: float) -> list[str]:
 
     rows, head = [], f"{left.source} "
     if left.width > WIDEST_LEFT * width:
-        rows, head = _indented("& ", _broken(left, room)), ""
+        rows, head = _indented("& ", left, room), ""
     else:
         room -= left.width
     for line in equation.lines:
-        own = _indented(f"{head}&= ", _broken(line.right.tex, room))
+        own = _indented(f"{head}&= ", line.right.tex, room)
         if line.note:
             own[0] += rf" && \text{{{line.note}}}"
         rows, head = rows + own, ""
     return rows
 
 
-def _indented(start: str, rows: list[str]) -> list[str]:
-    return [start + rows[0], *(rf"&\qquad {row}" for row in rows[1:])]
+def _indented(start: str, tex: Tex, width: float) -> list[str]:
+    first, *rest = broken(tex, width, INDENT_EM)
+    return [start + first, *(rf"&\qquad {row}" for row in rest)]
 
 
-def _broken(tex: Tex, width: float) -> list[str]:
+def broken(tex: Tex, width: float, indent: float) -> list[str]:
+    """Rows that fit, all but the first less an indent. A part is split only if moving it whole would not do."""
     rows: list[list[str]] = [[]]
     used = 0.0
 
     def place(part: Tex) -> None:
         nonlocal used
         if used + part.width > width:
-            if part.parts and (INDENT_EM + part.width > width or used < SHORTEST_ROW * width):
+            splits = part.parts and (indent + part.width > width or used < SHORTEST_ROW * width)
+            if rows[-1] and (not splits or used > (1 - SHORTEST_ROW) * width):
+                rows.append([])
+                used = indent
+            if splits:
                 for inner in part.parts:
                     place(inner)
                 return
-            if rows[-1]:
-                rows.append([])
-                used = INDENT_EM
         rows[-1].append(part.source)
         used += part.width
 

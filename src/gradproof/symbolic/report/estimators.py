@@ -1,0 +1,64 @@
+"""Where the declared gradient is not the true one, and where the value is random."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from sympy import Expr
+
+from ..algebra.budget import OutOfSteps, Unsupported
+from ..closed import expectation, simplify, total_derivative
+from ..formula import Definition, Formula
+from ..nodes import Diff, Element, Stop, Surrogate, names_in, rebuilt
+from ..reverse import Gradient
+from .working import primed
+
+
+@dataclass(frozen=True)
+class Estimator:
+    derivative: Diff
+    true: Expr
+    declared: Expr
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Over the noise. None where no closed form was found."""
+
+    of: Element
+    mean: Expr | None
+    variance: Expr | None
+
+
+def truthful(formula: Formula) -> Formula:
+    """The same values, with their true derivatives."""
+
+    def value(expr: Expr) -> Expr:
+        return value(expr.args[0]) if isinstance(expr, Stop | Surrogate) else rebuilt(expr, value)
+
+    return replace(formula, definitions=tuple(each.with_body(value(each.body)) for each in formula.definitions))
+
+
+def estimators(formula: Formula, gradient: Gradient, moving: set[str]) -> Iterator[Estimator]:
+    """One for each array that a stand-in reads."""
+    true = truthful(formula)
+    for step in reversed(gradient.steps):
+        definition, source = formula.defined[step.result.name], step.source
+        stand_ins = (names_in(each.args[1]) for each in definition.body.atoms(Surrogate))
+        if source.name in moving and any(source.name in names for names in stand_ins):
+            head = primed(definition, source).head
+            try:
+                slopes = [simplify(each, total_derivative(each, head, source))[0] for each in (true, formula)]
+            except (OutOfSteps, Unsupported):
+                continue
+            yield Estimator(Diff(head, source), *slopes)
+
+
+def is_random(formula: Formula, name: str) -> bool:
+    needed = formula.needed_by({name})
+    return any(each.kind == "noise" and each.name in needed for each in formula.arguments)
+
+
+def moments(formula: Formula, definition: Definition) -> Moments:
+    head = definition.head
+    mean, square = expectation(formula, head), expectation(formula, head**2)
+    return Moments(head, mean, None if mean is None or square is None else simplify(formula, square - mean**2)[0])

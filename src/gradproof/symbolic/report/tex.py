@@ -1,0 +1,247 @@
+"""As-written expressions as LaTeX."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+import sympy
+from sympy import Expr, S
+
+from ..functions import RULES, Abs, Floor
+from ..nodes import Amax, Amin, Compare, Delta, Diff, Element, Expect, Index, Literal, Mean, Reduction, Where, compare
+from .arrange import Partial, is_divisor, times, unsigned
+from .boxes import (
+    LETTER_EM,
+    OPERATOR_EM,
+    SCRIPT_SCALE,
+    THIN_EM,
+    Binding,
+    Box,
+    Height,
+    commas,
+    fenced,
+    fraction,
+    row,
+    scripted,
+    tight,
+)
+from .symbols import Symbols, upright
+from .vocabulary import Vocabulary
+
+WIDEST_EM = 28
+"""A fraction, root, exponent or list of cases cannot be broken, so a wider one is written in a way that can."""
+
+LOSS = Box(r"\mathcal L", 1.2 * LETTER_EM)
+RELATIONS = {"<": "<", "<=": r"\le", ">": ">", ">=": r"\ge", "==": "=", "!=": r"\ne"}
+_OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
+_MIRRORED = {">": "<", ">=": "<="}
+_OPERATORS = {"exp", "log", "tanh", "sin", "cos", "max", "min"}
+"""The functions that LaTeX has a command for."""
+_FENCES = {Abs: (r"\lvert", r"\rvert"), sympy.Abs: (r"\lvert", r"\rvert"), Floor: (r"\lfloor", r"\rfloor")}
+_ONE_LETTER = re.compile(r"[A-Za-z]'*")
+
+
+def relation(left: Box, sign: str, right: Box) -> Box:
+    return row([left, right.after(sign, OPERATOR_EM)], Binding.TERMS)
+
+
+class TexPrinter:
+    def __init__(self, words: Vocabulary, symbols: Symbols, *, small: bool = False) -> None:
+        """A `small` printer writes on one level, for subscripts and exponents."""
+        self.words, self.symbols, self.small = words, symbols, small
+        self.script = self if small else TexPrinter(words, symbols, small=True)
+
+    def __call__(self, expr: Expr) -> Box:
+        box = self._box(expr)
+        return replace(box, height=Height.plain) if self.small else box
+
+    def _box(self, expr: Expr) -> Box:
+        negative, rest = unsigned(expr)
+        if negative:
+            return tight(self(rest), Binding.OPEN).between("-", "", (LETTER_EM, 0)).bound(Binding.TERMS)
+        match expr:
+            case Literal():
+                return _number(expr.name)
+            case sympy.Integer():
+                return _number(str(expr)).bound(Binding.TERMS if expr < 0 else Binding.ATOM)
+            case sympy.Rational():
+                return self._quotient([sympy.Integer(expr.p)], [sympy.Integer(expr.q)])
+            case sympy.Symbol():
+                name = self.words.name(expr)
+                bare = name.rstrip("'")
+                return self.symbols[bare].between("", name[len(bare) :], (0, THIN_EM * (name != bare)))
+            case sympy.Add():
+                return self._terms(expr.args)
+            case sympy.Mul():
+                return self._product(expr.args)
+            case sympy.Pow():
+                return self._product([expr]) if is_divisor(expr) else self._power(*expr.args)
+            case Element():
+                return self._entry(expr)
+            case Delta():
+                return self._subscripted(Box(r"\delta", LETTER_EM), expr.args)
+            case Reduction():
+                return self._reduction(expr)
+            case Compare():
+                return self._tests([expr])
+            case Where():
+                return self._where(expr)
+            case Partial() | Diff():
+                return self._derivative(self(expr.args[0]), self(expr.args[1]), total=isinstance(expr, Diff))
+            case Expect():
+                return fenced(self(expr.args[0]), "[", "]").after(r"\mathbb E", LETTER_EM)
+        if expr is sympy.pi:
+            return Box(r"\pi", LETTER_EM)
+        if expr is S.Exp1:
+            return self._call("exp", [self(S.One)])
+        if type(expr) in _FENCES:
+            return fenced(self(expr.args[0]), *_FENCES[type(expr)])
+        name = RULES[type(expr)].name if type(expr) in RULES else type(expr).__name__.lower()
+        return self._call(name, [self(arg) for arg in expr.args]) if expr.args else upright(name)
+
+    def _call(self, name: str, args: Sequence[Box]) -> Box:
+        word = f"\\{name}" if name in _OPERATORS else upright(name).source
+        return fenced(args[0] if len(args) == 1 else commas(args)).between(word, "", (LETTER_EM * len(name), 0))
+
+    def _terms(self, terms: Sequence[Expr]) -> Box:
+        parts = [tight(self(terms[0]), Binding.OPEN) if terms[0].is_Add else self(terms[0])]
+        for negative, term in map(unsigned, terms[1:]):
+            parts.append(tight(self(term), Binding.OPEN).after("-" if negative else "+", OPERATOR_EM))
+        return row(parts, Binding.TERMS)
+
+    def _product(self, factors: Sequence[Expr]) -> Box:
+        """Each division makes a fraction of the factors since the last one."""
+        groups: list[tuple[list[Expr], list[Expr]]] = [([], [])]
+        for factor in factors:
+            if is_divisor(factor):
+                groups[-1][1].append(factor.base)
+            elif groups[-1][1]:
+                groups.append(([factor], []))
+            else:
+                groups[-1][0].append(factor)
+        boxes = [
+            self._quotient(over, under) if under else self._beside(list(map(self, over))) for over, under in groups
+        ]
+        return self._beside(boxes, dotted=self.small)
+
+    def _quotient(self, over: Sequence[Expr], under: Sequence[Expr]) -> Box:
+        """What is tall, or is a delta, stands after the fraction rather than on it."""
+        boxes = [(self(factor), factor.has(Delta)) for factor in over if factor not in (S.One, Literal("1"))]
+        after = [box for box, has_delta in boxes if has_delta or box.height > Height.big]
+        top, bottom = self._beside([box for box, _ in boxes if box not in after]), self(times(under))
+        if self.small or max(top.width, bottom.width) > WIDEST_EM:
+            top = self._beside([box for box, _ in boxes])
+            slashed = [tight(top, Binding.PRODUCT), tight(bottom, Binding.POWER).between("/", "", (LETTER_EM, 0))]
+            return row(slashed, Binding.OPEN)
+        return self._beside([fraction(top, bottom), *after])
+
+    def _beside(self, boxes: Sequence[Box], *, dotted: bool = False) -> Box:
+        if len(boxes) < 2:
+            return boxes[0] if boxes else _number("1")
+        parts = [*(tight(box, Binding.PRODUCT) for box in boxes[:-1]), tight(boxes[-1], Binding.OPEN)]
+        joined = parts[:1]
+        for before, part in zip(parts, parts[1:], strict=False):
+            # Side by side, 2 and 3 would be 23, and 2 and 1/2 two and a half.
+            numeric = part.source[0].isdigit() or (_is_number(before) and part.source.startswith(r"\frac"))
+            joined.append(part.after(r"\cdot", OPERATOR_EM) if numeric or dotted else part.after(r"\,", THIN_EM))
+        return row(joined, min(parts[-1].binding, Binding.PRODUCT))
+
+    def _power(self, base: Expr, exponent: Expr) -> Box:
+        below, above = self(base), self.script(exponent)
+        if exponent is S.Half and below.width <= WIDEST_EM:
+            return Box(rf"\sqrt{{{below.source}}}", below.width + 1, (), Binding.POWER, max(below.height, Height.big))
+        if above.width > WIDEST_EM:
+            return self._call("pow", [below, self(exponent)])
+        return scripted(tight(below, Binding.ATOM), "^", above).bound(Binding.POWER)
+
+    def _subscripts(self, boxes: Sequence[Box]) -> Box:
+        separator = "" if all(_ONE_LETTER.fullmatch(box.source) for box in boxes) else ","
+        width = sum(box.width for box in boxes) + len(separator) * (len(boxes) - 1) * LETTER_EM / 2
+        return Box(separator.join(box.source for box in boxes), width)
+
+    def _subscripted(self, base: Box, subscripts: Sequence[Expr]) -> Box:
+        script = self._subscripts([self.script(each) for each in subscripts])
+        if script.width > WIDEST_EM:
+            return row([base, fenced(commas([self(each) for each in subscripts]), "[", "]")], base.binding)
+        return scripted(base, "_", script) if subscripts else base
+
+    def _entry(self, entry: Element) -> Box:
+        total = self.words.totals.get(entry.name)
+        of = total or self.words.gradients.get(entry.name)
+        box = self._subscripted(self.symbols[of or entry.name], entry.subscripts)
+        return self._derivative(LOSS, box, total=bool(total)) if of else box
+
+    def _derivative(self, of: Box, by: Box, *, total: bool) -> Box:
+        mark = Box(r"\mathrm d" if total else r"\partial", LETTER_EM)
+        by = by.after(mark.source, mark.width)
+        if of.binding >= Binding.POWER and of.height <= Height.big and of.width < WIDEST_EM:
+            return fraction(of.after(mark.source, mark.width), by)
+        return row([fraction(mark, by), fenced(of)], Binding.PRODUCT)
+
+    def _reduction(self, reduction: Reduction) -> Box:
+        limits = self._subscripts([self._range(index, reduction.body) for index in reduction.indices])
+        sign = {Amax: r"\max", Amin: r"\min"}.get(type(reduction), r"\sum")
+        operator = scripted(Box(sign, 0), "_", limits)
+        body = tight(self(reduction.body), Binding.OPEN)
+        body = body.after(operator.source, max(3 * LETTER_EM, SCRIPT_SCALE * limits.width) + THIN_EM)
+        whole = replace(body, binding=Binding.OPEN, height=max(body.height, Height.Big))
+        if isinstance(reduction, Mean):
+            return self._beside([self._quotient([], [index.size for index in reduction.indices]), whole])
+        return whole
+
+    def _range(self, index: Index, body: Expr) -> Box:
+        evident = self.words.is_evident(index, body)
+        return self(index) if evident else relation(self(index), "<", self.script(self.words.arranged(index.size)))
+
+    def _where(self, where: Where) -> Box:
+        tests, taken, otherwise = _conjunction(where)
+        if S.Zero in (taken, otherwise) and (otherwise is S.Zero or len(tests) == 1):
+            if taken is S.Zero:
+                tests, taken = [compare(tests[0].left, _OPPOSITE[tests[0].operator], tests[0].right)], otherwise
+            indicator = fenced(self._tests(tests), "[", "]").after(r"\mathbf 1", LETTER_EM)
+            return indicator if taken is S.One else self._beside([indicator, self(taken)])
+        cases = [(self(taken), self._tests(tests))]
+        while isinstance(otherwise, Where) and len(cases) < 3:
+            tests, taken, otherwise = _conjunction(otherwise)
+            cases.append((self(taken), self._tests(tests)))
+        last = self(otherwise)
+        width = max(last.width, *(value.width for value, _ in cases)) + max(4, *(test.width for _, test in cases)) + 3.5
+        if self.small or width > WIDEST_EM:
+            return self._call("where", [self(arg) for arg in where.args])
+        rows = "".join(rf"{value.source} & \text{{if }} {test.source} \\ " for value, test in cases)
+        source = rf"\begin{{cases}} {rows}{last.source} & \text{{otherwise}} \end{{cases}}"
+        return Box(source, width, (), Binding.OPEN, Height.Bigg)
+
+    def _tests(self, tests: Sequence[Compare]) -> Box:
+        """All of them hold. Two that share a side form a chain."""
+        first = tests[0]
+        if len(tests) == 2 and first.left == tests[1].left and first.operator in _MIRRORED:
+            tests = [compare(first.right, _MIRRORED[first.operator], first.left), tests[1]]
+        parts: list[Box] = []
+        for before, test in zip([None, *tests], tests, strict=False):
+            if before is None or before.right != test.left:
+                parts.append(self(test.left).after(r"\land", OPERATOR_EM) if parts else self(test.left))
+            parts.append(self(test.right).after(RELATIONS[test.operator], OPERATOR_EM))
+        return row(parts, Binding.TERMS)
+
+
+def _conjunction(where: Where) -> tuple[list[Compare], Expr, Expr]:
+    test, taken, otherwise = where.args
+    tests = [test]
+    while isinstance(taken, Where) and taken.args[2] == otherwise:
+        tests.append(taken.args[0])
+        taken = taken.args[1]
+    return tests, taken, otherwise
+
+
+def _number(digits: str) -> Box:
+    mantissa, _, exponent = digits.lower().partition("e")
+    box = Box(re.sub(r"^\.", "0.", mantissa).removesuffix("."), LETTER_EM * len(mantissa))
+    if not exponent:
+        return box
+    power = scripted(_number("10"), "^", _number(str(int(exponent)))).bound(Binding.POWER)
+    return power if mantissa == "1" else row([box, power.after(r"\cdot", OPERATOR_EM)], Binding.PRODUCT)
+
+
+def _is_number(box: Box) -> bool:
+    return box.source.split()[-1].replace(".", "").isdigit()

@@ -1,0 +1,49 @@
+"""What the printers must know of a formula."""
+
+from itertools import chain, count
+
+import sympy
+from sympy import Expr
+
+from ..algebra.theory import as_written
+from ..formula import Formula
+from ..indices import symbol_names
+from ..nodes import BATCH, Delta, Element, Index
+from ..reverse import Gradient
+from .arrange import Arranger
+
+BATCH_LETTERS = "batuvwz"
+"""For the index written `...`. The engine picks none of them for an index of its own."""
+
+
+class Vocabulary:
+    def __init__(self, formula: Formula, gradient: Gradient) -> None:
+        self.formula = formula
+        self.arrays = gradient.formula.arrays
+        self.gradients = {name: of for of, name in gradient.names.items()}
+        """For each gradient, what it is the gradient for."""
+        self.totals = {step.cotangent.name: step.result.name for step in gradient.steps}
+        self.totals = {name: of for name, of in self.totals.items() if name not in self.gradients}
+        """The same for an output that is also read, whose whole gradient is more than its cotangent."""
+        self.arranged = Arranger(list(self.arrays), {*self.gradients, *self.totals})
+        bodies = [as_written(each) for each in formula.definitions]
+        heads = [each.head for each in formula.definitions]
+        claims = [side for claim in formula.claims for side in claim.written]
+        taken = {*formula.names, *symbol_names(*bodies, *heads, *claims, *formula.assumptions)}
+        letters = chain(BATCH_LETTERS, (f"b{n}" for n in count(1)))
+        self.batch = next(letter for letter in letters if not {letter, letter.upper()} & taken)
+
+    def name(self, symbol: sympy.Symbol) -> str:
+        """With a letter for `...`: small for the index, capital for its size."""
+        return str(symbol.name).replace(BATCH.name, self.batch if isinstance(symbol, Index) else self.batch.upper())
+
+    def is_evident(self, index: Index, body: Expr) -> bool:
+        """Whether an index runs over a whole axis in `body`, so that its range need not be stated."""
+        sides = [delta.args for delta in body.atoms(Delta) if index in delta.args]
+        if any(all(isinstance(side, Index) and side.size == index.size for side in pair) for pair in sides):
+            return True
+        return any(
+            (index, index.size) in zip(entry.subscripts, self.arrays[entry.name].sizes, strict=True)
+            for entry in body.atoms(Element)
+            if entry.name in self.arrays
+        )
