@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from gradproof.checking.diagnose.api import Diagnosis
 from gradproof.checking.judge import Report, judge
 from gradproof.checking.options import Options
 from gradproof.checking.prepare import prepare
@@ -51,7 +52,7 @@ def explain(report: Report) -> Result:
     """The result of a failed report, with the worst entries located and the likely cause where one is found."""
     report.locate()
     result = report.result
-    result.notes.extend([])  # The likely causes go here.
+    result.notes.extend(Diagnosis(report).lines())
     return result
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from gradproof.checking.api import explain
+from gradproof.checking.diagnose.api import Diagnosis
 from gradproof.checking.explore.draw import Draw
 from gradproof.checking.explore.reproduce import Spelling, reproduce
 from gradproof.checking.explore.search import Search
@@ -24,8 +25,8 @@ def describe(search: Search, said: Spelling) -> Outcome:
     assert failure and failure.result
     shrinker = Shrinker(search, failure)
     plain = shrinker.plainest()
-    notes = when(shrinker, plain)
     smallest = shrinker.smallest(plain)
+    notes = [*when(shrinker, plain), *_likely_causes(shrinker, plain, smallest)]
     with runner.report(smallest, shrinker.probed) as report:
         report.locate()
         result, error = report.result, report.error
@@ -35,6 +36,21 @@ def describe(search: Search, said: Spelling) -> Outcome:
         notes = ["it does not fail every time: the layer is not repeatable"]
     sizes: dict[str, Any] = smallest.lengths
     return replace(result, sizes=result.sizes or sizes, notes=[*notes, f"reproduce: {call}"]), error
+
+
+def _likely_causes(shrinker: Shrinker, plain: Draw, smallest: Draw) -> list[str]:
+    """From the well-conditioned draw: at the smallest sizes, terms vanish or coincide."""
+
+    def diagnosed(draw: Draw) -> Diagnosis:
+        with shrinker.runner.report(draw, shrinker.probed) as report:
+            report.locate()
+            return Diagnosis(report, draw.lengths)
+
+    first = diagnosed(plain)
+    other = shrinker.other_size(plain) if first.has_factors else None
+    lines = first.lines(diagnosed(other) if other else None)
+    sizes = ", ".join(f"{name}={size}" for name, size in plain.lengths.items())
+    return [*lines, f"(diagnosed at {sizes})"] if lines and plain.sizes != smallest.sizes else lines
 
 
 def replayed(runners: Sequence[Runner], draw: Draw) -> Outcome:

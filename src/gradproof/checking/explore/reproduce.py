@@ -33,7 +33,7 @@ class Spelling:
 
 
 def spelling(frame: FrameType | None, layer: Any, args: int, options: Mapping[str, Any]) -> Spelling:
-    """From the caller's source where that can be read. Otherwise from the values, of which `options` are not default."""
+    """From the caller's source if it can be read, else from the values. `options` are those that were given."""
     written = {name: _value(name, value) for name, value in options.items()}
     call = _call_at(frame)
     if call is None or not call.args or isinstance(call.args[0], ast.Starred):

@@ -6,7 +6,8 @@ from dataclasses import replace
 from gradproof.checking.explore.draw import BATCH, GIVEN, Draw
 from gradproof.checking.explore.search import Search
 from gradproof.checking.explore.sizes import edges, nearest
-from gradproof.checking.explore.trials import PASSED, Trial
+from gradproof.checking.explore.trials import PASSED, Faults, Trial
+from gradproof.results import FORWARD
 
 SEEDS = 3
 """A smaller tensor may lack the one bad value by chance, so a draw counts as passing only with this many seeds."""
@@ -19,21 +20,36 @@ class Shrinker:
         self.runner, self.failure, self.maker = search.runner, failure, search.runner.space.maker
         self.probed = any(probe for _, probe in failure.faults)
         self.base = search.ground.base if search.ground else search.start.with_kinds(self.maker.ordinary.kinds)
+        self.failures = [failure.draw]
+        """Every draw that was seen to fail."""
 
-    def verdict(self, draw: Draw) -> Draw | bool:
-        """The draw, perhaps reseeded, if it fails. Otherwise whether it is known to pass."""
-        outcomes = []
+    def verdict(self, draw: Draw, needed: Faults = frozenset()) -> Draw | bool:
+        """The draw, perhaps reseeded, if it fails with all `needed` faults. Otherwise whether it is known to pass."""
+        clean = []
         for step in range(0 if self.runner.is_late else SEEDS):
             trial = self.runner.attempt(draw.reseeded(step), self.probed)
-            if trial.faults & self.failure.faults:
+            if trial.faults & self.failure.faults and trial.faults >= needed:
+                self.failures.append(trial.draw)
                 return trial.draw
-            outcomes.append(trial.outcome)
+            clean.append(trial.outcome == PASSED and not self._vanishes(trial))
             if trial.error:
                 break
-        return set(outcomes) == {PASSED}
+        return bool(clean) and all(clean)
 
-    def failing(self, draw: Draw) -> Draw | None:
-        return found if isinstance(found := self.verdict(draw), Draw) else None
+    def is_reliable(self, draw: Draw) -> bool:
+        """Whether it fails with other values of the same kinds too."""
+        return not self.runner.is_late and all(
+            self.runner.attempt(draw.reseeded(k), self.probed).faults for k in (0, 1)
+        )
+
+    def _vanishes(self, trial: Trial) -> bool:
+        """Whether the gradients at fault are zero here, so that their being right says nothing."""
+        findings = trial.result.findings if trial.result else {}
+        keys = [key for key, _ in self.failure.faults if key in findings and key != FORWARD]
+        return bool(keys) and all(findings[key].resolution is None for key in keys)
+
+    def failing(self, draw: Draw, needed: Faults = frozenset()) -> Draw | None:
+        return found if isinstance(found := self.verdict(draw, needed), Draw) else None
 
     def plainest(self) -> Draw:
         """The failure with ordinary values and sizes wherever those keep it. Diagnosis works on this one."""
@@ -51,28 +67,30 @@ class Shrinker:
         return draw
 
     def smallest(self, draw: Draw) -> Draw:
+        """It keeps all the faults, so that the message does not call right a gradient that only vanishes."""
+        needed = self.runner.attempt(draw, self.probed).faults
         for _ in range(2):  # One axis may be held up by another.
             before = draw
             for name in draw.sizes:
-                draw = self.shortened(draw, name)
+                draw = self.shortened(draw, name, needed=needed)
             if draw == before or len(draw.sizes) == 1:
                 break
         return draw
 
-    def shortened(self, draw: Draw, name: str, floor: int = 0) -> Draw:
+    def shortened(self, draw: Draw, name: str, floor: int = 0, needed: Faults = frozenset()) -> Draw:
         """Try the edge sizes from below, since failures need not be monotone; then bisect the last gap."""
         options, passing = self.maker.axes[name], floor
         if name == BATCH and not draw.batch_axes:
             return draw
         for size in edges(options):
             if floor < size < draw.sizes[name]:
-                if found := self.failing(draw.with_sizes({name: size})):
+                if found := self.failing(draw.with_sizes({name: size}), needed):
                     draw = found
                     break
                 passing = size
         while (low := bisect.bisect_right(options, passing)) < (high := bisect.bisect_left(options, draw.sizes[name])):
             size = options[(low + high - 1) // 2]
-            if found := self.failing(draw.with_sizes({name: size})):
+            if found := self.failing(draw.with_sizes({name: size}), needed):
                 draw = found
             else:
                 passing = size

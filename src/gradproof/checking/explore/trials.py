@@ -22,6 +22,9 @@ NOISE_SAMPLES = 256
 CLEAR_MARGIN = 16
 """Among hundreds of draws, one may exceed its allowance by chance. Below this margin, it has to do so again."""
 
+Faults = frozenset[tuple[str, str | None]]
+"""The keys of the findings that are wrong, each with the probe that showed it."""
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -40,10 +43,9 @@ class Trial:
         return self.outcome not in (REFUSED, NOT_FINITE, OUTSIDE, MISMATCH)
 
     @property
-    def faults(self) -> set[tuple[str, str | None]]:
-        """What is wrong, and under which probe."""
+    def faults(self) -> Faults:
         findings = self.result.findings.items() if self.result and self.outcome == FAILED else ()
-        return {(key, finding.probe) for key, finding in findings if finding.verdict == "fail"}
+        return frozenset((key, finding.probe) for key, finding in findings if finding.verdict == "fail")
 
 
 class Found(Exception):

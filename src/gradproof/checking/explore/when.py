@@ -2,26 +2,35 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import NamedTuple
 
 from gradproof.checking.explore.draw import BATCH, Draw
 from gradproof.checking.explore.shrink import Shrinker
 from gradproof.checking.explore.sizes import nearest
 
-Condition = tuple[str, Callable[[int], bool]]
-SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 24, 32, 33)
+SIZES = (3, 4, 5, 8, 9, 16, 24, 33)
 MAX_TESTS = 24
 """The most sizes tried to tell apart the conditions that fit the first ones."""
 MODULI = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 3, 5, 6, 7, 10, 12)
 MIN_WITNESSES = 2
 
 
+class Condition(NamedTuple):
+    text: str
+    holds: Callable[[int], bool]
+    other: str = ""
+    """The size that it compares with, if any."""
+
+
 def when(shrinker: Shrinker, plain: Draw) -> list[str]:
     """A line for the message, or none if the failure is there at all ordinary sizes and values."""
-    clauses = [_size_clause(shrinker, plain, name) for name in plain.sizes]
+    clauses = [_Axis(shrinker, plain, name).clause() for name in plain.sizes]
     if plain.batch_axes != shrinker.base.batch_axes:
         clauses.append(f"... is {plain.batch_axes} axes")
-    # "N differs from H" and "H differs from N" are one clause.
-    sizes = list({frozenset(clause.split()): clause for clause in reversed(clauses) if clause}.values())[::-1]
+    # "N is above H" and "H is below N" are one clause.
+    distinct = {frozenset(clause.replace(" below ", " above ").split()): clause for clause in reversed(clauses)}
+    sizes = [clause for clause in reversed(distinct.values()) if clause]
     sources = {source.name: source for source in shrinker.maker.sources}
     special = [name for name, kind in plain.kinds.items() if kind != shrinker.base.kinds[name]]
     values = [f"{name} {sources[name].phrase(plain.kinds[name])}" for name in special]
@@ -31,49 +40,65 @@ def when(shrinker: Shrinker, plain: Draw) -> list[str]:
     return [f"fails {', and '.join(parts)}"] if parts else []
 
 
-def _size_clause(shrinker: Shrinker, plain: Draw, name: str) -> str:
-    options, own = shrinker.maker.axes[name], plain.sizes[name]
-    others = {other: size for other, size in plain.sizes.items() if other != name}
-    fails = {own: True}
-    tried = {own}
+class _Axis:
+    """Whether the failure is there at each size of one axis, with the others as in the `plain` draw."""
 
-    def observe(wanted: int) -> None:
-        if (size := nearest(options, wanted)) not in tried:
-            tried.add(size)
-            if verdict := shrinker.verdict(plain.with_sizes({name: size})):
-                fails[size] = isinstance(verdict, Draw)
+    def __init__(self, shrinker: Shrinker, plain: Draw, name: str) -> None:
+        self.shrinker, self.plain, self.name = shrinker, plain, name
+        self.options, self.own = shrinker.maker.axes[name], plain.sizes[name]
+        self.others = {other: size for other, size in plain.sizes.items() if other != name}
+        self.label = "the batch" if name == BATCH else name
+        self.fails, self.tried = {self.own: True}, {self.own}
 
-    for size in (1, 2, 3, 4, 8, own - 1, own + 1, *others.values(), 16, 64):
-        observe(size)
-    if all(fails.values()):
-        return ""
-    reach = max(2 * own, 64) + 2
-    for size in (*SIZES, 2 * own - 2, 2 * own - 1, 2 * own, 2 * own + 1):
-        observe(size)
-    label = "the batch" if name == BATCH else name
-    for _ in range(MAX_TESTS):
-        fitting = [each for each in _conditions(label, fails, others) if all(map(_agrees(each), fails.items()))]
-        if not fitting:
-            break
-        # Try the size on which the simplest condition and its rivals disagree, then those beside its edges.
-        (text, holds), rivals = fitting[0], fitting[1:]
-        untried = [size for size in range(1, reach) if size in options and size not in tried]
-        telling = [size for size in untried if any(rival(size) != holds(size) for _, rival in rivals)]
-        if not telling:
-            return text if _is_borne_out(text, fails) else ""
-        observe(telling[len(telling) // 2])
-    first = min(size for size, failed in fails.items() if failed)
-    below = [size for size in fails if size < first]
-    return f"{label} is above {max(below)}" if len(below) >= len(SIZES) // 2 else ""
+    def observe(self, *wanted: int) -> None:
+        for size in (nearest(self.options, each) for each in wanted):
+            if size not in self.tried:
+                self.tried.add(size)
+                if verdict := self.shrinker.verdict(self.plain.with_sizes({self.name: size})):
+                    self.fails[size] = isinstance(verdict, Draw)
 
+    def clause(self) -> str:
+        own = self.own
+        self.observe(1, 2, own + 1, *self.others.values(), 64)
+        if all(self.fails.values()):
+            return ""
+        self.observe(*SIZES, own - 1, 2 * own - 2, 2 * own - 1, 2 * own)
+        for _ in range(MAX_TESTS):
+            fitting = [each for each in _conditions(self.label, self.fails, self.others) if self._fits(each)]
+            if not fitting:
+                break
+            # Try a size on which the simplest condition and its rivals disagree.
+            untried = [
+                size for size in range(1, max(2 * own, 64) + 2) if size in self.options and size not in self.tried
+            ]
+            if not (telling := [size for size in untried if len({each.holds(size) for each in fitting}) > 1]):
+                if best := next((each for each in fitting if self._is_borne_out(each)), None):
+                    return best.text
+                break
+            self.observe(telling[len(telling) // 2])
+        first = min(draw.sizes[self.name] for draw in self.shrinker.failures)
+        is_large = sum(size < first for size in self.fails) >= len(SIZES)
+        return f"{self.label} is large (the least seen is {first})" if is_large else ""
 
-def _agrees(condition: Condition) -> Callable[[tuple[int, bool]], bool]:
-    # At size 1 many gradients vanish, and the fault with them.
-    return lambda seen: condition[1](seen[0]) == seen[1] or seen == (1, False)
+    def _fits(self, condition: Condition) -> bool:
+        # At size 1 many faults vanish, whatever their condition.
+        return all(condition.holds(size) == failed or (size == 1 and not failed) for size, failed in self.fails.items())
 
-
-def _is_borne_out(text: str, fails: Mapping[int, bool]) -> bool:
-    return "multiple" not in text or min(sum(fails.values()), len(fails) - sum(fails.values())) >= MIN_WITNESSES
+    def _is_borne_out(self, condition: Condition) -> bool:
+        """It has to hold for every failure seen, and be no accident of one set of values."""
+        shrinker, plain, name = self.shrinker, self.plain, self.name
+        if other := condition.other:
+            pair = nearest(shrinker.maker.axes[other], self.others[other] + 5)
+            for step in (-1, 0, 1):
+                verdict = shrinker.verdict(plain.with_sizes({other: pair, name: nearest(self.options, pair + step)}))
+                if not verdict or isinstance(verdict, Draw) != condition.holds(self.others[other] + step):
+                    return False
+            return True
+        failing = [size for size, failed in self.fails.items() if failed]
+        if "multiple" in condition.text and min(len(failing), len(self.fails) - len(failing)) < MIN_WITNESSES:
+            return False
+        is_firm = shrinker.is_reliable(plain.with_sizes({name: min(failing)}))
+        return is_firm and all(condition.holds(draw.sizes[name]) for draw in shrinker.failures)
 
 
 def _conditions(name: str, fails: Mapping[int, bool], others: Mapping[str, int]) -> Iterator[Condition]:
@@ -83,21 +108,23 @@ def _conditions(name: str, fails: Mapping[int, bool], others: Mapping[str, int])
     below = max((size for size in fails if size < low), default=low - 1)
     above = min((size for size in fails if size > high), default=high + 1)
     for other, size in others.items():
-        if size > 1:
-            yield f"{name} differs from {other}", size.__ne__
-            yield f"{name} equals {other}", size.__eq__
-    yield f"{name} is {low}", low.__eq__
+        yield Condition(f"{name} differs from {other}", size.__ne__, other)
+        yield Condition(f"{name} equals {other}", size.__eq__, other)
+        yield Condition(f"{name} is above {other}", size.__lt__, other)
+        yield Condition(f"{name} is below {other}", size.__gt__, other)
+    yield Condition(f"{name} is {low}", low.__eq__)
     for edge in dict.fromkeys((below, low - 1)):
-        yield f"{name} is above {edge}", edge.__lt__
+        yield Condition(f"{name} is above {edge}", edge.__lt__)
     for edge in dict.fromkeys((above, high + 1)):
-        yield f"{name} is below {edge}", edge.__gt__
+        yield Condition(f"{name} is below {edge}", edge.__gt__)
     for floor, modulus in itertools.product(dict.fromkeys((0, below, low - 1)), MODULI):
         start = f"{name} is above {floor} and" if floor else f"{name} is"
-        text = "odd" if modulus == 2 else f"not a multiple of {modulus}"
-        yield f"{start} {text}", lambda size, m=modulus, f=floor: size > f and size % m != 0  # type: ignore[misc]
-        text = "even" if modulus == 2 else f"a multiple of {modulus}"
-        yield f"{start} {text}", lambda size, m=modulus, f=floor: size > f and size % m == 0  # type: ignore[misc]
-        if modulus > 2:
-            text = f"one more than a multiple of {modulus}"
-            yield f"{start} {text}", lambda size, m=modulus, f=floor: size > f and size % m == 1  # type: ignore[misc]
-    yield f"{name} is not a power of two", lambda size: size.bit_count() != 1
+        texts = [f"{how} a multiple of {modulus}".lstrip() for how in ("not", "", "one more than")]
+        rests = (range(1, modulus), range(1), range(1, 2))
+        for text, rest in zip(("odd", "even") if modulus == 2 else texts, rests, strict=False):
+            yield Condition(f"{start} {text}", partial(_leaves, floor, modulus, rest))
+    yield Condition(f"{name} is not a power of two", lambda size: size.bit_count() != 1)
+
+
+def _leaves(floor: int, modulus: int, rests: range, size: int) -> bool:
+    return size > floor and size % modulus in rests

@@ -1,0 +1,71 @@
+"""From a failed report to the lines of its message that name likely causes."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from gradproof.checking.diagnose import causes, formula
+from gradproof.checking.diagnose.causes import Cause
+from gradproof.checking.diagnose.scaling import Sizes, in_words
+from gradproof.checking.diagnose.symptom import Symptom, observe
+from gradproof.checking.judge import Report
+
+EXPLANATIONS: tuple[Callable[[Symptom], Cause | None], ...] = (
+    # The simplest first: the first that explains the error is the cause.
+    causes.missing,
+    causes.not_finite,
+    causes.constant_factor,
+    causes.conjugate,
+    causes.cotangent_misused,
+    formula.wrong_terms,
+    formula.other_constant,
+    causes.misplaced,
+    causes.argument_as_factor,
+    causes.confined,
+)
+MAX_DIAGNOSED = 3
+MAX_NAMED_AXES = 6
+
+
+class Diagnosis:
+    """The causes of a report's failures, by the label of what is wrong. `sizes` are the names for its axes."""
+
+    def __init__(self, report: Report, sizes: Mapping[str, Any] | None = None) -> None:
+        self.sizes = _named(sizes or (report.reference.sizes if report.reference else {})) or _lengths(report)
+        self.causes: dict[str, Cause] = {}
+        # A probe's finding already says what brings the error about.
+        for reading in [each for each in report.failures if not each.finding.probe][:MAX_DIAGNOSED]:
+            # The layer may raise on the further calls. Nothing that happens here may replace its verdict.
+            with suppress(Exception), report.resumed(), np.errstate(all="ignore"):
+                if symptom := observe(report, reading):
+                    self.causes[symptom.label] = next(filter(None, (explain(symptom) for explain in EXPLANATIONS)))
+
+    @property
+    def has_factors(self) -> bool:
+        return any(each.factor not in (0, -1) for cause in self.causes.values() for each in cause.scalings)
+
+    def lines(self, other: "Diagnosis | None" = None) -> list[str]:
+        """`other` is of the same failure at other sizes, which tells a constant factor from one that is a size."""
+        lines = []
+        for label, cause in self.causes.items():
+            seen = {each.term: each for each in other.causes.get(label, Cause()).scalings} if other else {}
+            for each in cause.scalings:
+                second = (seen[each.term], other.sizes) if other and each.term in seen else None
+                lines.append(in_words(label, each, self.sizes, second) + cause.text)
+            lines += [cause.text] * (not cause.scalings)
+        return [f"likely cause: {line}" for line in lines]
+
+
+def _named(sizes: Mapping[str, Any]) -> Sizes:
+    return {"batch" if name == "..." else name: int(np.prod(size)) for name, size in sizes.items()}
+
+
+def _lengths(report: Report) -> Sizes:
+    """Each distinct length, named after the first axis that has it."""
+    names: dict[int, str] = {}
+    for slot in report.call.slots:
+        for axis, length in enumerate(slot.tensor.shape):
+            names.setdefault(length, f"{slot.name}.shape[{axis}]")
+    return {name: length for length, name in list(names.items())[:MAX_NAMED_AXES]}

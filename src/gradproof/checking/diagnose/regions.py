@@ -1,0 +1,125 @@
+"""Words for a set of entries: by the values that the arguments have there, or by position."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from gradproof.checking.diagnose.symptom import Symptom
+from gradproof.checking.tensors import is_inexact, wide
+
+Region = tuple[str, Tensor]
+UNLIKELY = 500
+"""A threshold is believed if there are this many other ways to choose as many entries."""
+PLAUSIBLE = 10
+"""The same for a test with no free number."""
+COVER = 0.9
+"""Of the entries of a region that could show the error, at least this share do."""
+MAX_TENSORS = 6
+
+
+def describe(symptom: Symptom, wrong: Tensor, right: Tensor) -> Region | None:
+    """A region that holds all the `wrong` entries and next to none of the `right` ones. Others are not telling."""
+    count, total = int(wrong.sum()), int(wrong.sum() + right.sum())
+    if not 0 < count < total:
+        return None
+    ways = math.comb(total, min(count, total - count, 4))
+    arguments = _arguments(symptom, wrong)
+    candidates = [
+        (PLAUSIBLE, (region for name, x in arguments for region in _special(name, x))),
+        (PLAUSIBLE, _by_lookups(symptom, wrong)),
+        (PLAUSIBLE / 2, _by_position(wrong)),
+        (UNLIKELY, (region for name, x in arguments for region in _beyond(name, x, wrong, right))),
+    ]
+    for needed, regions in candidates:
+        for text, region in regions if ways >= needed else ():
+            strays = int((region & right).sum())
+            if not (wrong & ~region).any() and strays <= (1 - COVER) * count and (right & ~region).any():
+                return text, region
+    return None
+
+
+def _arguments(symptom: Symptom, like: Tensor) -> list[tuple[str, Tensor]]:
+    """The real tensors that line up with the entries, by their last axes or their first. Its own comes first."""
+    call = symptom.bench.call
+    own = call.variables[symptom.evidence.index] if symptom.is_gradient else None
+    found = []
+    for slot, x in sorted(zip(call.slots, call.given, strict=True), key=lambda pair: pair[0] is not own):
+        if x.layout == torch.strided and not x.is_complex() and 0 < x.ndim <= like.ndim:
+            x = wide(x) if is_inexact(x) else x.to(like.device)
+            for shape in dict.fromkeys([tuple(x.shape), (*x.shape, *[1] * (like.ndim - x.ndim))]):
+                if all(a in (1, b) for a, b in zip(reversed(shape), reversed(like.shape), strict=False)):
+                    found.append((slot.name, x.reshape(shape).expand(like.shape)))
+    return found[:MAX_TENSORS]
+
+
+def _special(name: str, x: Tensor) -> Iterator[Region]:
+    if x.dtype == torch.bool:
+        yield from [(f"where {name} is False", ~x), (f"where {name} is True", x)]
+    elif not is_inexact(x):
+        yield f"where {name} is {int(x.min())}", (x == x.min()) & (x < 0)
+    else:
+        zero, largest = x == 0, x == x.amax(-1, keepdim=True)
+        if x.ndim > 1 and x.shape[-1] > 1:
+            yield f"in the rows where {name} is all 0", zero.all(-1, keepdim=True).expand(x.shape)
+        yield from [(f"where {name} is 0", zero), (f"where {name} < 0", x < 0), (f"where {name} > 0", x > 0)]
+        yield from [(f"where {name} <= 0", x <= 0), (f"where {name} >= 0", x >= 0)]
+        yield from [(f"where |{name}| > 1", x.abs() > 1), (f"where |{name}| is 1", x.abs() == 1)]
+        yield f"where {name} ties for the largest of its row", largest & (largest.sum(-1, keepdim=True) > 1)
+        if x.ndim > 1:
+            yield f"in the rows where {name} has a 0", zero.any(-1, keepdim=True).expand(x.shape)
+            yield f"in the rows where {name} is constant", largest.all(-1, keepdim=True).expand(x.shape)
+
+
+def _by_lookups(symptom: Symptom, like: Tensor) -> Iterator[Region]:
+    call = symptom.bench.call
+    for slot, x in zip(call.slots, call.given, strict=True):
+        if like.ndim and x.layout == torch.strided and x.dtype in (torch.int32, torch.int64) and x.numel():
+            counts = x[(x >= 0) & (x < len(like))].bincount(minlength=len(like)).to(like.device)
+            yield f"in the rows that {slot.name} repeats", _along(counts > 1, 0, like)
+
+
+def _along(chosen: Tensor, axis: int, like: Tensor) -> Tensor:
+    return chosen.view([-1 if k == axis else 1 for k in range(like.ndim)]).expand(like.shape)
+
+
+def _by_position(wrong: Tensor) -> Iterator[Region]:
+    for axis, length in enumerate(wrong.shape):
+        unit = ("entry", "entries") if wrong.ndim == 1 else ("row", "rows") if not axis else ("column", "columns")
+        suffix = ""
+        if wrong.ndim > 2:
+            unit, suffix = ("position", "positions"), f" along axis {axis}"
+        hit = wrong.movedim(axis, 0).reshape(length, -1).any(1)
+        for text, chosen in _runs(hit, *unit):
+            yield f"in {text}{suffix}", _along(chosen, axis, wrong)
+    for text, chosen in _runs(wrong.reshape(-1), "entry", "entries"):
+        yield f"in {text}", chosen.view(wrong.shape)
+    if wrong.ndim >= 2:
+        everywhere = torch.ones_like(wrong)
+        yield from [("on the diagonal", everywhere.triu().tril()), ("above the diagonal", everywhere.triu(1))]
+        yield from [("below the diagonal", everywhere.tril(-1)), ("off the diagonal", ~everywhere.triu().tril())]
+
+
+def _runs(hit: Tensor, one: str, many: str) -> Iterator[Region]:
+    places, index = hit.nonzero().reshape(-1), torch.arange(len(hit), device=hit.device)
+    first, last, length = int(places[0]), int(places[-1]), len(hit)
+    if last == length - 1:
+        count = length - first
+        yield f"the last {one}" if count == 1 else f"the last {count} of {length} {many}", index >= first
+    if first == 0:
+        yield f"the first {one}" if last == 0 else f"the first {last + 1} of {length} {many}", index <= last
+    if len(places) > 2:
+        yield f"the {'odd' if first % 2 else 'even'} {many}", index % 2 == first % 2
+
+
+def _beyond(name: str, x: Tensor, wrong: Tensor, right: Tensor) -> Iterator[Region]:
+    """The threshold lies somewhere between the values seen, so the text gives the value at which the error starts."""
+    for text, values in ((name, x), (f"|{name}|", x.abs())) if is_inexact(x) else ():
+        low, high = values[wrong].min().item(), values[wrong].max().item()
+        if low == high and int(wrong.sum()) > 1:
+            yield f"where {text} is {low:.4g}", values == low
+        elif values[right].max() < low:
+            yield f"where {text} >= {low:.4g} (right up to {values[right].max().item():.4g})", values >= low
+        elif values[right].min() > high:
+            yield f"where {text} <= {high:.4g} (right from {values[right].min().item():.4g})", values <= high
