@@ -47,8 +47,8 @@ class Result:
     device: str
     verdict: Verdict
     cause: Cause | None = None
-    sizes: dict[str, int] = field(default_factory=dict)
-    """Named sizes, where a formula or `shapes` names them."""
+    sizes: dict[str, Any] = field(default_factory=dict)
+    """Named sizes, where a formula or `shapes` names them. "..." has the list of leading sizes."""
     shapes: dict[str, list[int]] = field(default_factory=dict)
     findings: dict[str, Finding] = field(default_factory=dict)
     """By argument name; also "forward", "NAME (order 2)" and "NAME (jvp)"."""
@@ -62,6 +62,10 @@ class Result:
     waived: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     """Further lines of the message: the likely cause, how to reproduce."""
+    draws: dict[str, int] = field(default_factory=dict)
+    """For `explore`, how many draws had each outcome."""
+    replay: str = ""
+    """For a failure of `explore`, the text that `replay=` takes."""
     seed: int = 0
     seconds: float = 0.0
 
@@ -87,7 +91,7 @@ class Result:
         return [finding for finding in self.findings.values() if finding.verdict == verdict]
 
     def _headline(self) -> str:
-        sizes = [f"{name}={size}" for name, size in self.sizes.items()]
+        sizes = [f"{name}={size}" for name, size in self.sizes.items() if size not in ((), [])]
         shapes = [f"{name}{shape}" for name, shape in self.shapes.items()][:MAX_NAMES]
         setting = ", ".join([self.dtype, self.device, *(sizes or shapes)])
         right = _are([finding.label for finding in self._with("pass")], "right")

@@ -7,7 +7,7 @@ from gradproof.checking.diagnose.api import Diagnosis
 from gradproof.checking.judge import Report, judge
 from gradproof.checking.options import Options
 from gradproof.checking.prepare import prepare
-from gradproof.checking.truth.against import as_formula
+from gradproof.checking.truth.against import as_formula, inputs_of
 from gradproof.errors import GradientError, Inconclusive, UsageError
 from gradproof.results import Result, publish
 
@@ -40,7 +40,10 @@ def check(
     formula = as_formula(against, kwargs)
     options = Options(formula or against, seed, order, jvp, probes, {} if waive is None else waive, approx or 0.0)
     names = [argument.name for argument in formula.arguments] if formula else ()
-    report = judge(prepare(layer, args, kwargs, wrt, names), options)
+    call = prepare(layer, args, kwargs, wrt, names)
+    if formula and wrt is None and not all(slot.tensor.requires_grad for slot in call.variables):
+        call = prepare(layer, args, kwargs, inputs_of(call, formula), names)
+    report = judge(call, options)
     result = explain(report) if report.failures else report.result
     if result.cause == "refused":
         detail = next(finding.detail for finding in result.findings.values() if finding.cause == "refused")

@@ -1,5 +1,6 @@
 """The first pass through a layer, which the sources of truth and the probes all start from."""
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,6 +22,7 @@ from gradproof.checking.tensors import (
     identical,
     narrow,
     norm,
+    peak,
     typical,
     ulp,
     wide,
@@ -32,6 +34,7 @@ Kind = Literal["forward", "gradient", "tangent"]
 # The distance of a neighbour in units of rounding: enough to break ties, too little to leave the smooth pieces
 # that meet at the point.
 HALF_STEPS, SINGLE_STEPS, DOUBLE_STEPS = 8, 256, 4096
+IMBALANCE = 32
 
 
 class Bench:
@@ -40,6 +43,8 @@ class Bench:
     def __init__(self, call: Call, seed: int, approx: float, precision: Precision | None = None) -> None:
         self.call, self.approx, self.draws = call, approx, Draws(seed)
         self.not_checked: dict[str, str] = {}
+        self.hasty = False
+        self.output_names: Sequence[str] = ()
         self.first: Pass = call.forward()
         self.outputs = [y.clone() for y in self.first.outputs]
         if not self.outputs:
@@ -50,6 +55,8 @@ class Bench:
         # An output without a graph is declared constant, unless all are: then the gradient is missing.
         tracked = [y.requires_grad for y in self.first.native]
         self.used = tracked if any(tracked) and precision is None else [True] * len(tracked)
+        self.weights: Tensors | None = None
+        """Factors on every cotangent."""
         self.cotangents = self.as_cotangents([self.draws.signed(y) for y in self.outputs])
         self.gradients: Tensors = []
         self.missing: set[int] = set()
@@ -88,10 +95,40 @@ class Bench:
 
     def as_cotangents(self, values: Sequence[Tensor]) -> list[Tensor | None]:
         """Float64 values as cotangents in the outputs' dtypes; zero where an output is not finite."""
+        if self.weights:
+            values = [v * weight for v, weight in zip(values, self.weights, strict=True)]
         return [
             narrow(v if is_finite else v * wide(y).isfinite(), y) if used else None
             for v, y, used, is_finite in zip(values, self.outputs, self.used, self.finite, strict=True)
         ]
+
+    def balanced(self, changes: Tensors | None, by_entry: bool) -> "Bench | None":
+        """This bench with less weight on outputs that move far more than the rest, and so would hide them.
+
+        None if there are no such outputs. `changes` is how a small step moved them, where one has been taken.
+        """
+        if self.precision.is_half or self.weights or not (by_entry or sum(self.used) > 1):
+            return None
+        if changes is None:
+            step = math.sqrt(self.precision.eps)
+            moves = [self.draws.signed(x) * (step * typical(x)) for x in self.call.point]
+            try:
+                moved = self.call.values([x + narrow(move, x) for x, move in zip(self.call.point, moves, strict=True)])
+                changes = [finite(wide(a) - wide(b)) for a, b in zip(moved, self.outputs, strict=True)]
+            except (LayerError, RuntimeError):  # The outputs may change shape.
+                return None
+        sizes = [norm(change) / math.sqrt(change.numel() or 1) for change in changes]
+        usual = list(map(typical, changes)) if by_entry else sizes
+        level = min((size for size, used in zip(usual, self.used, strict=True) if used and size), default=0.0)
+        level = max(level, max(sizes) * self.precision.eps / IMBALANCE)
+        if not max(sizes) > IMBALANCE * level:
+            return None
+        bench = copy.copy(self)
+        scales = [change.abs() if by_entry else change.new_tensor(s) for change, s in zip(changes, sizes, strict=True)]
+        bench.weights = [(level / scale).clamp(max=1) for scale in scales]
+        bench.cotangents = bench.as_cotangents([self.draws.signed(y) for y in self.outputs])
+        bench.gradients = [g.clone() for g in bench.backward(bench.cotangents)]
+        return bench
 
     def structured_cotangents(self) -> list[Tensor | None]:
         """Cotangents with a mean and a part along the output. Random ones all but cancel in the reductions of a
@@ -104,13 +141,31 @@ class Bench:
         return self.as_cotangents(values)
 
     def compare(self, claimed: Sequence[Tensor], expected: Sequence[Tensor], oracle: Oracle) -> list[Comparison]:
-        return compare(claimed, expected, oracle, self.precision, self.approx, self.largest)
+        # An approximation is good relative to the tensor's larger entries, not to each small one.
+        usual = (
+            [min(peak(x), 4 * norm(x) / math.sqrt(x.numel() or 1)) for x in map(finite, map(wide, expected))]
+            if self.approx
+            else ()
+        )
+        return compare(claimed, expected, oracle, self.precision, self.approx, self.largest, usual)
+
+    def compare_with_itself(
+        self, claimed: Sequence[Tensor], expected: Sequence[Tensor], quantity: Quantity, seeds: Cotangents
+    ) -> list[Comparison]:
+        """Two results of the layer itself. It may take another path for each, and faults of this kind are gross."""
+        slack = 0.0 if self.precision.is_half else math.sqrt(self.precision.eps)
+        plain = self.gradients if quantity is Call.gradients else self.outputs if quantity is Call.values else expected
+        usual = [max(typical(tensor), slack * peak(finite(tensor))) for tensor in plain]
+        oracle = Itself(self, quantity, seeds)
+        return compare(claimed, expected, oracle, self.precision, self.approx + slack, self.largest, usual)
 
     def label(self, index: int) -> str:
         name = self.call.variables[index].name
         return f"d{name}" if name.isidentifier() and len(name) <= 6 else f"d({name})"
 
     def output_name(self, index: int) -> str:
+        if len(self.output_names) == len(self.outputs):
+            return self.output_names[index]
         return "y" if len(self.outputs) == 1 else f"y{index}"
 
     def passed(self, index: int, margin: float, resolution: float | None) -> Reading:
@@ -151,6 +206,7 @@ class Itself:
         self.bench, self.quantity, self.seeds = bench, quantity, seeds
         self.draws, self.point = bench.draws, bench.call.point
         self.per_variable = quantity is Call.gradients
+        self.is_exact = bench.hasty or not bench.precision.is_half
         self._units: Tensors = []
 
     @property

@@ -14,14 +14,17 @@ from torch import Tensor
 
 from gradproof.checking.kinks import Bracket, Neighbourhood, lies_among_neighbours
 from gradproof.checking.precision import Precision
-from gradproof.checking.tensors import Tensors, all_finite, dot, finite, peak, typical, wide
+from gradproof.checking.tensors import Tensors, dot, finite, peak, typical, wide
 
 # Units of rounding allowed outright. Half-precision kernels round once from float32; wider ones call library
 # functions that are each a few units off.
 HALF_ULPS, SINGLE_ULPS, DOUBLE_ULPS = 4, 16, 64
 NOISE_SIGMAS = 6
 NOISE_RUNS = 24
-BIAS_RUNS = 8
+FEW_RUNS, HOPELESS = 4, 100
+"""After this many runs, more would not explain an error this many times its allowance."""
+MAX_BIAS_LIMIT = 0.5
+"""Beyond this the tensor is mostly noise, and has no common factor to speak of."""
 # Rounded constants bias a correct kernel by up to this share of its outright allowance.
 BIAS_SHARE = 3 / 8
 # A sum of n terms gains an error of about sqrt(n) / 4 units, unless it is accumulated in a wider type.
@@ -54,13 +57,15 @@ class Comparison:
         self.bias, self.bias_limit, self.margin = 0.0, math.inf, math.inf
         self.whole = True
         """False if each entry is possible but their combination is not."""
+        self.has_jumps = False
         self._noise = torch.zeros((), dtype=torch.float64, device=self.floor.device)
         self._runs, self._bias_noise = 0, 0.0
         self._weights = self.floor
 
     @property
     def agrees(self) -> bool:
-        return self.margin <= 1 and abs(self.bias) <= self.bias_limit and self.whole
+        is_biased = abs(self.bias) > self.bias_limit and self.bias_limit < MAX_BIAS_LIMIT
+        return self.margin <= 1 and not is_biased and self.whole
 
     @property
     def resolution(self) -> float:
@@ -90,6 +95,7 @@ class Comparison:
     def settle(self, bracket: Bracket) -> None:
         """At entries that jump, count only the distance from the values seen nearby."""
         jumps = bracket.jumps(self.allowance)
+        self.has_jumps = True
         self.error = torch.where(jumps, bracket.excess(self.claimed), self.error)
         self.expected = torch.where(jumps, self.claimed - self.error, self.expected).where(
             self.error.isfinite(), self.expected
@@ -118,15 +124,21 @@ def outright(precision: Precision) -> float:
     return precision.eps * (HALF_ULPS if precision.is_half else SINGLE_ULPS if precision.eps > 1e-10 else DOUBLE_ULPS)
 
 
-def begin(claimed: Tensor, expected: Tensor, precision: Precision, approx: float, largest: int) -> Comparison:
-    """The comparison at the outright allowance. `largest` is the size of the largest tensor of the call."""
+def begin(
+    claimed: Tensor, expected: Tensor, precision: Precision, approx: float, largest: int, usual: float = 0.0
+) -> Comparison:
+    """The comparison at the outright allowance.
+
+    `largest` is the size of the largest tensor of the call, and `usual` a magnitude that this tensor is known to reach.
+    """
     limit = torch.finfo(claimed.dtype).max
     claimed, expected, unit = wide(claimed), wide(expected), outright(precision)
     growth = 1.0 if precision.is_half else max(1.0, SUM_GROWTH * math.sqrt(largest / max(expected.numel(), 1)) / 2)
     # The typical size covers tails, where a correct kernel keeps absolute accuracy but not relative.
-    size = finite(expected).abs().add_(typical(expected))
+    size = finite(expected).abs().add_(max(typical(expected), usual))
     underflow = precision.tiny * (unit if precision.tiny > 1e-10 else 1.0)
-    comparison = Comparison(claimed, expected, size.mul_(unit * growth + approx).add_(underflow), unit, approx)
+    floor = size.mul_(unit * growth + approx).add_(underflow)
+    comparison = Comparison(claimed, expected, floor, unit, approx)
     comparison.set_aside(limit * (1 - unit))
     comparison.weigh()
     return comparison
@@ -139,17 +151,20 @@ def compare(
     precision: Precision,
     approx: float = 0.0,
     largest: int = 1,
+    usual: Sequence[float] = (),
 ) -> list[Comparison]:
     """Compare each claimed tensor with the expected one, gathering only as much evidence as the verdict needs."""
 
     def start() -> list[Comparison]:
-        return [begin(a, b, precision, approx, largest) for a, b in zip(claimed, expected, strict=True)]
+        triples = zip(claimed, expected, usual or [0.0] * len(claimed), strict=True)
+        return [begin(a, b, precision, approx, largest, size) for a, b, size in triples]
 
     comparisons = start()
     if _agree(comparisons) or (precision.measure() and _agree(comparisons := start())):
         return comparisons
-    hopeless = [not all_finite(comparison.error) for comparison in comparisons]
-    for _ in range(BIAS_RUNS if any(hopeless) else NOISE_RUNS):
+    for run in range(NOISE_RUNS):
+        if run == FEW_RUNS and not any(c.margin < HOPELESS and not c.agrees for c in comparisons):
+            break
         if (deviations := oracle.rounding()) is None:
             continue
         for comparison, deviation in zip(comparisons, deviations, strict=True):

@@ -120,7 +120,9 @@ def judge(call: LayerCall, options: Options) -> Report:
 def _judge(report: Report) -> None:
     options = report.options
     bench = report.bench = Bench(report.call, options.seed, options.approx)
-    bench.not_checked = report.not_checked
+    bench.not_checked, bench.hasty = report.not_checked, options.hasty
+    if report.reference and report.reference.formula:
+        bench.output_names = report.reference.formula.outputs
     bench.take_gradients(twice=options.runs("backward_twice"))
     for index, used in enumerate(bench.used):
         if not used:

@@ -14,9 +14,8 @@ from torch import Tensor
 
 from gradproof.checking.tensors import Draws, Tensors, dot, finite, norm, wide
 
-RANDOM_NEIGHBOURS = 48
-WHOLE_NEIGHBOURS = 12
-WHOLE_SIGMAS = 8
+RANDOM_NEIGHBOURS, FEW_NEIGHBOURS = 48, 8
+WHOLE_SIGMAS = 6
 # Entries still outside their range are pushed on, one at a time. One that stays outside is a witness; if this many
 # in a row come inside, the rest are taken to be of the same kind, as in a tie among thousands.
 PUSHES = 6
@@ -30,6 +29,10 @@ class Neighbourhood(Protocol):
     per_variable: bool
     """Whether the compared tensors are gradients, one for each tensor of `point`."""
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether every neighbour is off the kinks at the point, and no other kink is within rounding of it."""
+
     def nearby(self, moves: Tensors, rounded: bool) -> Tensors | None:
         """The expected tensors a few small steps from the point; None where they cannot be computed.
 
@@ -40,16 +43,19 @@ class Neighbourhood(Protocol):
 class Bracket:
     """The range of values that each entry takes nearby."""
 
-    def __init__(self, start: Tensor) -> None:
-        self.low, self.high = start, start
-        self.inner = torch.zeros_like(start)
+    def __init__(self, like: Tensor) -> None:
+        self.low = self.high = torch.full_like(like, torch.nan)
+        self.inner = torch.zeros_like(like)
         """How deep inside the range a value was seen. It is zero at a single kink, which has just two sides."""
 
     def add(self, sample: Tensor) -> None:
         sample = sample.where(sample.isfinite(), self.low)
         middle = sample.clamp(self.low, self.high)
-        self.low, self.high = torch.fmin(self.low, sample), torch.fmax(self.high, sample)
+        self.include(sample)
         self.inner = torch.fmax(self.inner, torch.minimum(middle - self.low, self.high - middle))
+
+    def include(self, values: Tensor) -> None:
+        self.low, self.high = torch.fmin(self.low, values), torch.fmax(self.high, values)
 
     def jumps(self, allowance: Tensor) -> Tensor:
         return self.high - self.low > allowance / 2
@@ -67,10 +73,12 @@ def lies_among_neighbours(
 ) -> tuple[list[Bracket], bool]:
     """The range of each entry nearby, and whether the claim is possible as a whole."""
     search = _Search(claimed, expected, allowances, around)
-    for count in range(RANDOM_NEIGHBOURS):
+    for count in range(1, RANDOM_NEIGHBOURS + 1):
         search.visit(search.random_moves(), at_random=True)
-        if count + 1 >= WHOLE_NEIGHBOURS and count % 4 == 3 and search.worst() is None:
+        if count % FEW_NEIGHBOURS == 0 and (search.worst() is None or (around.is_exact and not search.jumps())):
             break
+    for bracket, start in zip(search.brackets, expected, strict=True):
+        bracket.include(start)
     if not around.per_variable:
         return search.brackets, True
     return search.brackets, not search.push_outliers() or search.is_possible_whole()
@@ -120,33 +128,52 @@ class _Search:
             if self.brackets[k].ratio(self.claimed[k], self.allowances[k]).reshape(-1)[position] > 1:
                 return False
         for bracket, claimed in zip(self.brackets, self.claimed, strict=True):
-            bracket.add(claimed)
+            bracket.include(claimed)
         return True
 
+    def jumps(self) -> bool:
+        return any(bracket.jumps(a).any() for bracket, a in zip(self.brackets, self.allowances, strict=True))
+
     def is_possible_whole(self) -> bool:
-        for direction, slopes in zip(self.directions, self.slopes, strict=True):
-            if len(slopes) < WHOLE_NEIGHBOURS // 2:
-                continue
-            claim = _along(self.claimed, direction)
-            slack = math.hypot(*(norm(finite(a * d)) for a, d in zip(self.allowances, direction, strict=True)))
-            slack += WHOLE_SIGMAS * statistics.pstdev(slopes)
-            if min(slopes) - slack <= claim <= max(slopes) + slack:
-                continue
-            # Kinks that this direction does cross have their extreme slopes along it.
-            for sign in (1, -1):
-                pairs = zip(direction, self.random_moves(), strict=True)
-                if (found := self.visit([sign * PUSH * d.sign() + move for d, move in pairs])) is not None:
-                    slopes.append(_along(found, direction))
-            if not min(slopes) - slack <= claim <= max(slopes) + slack:
-                return False
-        return True
+        return all(map(self._is_possible_along, self.directions, self.slopes))
+
+    def _is_possible_along(self, direction: Tensors, slopes: list[float]) -> bool:
+        claim = _along(self.claimed, direction)
+        slack = math.hypot(*(norm(finite(a * d)) for a, d in zip(self.allowances, direction, strict=True)))
+        if len(slopes) < FEW_NEIGHBOURS // 2 or abs(claim - statistics.median(slopes)) <= slack + _spread(slopes) / 2:
+            return True
+        # Kinks that this direction does cross have their extreme slopes along it.
+        ends = []
+        for sign in (1, -1):
+            pairs = zip(direction, self.random_moves(), strict=True)
+            if (found := self.visit([sign * PUSH * d.sign() + move for d, move in pairs])) is not None:
+                ends.append(_along(found, direction))
+        if self.around.is_exact and ends and min(ends) - slack <= claim <= max(ends) + slack:
+            return True
+        for _ in range(RANDOM_NEIGHBOURS - len(slopes)):
+            self.visit(self.random_moves(), at_random=True)
+        middle = statistics.median(slopes)
+        # In half precision a few neighbours are still tied, and so repeat the claim.
+        nearest = sorted(slopes, key=lambda slope: abs(slope - middle))[: len(slopes) * 5 // 6]
+        spread = _spread(slopes) if self.around.is_exact else min(_spread(slopes), 1.5 * _spread(nearest))
+        lowest = min([middle - WHOLE_SIGMAS * spread, *(end - spread for end in ends)])
+        highest = max([middle + WHOLE_SIGMAS * spread, *(end + spread for end in ends)])
+        return lowest - slack <= claim <= highest + slack
+
+
+def _spread(slopes: list[float]) -> float:
+    middle = statistics.fmean(slopes)
+    return math.hypot(*(slope - middle for slope in slopes)) / math.sqrt(len(slopes))
 
 
 def _tie_keeping_directions(around: Neighbourhood) -> list[Tensors]:
     """Equal entries move equally in the first; in the second so do equal magnitudes, and zeros stay."""
     point = [finite(wide(x)) for x in around.point]
     by_size = around.draws.by_value([x.abs() for x in point])
-    return [around.draws.by_value(point), [x.sign() * draw for x, draw in zip(point, by_size, strict=True)]]
+    return [
+        [draw.abs() for draw in around.draws.by_value(point)],
+        [x.sign() * draw for x, draw in zip(point, by_size, strict=True)],
+    ]
 
 
 def _along(gradients: Sequence[Tensor], direction: Tensors) -> float:

@@ -26,7 +26,7 @@ class Layout(NamedTuple):
         memory = tensor.new_full((length,), GAP_VALUE if tensor.is_floating_point() else 0)
         target = memory.as_strided(tensor.shape, self.strides, self.offset).detach()
         if self.name == "expanded":
-            return _Overlapping.apply(tensor, target)  # type: ignore[no-any-return]
+            return _Overlapping.apply(tensor, target)  # type: ignore[no-any-return, no-untyped-call]
         return target.copy_(tensor)
 
 

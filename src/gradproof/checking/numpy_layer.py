@@ -57,7 +57,7 @@ class NumpyLayer:
         self.__name__ = module if name == "forward" and inspect.isfunction(forward) else name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return _Forward.apply(_Use(self, args, kwargs), *args)
+        return _Forward.apply(_Use(self, args, kwargs), *args)  # type: ignore[no-untyped-call]
 
 
 class _Use:
@@ -147,7 +147,7 @@ class _Forward(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor) -> Any:
         use: _Use = ctx.use
         floating = [cotangents[k] for k in use.outputs]
-        gradients = _Backward.apply(use, *floating, *use.arguments(ctx.saved_tensors))
+        gradients = _Backward.apply(use, *floating, *use.arguments(ctx.saved_tensors))  # type: ignore[no-untyped-call]
         return None, *use.by_argument(gradients)
 
     @staticmethod

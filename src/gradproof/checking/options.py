@@ -21,6 +21,8 @@ class Options:
     approx: float = 0.0
     samples: int = 2048
     """The most draws used to compare the mean of a layer that makes its own noise."""
+    hasty: bool = False
+    """Gather less evidence before a failure: for shrinking, where the final case is judged again in full."""
 
     def __post_init__(self) -> None:
         if self.order not in (1, 2):

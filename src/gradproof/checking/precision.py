@@ -13,7 +13,10 @@ from gradproof.checking.tensors import Draws, Tensors, dtype_name, finite, narro
 
 aten = torch.ops.aten
 MATRIX_PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.addbmm}
-TF32_EPS = 2.0**-10
+SINGLE_EPS, TF32_EPS = 2.0**-23, 2.0**-10
+STEP_ULPS = 32
+SAMPLE = 1024
+"""The entries of each output that are looked at."""
 FORMATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 # Values that fill a format's mantissa this many times, and never exceed it, were rounded to it.
 FULL_MANTISSAS = 3
@@ -23,7 +26,7 @@ class OperatorMode(TorchDispatchMode):
     """Sees every operator that torch runs."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -93,12 +96,39 @@ class Precision:
             # Round example values would survive any cast, so fill their mantissas.
             point = [narrow(wide(x) * (1 - draws.signed(x).abs() / 64), x) for x in self._call.point]
             with suppress(LayerError), watch if watched else nullcontext():
-                outputs += [y.reshape(-1)[:1024].clone() for y in self._call.values(point)]
+                outputs += [y.reshape(-1)[:SAMPLE].clone() for y in self._call.values(point)]
         for dtype in watch.dtypes | _formats_filled(outputs):
             self.lower(dtype)
-        if watch.tf32 and self.eps < TF32_EPS:
+        hidden = self._hidden_eps(point) if self.eps == before and not self.is_half else None
+        if hidden == SINGLE_EPS:
+            self.lower(torch.float32)
+        if (watch.tf32 or hidden == TF32_EPS) and self.eps < TF32_EPS:
             self.eps, self.name = TF32_EPS, "tf32"
         return self.eps > before
+
+    def _hidden_eps(self, point: Tensors) -> float | None:
+        """The precision of a kernel that cannot be watched: it ignores the last bits of its arguments, yet follows
+        steps of a few units of a narrower format smoothly."""
+        draws = Draws(1)
+        ray = [wide(x) * draws.signed(x) for x in point]
+
+        def at(step: float) -> Tensor:
+            moved = [narrow(torch.add(wide(x), finite(d), alpha=step), x) for x, d in zip(point, ray, strict=True)]
+            return finite(torch.cat([wide(y).reshape(-1)[:SAMPLE] for y in self._call.values(moved)]))
+
+        with suppress(LayerError, RuntimeError):  # The outputs may change shape.
+            start = at(0.0)
+            still = at(STEP_ULPS * self.eps) == start
+            if still.sum() * 4 < start.count_nonzero():
+                return None
+            for eps in (eps for eps in (SINGLE_EPS, TF32_EPS) if eps > self.eps):
+                first, second, third = (at(k * STEP_ULPS * eps) - start for k in (1, 2, 3))
+                # Only outputs that the small step should have moved by several units of their own dtype count.
+                counts = third.abs() / 3 > 4 * eps * start.abs()
+                rough = ((third - 3 * second + 3 * first) / third)[counts].abs()
+                if len(rough) and still[counts].double().mean() > 0.5 and rough.median() < 4 / STEP_ULPS:
+                    return eps
+        return None
 
 
 def _formats_filled(outputs: Tensors) -> set[torch.dtype]:

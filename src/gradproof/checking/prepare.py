@@ -184,6 +184,8 @@ def argument_names(layer: Any, count: int, fallback: Sequence[str] = ()) -> list
         skip += inspect.ismethod(target)
     code = getattr(target, "__code__", None)
     names = list(code.co_varnames[skip : code.co_argcount])[:count] if code else []
+    if (signature := getattr(target, "__signature__", None)) is not None:
+        names = [name for name, p in signature.parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD][:count]
     for position in range(len(names), count):
         name = fallback[position] if position < len(fallback) else "x" if count == 1 else f"arg{position}"
         names.append(f"arg{position}" if name in names else name)

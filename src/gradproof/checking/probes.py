@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradproof.checking.bench import Bench, Itself, Kind
+from gradproof.checking.bench import Bench, Kind
 from gradproof.checking.call import Call, LayerError, Pass, WrongShape, overlaps
 from gradproof.checking.evidence import Reading
 from gradproof.checking.layouts import Layout, layouts_of
@@ -55,8 +55,8 @@ def _differences(
     if [tensor.shape for tensor in got] != [tensor.shape for tensor in expected]:
         yield Reading(FORWARD, Finding(FORWARD, "fail", f"{when}: the outputs change shape"))
         return
-    oracle = Itself(bench, Call.gradients if kind == "gradient" else Call.values, seeds)
-    for index, comparison in enumerate(bench.compare(got, expected, oracle)):
+    quantity = Call.gradients if kind == "gradient" else Call.values
+    for index, comparison in enumerate(bench.compare_with_itself(got, expected, quantity, seeds)):
         if not comparison.agrees:
             reading = bench.wrong(comparison, kind, index, seeds)
             yield replace(reading, finding=replace(reading.finding, detail=f"{when}: {reading.finding.detail}"))

@@ -80,6 +80,7 @@ class State:
     def isolated(self, seed: int) -> Iterator[None]:
         """Within this, passes may be run; after it, all is as it was."""
         self.seed = seed % 2**31
+        self.passes += 1  # Graphs from an earlier stay are stale.
         self._rewinds = [_snapshot(generator) for generator in self.generators]
         self._buffers = [(module, name, buffer) for module in self.modules for name, buffer in module._buffers.items()]
         self._counters = [

@@ -97,7 +97,7 @@ def _transposed(bench: Bench, tangents: Cotangents, claimed: Tensors, cotangents
 def _at_the_point(bench: Bench, tangents: Cotangents, claimed: Tensors, passed: Reading) -> Reading:
     itself = Itself(bench, Call.tangents, tangents)
     if nearby := itself.nearby([bench.draws.signed(x) for x in bench.call.point]):
-        for index, comparison in enumerate(bench.compare(claimed, nearby, itself)):
+        for index, comparison in enumerate(bench.compare_with_itself(claimed, nearby, Call.tangents, tangents)):
             if not comparison.agrees:
                 return bench.wrong(comparison, "tangent", index, tangents)
     return passed

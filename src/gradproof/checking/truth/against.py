@@ -40,7 +40,7 @@ class ReferenceCall(Call):
         self.formula: Derivation | None = None
         self.formula_names: dict[int, str] = {}
         """For each slot that the formula takes, its name there."""
-        self.sizes: dict[str, int] = {}
+        self.sizes: dict[str, Any] = {}
         self.fixed: set[int] = set()
         """The variables whose slope at a kink is fixed by a `surrogate`."""
         self.draws_noise = False
@@ -170,8 +170,8 @@ def _from_formula(call: LayerCall, formula: "Derivation") -> ReferenceCall:
             )
         )
 
-    reference = ReferenceCall(f"formula {formula.name}", function, call, [])
-    reference.formula, reference.sizes = formula, dict(sizes)
+    reference = ReferenceCall("formula" if formula.name == "formula" else f"formula {formula.name}", function, call, [])
+    reference.formula, reference.sizes = formula, {k: list(n) if isinstance(n, tuple) else n for k, n in sizes.items()}
     reference.draws_noise = len(bound) < len(formula.arguments)
     reference.formula_names = {way.slot: name for name, way in bound.items() if way.slot is not None}
     varied = [k for k, slot in enumerate(call.slots) if slot.varies]
@@ -179,6 +179,13 @@ def _from_formula(call: LayerCall, formula: "Derivation") -> ReferenceCall:
         index for index, k in enumerate(varied) if reference.formula_names.get(k) in formula.surrogate_inputs
     }
     return reference
+
+
+def inputs_of(call: LayerCall, formula: "Derivation") -> list[str]:
+    """The names of the call's variables that are inputs of the formula, not its data or noise."""
+    inputs = {argument.name for argument in formula.arguments if argument.kind == "input"}
+    slots = [source.slot for name, source in _bind(call, formula).items() if name in inputs]
+    return [slot.name for position, slot in enumerate(call.slots) if position in slots and slot.varies]
 
 
 class _Source:

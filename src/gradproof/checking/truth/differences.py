@@ -11,11 +11,23 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gradproof.checking.bench import Bench, Itself
-from gradproof.checking.call import Call, LayerError
-from gradproof.checking.compare import Comparison, outright
+from gradproof.checking.bench import Bench
+from gradproof.checking.call import LayerError
+from gradproof.checking.compare import outright
 from gradproof.checking.evidence import Estimate, Evidence, Reading, bounded, located
-from gradproof.checking.tensors import Cotangents, all_finite, dot, finite, identical, norm, peak, typical, wide
+from gradproof.checking.tensors import (
+    Cotangents,
+    Tensors,
+    all_finite,
+    dot,
+    finite,
+    identical,
+    norm,
+    peak,
+    typical,
+    wide,
+)
+from gradproof.checking.truth.continuity import impossible_at_the_point
 from gradproof.checking.truth.entries import Entries
 from gradproof.checking.truth.line import Measurement
 from gradproof.checking.truth.search import POLICY, Search
@@ -26,6 +38,8 @@ DOUBLED = 0.5
 QUICK_STEP, QUICK_TOLERANCE, QUICK_RESOLUTION = 2.0**-26, 2.0**-20, 2.0**-11
 ENTRY_POLICY = 2.0**-11
 """The relative error of a single entry that is never reported."""
+SUSPECT = 0.3
+"""A residual above this share of its noise bound is traced to an entry."""
 ROUGH_ZERO = 256
 """Noise in units of rounding, beyond which a forward pass is too rough to show that its gradient is zero."""
 
@@ -34,7 +48,8 @@ class Differences:
     def __init__(self, bench: Bench) -> None:
         self.bench = bench
         self._mismatches: dict[int, Measurement] = {}
-        self._continuity: list[Comparison] | None = None
+        self._jumps: dict[int, Reading] | None = None
+        self._changes: Tensors | None = None
 
     def judge(self) -> list[Reading]:
         bench = self.bench
@@ -50,7 +65,13 @@ class Differences:
         if len(quick) < len(indices) and not self._repeats():
             detail = "two calls with the same arguments and seed differ; pass the noise or its generator as an argument"
             return [bench.undecided(k, "not repeatable", detail) for k in indices]
-        return [quick.get(k) or self.judge_variable(k) for k in indices]
+        readings = [quick.get(k) or self.judge_variable(k) for k in indices]
+        passed = all(reading.finding.verdict == "pass" for reading in readings)
+        if passed and (balanced := bench.balanced(self._changes if quick else None, by_entry=True)):
+            again = Differences(balanced)
+            again._mismatches = self._mismatches
+            return [other if other.failed else reading for reading, other in zip(readings, again.judge(), strict=True)]
+        return readings
 
     def _quick(self) -> dict[int, Reading]:
         """One more forward pass, with all variables moved at once. Gives the variables that it clears."""
@@ -64,8 +85,10 @@ class Differences:
             return {}
         if [y.shape for y in outputs] != [y.shape for y in bench.outputs]:
             return {}
-        triples = zip(bench.cotangents, outputs, bench.outputs, strict=True)
-        observed = sum(dot(v, after - before) for v, after, before in triples if v is not None)
+        self._changes = [after - before for after, before in zip(outputs, bench.outputs, strict=True)]
+        observed = sum(
+            dot(v, change) for v, change in zip(bench.cotangents, self._changes, strict=True) if v is not None
+        )
         predicted = [dot(g, to.sub_(x)) for g, to, x in zip(bench.gradients, moved, bench.call.point, strict=True)]
         residual, cleared = abs(observed - sum(predicted)), {}
         for index, (gradient, reach, share) in enumerate(zip(bench.gradients, reaches, predicted, strict=True)):
@@ -105,25 +128,36 @@ class Differences:
         else:
             goal = 4 * scattered.plan.goal
             scattered.run(lambda found: found.noise <= goal * found.spread)
-        if scattered.mismatch:
-            return self._mismatch(index, scattered.mismatch)
-        if reading := self._lone_entry(index, scattered):
+        searches = [scattered] if is_zero or scattered.mismatch else [scattered, self._aligned(index)]
+        # Half precision has no step to spare between its own rounding and a quantiser's.
+        mismatch = searches[-1].mismatch
+        if bench.precision.is_half and (tread := searches[-1].on_a_tread()) is not None:
+            if tread.is_flat and abs(tread.predicted) > max(tread.noise / 2, 4 * abs(tread.observed)):
+                return self._at_the_point(index) or self._straight_through(index)
+            if mismatch:
+                return self._at_the_point(index) or self._conclude(index, [tread], is_zero)
+        if mismatch and not mismatch.is_flat:
+            return self._mismatch(index, mismatch)
+        is_noise = is_zero and bool(claimed.any())
+        if not is_noise and (reading := self._lone_entry(index, scattered) or self._at_the_point(index)):
             return reading
-        matches = scattered.matches
-        if not is_zero:
-            aligned = self._aligned(index)
-            if aligned.mismatch:
-                return self._mismatch(index, aligned.mismatch)
-            matches = [*matches, *aligned.matches]
-        return self._at_the_point(index) or self._conclude(index, matches, is_zero)
+        if mismatch:
+            return bench.passed(index, 0.0, None) if self._is_negligible(index) else self._straight_through(index)
+        return self._conclude(index, [found for search in searches for found in search.matches], is_zero)
+
+    def _straight_through(self, index: int) -> Reading:
+        detail = (
+            f"the output is flat in {self.bench.call.variables[index].name}, yet {self.bench.label(index)} predicts "
+            "a change: it looks straight-through; pass against= with the intended gradient"
+        )
+        return self.bench.undecided(index, "straight-through", detail)
 
     def _aligned(self, index: int) -> Search:
         """Every entry steps uphill, so that an error common to all of them adds up."""
         bench = self.bench
         cotangents = bench.structured_cotangents()
         uphill = finite(wide(bench.backward(cotangents)[index]))
-        draw = bench.draws.signed(uphill)
-        search = Search(bench, index, cotangents, draw.copysign(uphill).where(uphill != 0, draw))
+        search = Search(bench, index, cotangents, bench.draws.signed(uphill).abs() * uphill.sign(), aligned=True)
         search.run(lambda found: found.noise <= search.plan.goal * abs(found.predicted))
         return search
 
@@ -133,7 +167,7 @@ class Differences:
             detail = f"no step in {bench.call.variables[index].name} gives finite, consistent outputs; pass against="
             return bench.undecided(index, "weak evidence", detail)
         margin = max(found.margin for found in matches)
-        resolution = min(found.allowance / abs(found.predicted) if found.predicted else math.inf for found in matches)
+        resolution = min(found.resolution for found in matches)
         if resolution < DOUBLED and not is_zero:
             return bench.passed(index, margin, resolution)
         if (is_zero or self._is_negligible(index)) and any(map(self._is_calm, matches)):
@@ -172,12 +206,6 @@ class Differences:
 
     def _mismatch(self, index: int, found: Measurement) -> Reading:
         bench, label, name = self.bench, self.bench.label(index), self.bench.call.variables[index].name
-        if found.is_flat:
-            detail = (
-                f"the output is flat in {name}, yet {label} predicts a change: it looks straight-through; "
-                "pass against= with the intended gradient"
-            )
-            return bench.undecided(index, "straight-through", detail)
         self._mismatches[index] = found
         claimed = wide(bench.backward(found.cotangents)[index]).clone()
         missing = index in bench.missing
@@ -192,10 +220,21 @@ class Differences:
 
     def _lone_entry(self, index: int, search: Search) -> Reading | None:
         """A residual that is small beside the whole gradient may still be all in one entry."""
-        found = search.matches[-1] if search.matches else None
-        if found is None or abs(found.residual) <= found.noise or self.bench.approx:
+        if not search.matches or self.bench.approx:
             return None
-        return self._wrong_entries(index, found.cotangents, [Entries(self.bench, index).bisect(found)])
+        entries, found = Entries(self.bench, index), search.matches[-1]
+        suspects = [search.matches[0].roughest]
+        if abs(found.residual) > SUSPECT * found.noise:
+            suspects.append(entries.bisect(found))
+        claimed = wide(self.bench.gradients[index])
+        for position in dict.fromkeys(suspects):
+            if position is None:
+                continue
+            claim = claimed.reshape(-1)[position].item()
+            slack = (ENTRY_POLICY + 4 * outright(self.bench.precision)) * (abs(claim) + typical(claimed))
+            if entries.refutes(position, self.bench.cotangents, claim, slack) and entries.is_steady(position):
+                return self._wrong_entries(index, self.bench.cotangents, [position])
+        return None
 
     def _wrong_entries(self, index: int, cotangents: Cotangents, entries: Sequence[int] | None) -> Reading | None:
         bench = self.bench
@@ -231,20 +270,9 @@ class Differences:
 
     def _at_the_point(self, index: int) -> Reading | None:
         """The lines pass near the given point. The gradient there must be one that its neighbours allow."""
-        bench = self.bench
-        if self._continuity is None:
-            itself = Itself(bench, Call.gradients, bench.cotangents)
-            moves = [bench.draws.signed(x) for x in bench.call.point]
-            sides = [found for sign in (1, -1) if (found := itself.nearby([sign * move for move in moves]))]
-            between = [torch.stack(values).nanmean(0) for values in zip(*sides, strict=True)]
-            self._continuity = bench.compare(bench.gradients, between, itself) if sides else []
-        if not self._continuity or (comparison := self._continuity[index]).agrees:
-            return None
-        reading = bench.wrong(comparison, "gradient", index, bench.cotangents)
-        if comparison.whole and Entries(bench, index).is_spike(comparison, bench.cotangents):
-            return None
-        detail = f"{reading.finding.detail} (the nearest that the gradients beside this point allow)"
-        return replace(reading, finding=replace(reading.finding, detail=detail)) if comparison.whole else reading
+        if self._jumps is None:
+            self._jumps = impossible_at_the_point(self.bench)
+        return self._jumps.get(index)
 
     def gradient(self, index: int, cotangents: Cotangents, entries: Sequence[int] | None = None) -> Estimate:
         return Entries(self.bench, index).estimate(cotangents, entries)

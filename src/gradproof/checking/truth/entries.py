@@ -2,14 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from gradproof.checking.bench import Bench
-from gradproof.checking.call import LayerError
-from gradproof.checking.compare import Comparison
+from gradproof.checking.bench import Bench, Itself
+from gradproof.checking.call import Call, LayerError
 from gradproof.checking.evidence import Estimate
 from gradproof.checking.tensors import Cotangents, dot, finite, narrow, norm, peak, typical, ulp, wide
 from gradproof.checking.truth.line import Line, Measurement, Scale
@@ -20,6 +19,7 @@ FEW_ENTRIES, FEW_VALUES = 128, 2**20
 GROWTH = 1.05
 """A slope that grows by this much each time the step shrinks is taken to be infinite."""
 ROOM = 32
+STEADY_NEIGHBOURS = 16
 
 
 class Entries:
@@ -37,26 +37,58 @@ class Entries:
         direction.view(-1)[position] = 1
         return direction
 
-    def slope(self, cotangents: Cotangents, direction: Tensor) -> tuple[float, float]:
-        best, top = (math.nan, math.inf), peak(direction)
-        if not top:
-            return 0.0, 0.0
-        single = int(direction.count_nonzero()) == 1
+    def _slopes(self, cotangents: Cotangents, direction: Tensor) -> Iterator[tuple[float, float]]:
+        """The slope along a direction with its error bound, at one scale after another."""
+        top, single = peak(direction), int(direction.count_nonzero()) == 1
         for scale in self.scales:
-            if scale.relative and not single:
+            if scale.ray or (scale.relative and not single):
                 continue
             line = Line(self.bench, self.index, scale, direction / top, centred=True)
-            if (found := line.slope(cotangents)) is None:
-                continue
-            # Rounding the step to the grid turns it a little.
-            per_step = dot(line.step, direction) / dot(direction, direction)
-            turned = norm(line.step / per_step - direction) / norm(direction)
-            value, error = found[0] / per_step, found[1] / per_step + 3 * turned * abs(found[0] / per_step)
-            if error < best[1]:
-                best = (value, error)
+            if (found := line.slope(cotangents)) is not None:
+                # Rounding the step to the grid turns it a little.
+                per_step = dot(line.step, direction) / dot(direction, direction)
+                turned = norm(line.step / per_step - direction) / norm(direction)
+                yield found[0] / per_step, (found[1] + 3 * turned * abs(found[0])) / per_step
+
+    def slope(self, cotangents: Cotangents, direction: Tensor) -> tuple[float, float]:
+        if not peak(direction):
+            return 0.0, 0.0
+        found = []
+        for value, error in self._slopes(cotangents, direction):
+            found.append((value, error))
             if error <= self.plan.goal / 16 * abs(value) or value == 0:
                 break
-        return best
+        # A long step over a fast oscillation gives a small bound on nothing, so a slope that is seen comes first.
+        return min(found, key=lambda pair: (4 * pair[1] > abs(pair[0]), pair[1]), default=(math.nan, math.inf))
+
+    def refutes(self, position: int, cotangents: Cotangents, claim: float, slack: float) -> bool:
+        """Whether the first scale and another rule the claim out, and none that is as sharp bears it out."""
+        gaps, supports = [], []
+        for value, error in self._slopes(cotangents, self._unit(position)):
+            if abs(value - claim) > error + slack:
+                gaps.append(abs(value - claim))
+            elif not gaps:
+                return False
+            else:
+                supports.append(error)
+        return len(gaps) > 1 and not any(error < max(gaps) / 2 for error in supports)
+
+    def is_steady(self, position: int) -> bool:
+        """Whether the claim for an entry holds all around the point. The middle of three tied values is linear in
+        each alone, so differences of one entry do not show that kink."""
+        bench = self.bench
+        itself, claim = (
+            Itself(bench, Call.gradients, bench.cotangents),
+            bench.gradients[self.index].reshape(-1)[position],
+        )
+        for _ in range(STEADY_NEIGHBOURS):
+            found = itself.nearby([bench.draws.signed(x) for x in bench.call.point])
+            if (
+                found
+                and not abs(found[self.index].reshape(-1)[position].item() - claim.item()) <= abs(claim.item()) / 4
+            ):
+                return False
+        return True
 
     def estimate(self, cotangents: Cotangents, entries: Sequence[int] | None) -> Estimate:
         value, error = self.x.new_full(self.x.shape, torch.nan), self.x.new_full(self.x.shape, torch.inf)
@@ -121,21 +153,3 @@ class Entries:
                 return None
             found = (slopes[1][0], abs(slopes[1][0] - slopes[0][0]) + slopes[1][1] + precision.tiny)
         return found
-
-    def is_spike(self, comparison: Comparison, cotangents: Cotangents) -> bool:
-        """Whether the entry that its neighbours least allow is borne out by ever smaller steps.
-
-        The gradient then has a peak narrower than the distance to the neighbours, as x / max(|x|, 1e-12) has at 0.
-        """
-        position = int(finite(comparison.error / comparison.allowance).abs().argmax())
-        claimed = comparison.claimed.reshape(-1)[position].item()
-        gap = abs(comparison.error.reshape(-1)[position].item())
-        step, smallest = self._steps(position)
-        step *= self.bench.precision.eps * 4096
-        for _ in range(64):
-            sides = [self.one_sided(position, cotangents, sign * max(step, smallest)) for sign in (1, -1)]
-            if all(side is not None and abs(side[0] - claimed) + side[1] < gap / 4 for side in sides):
-                return True
-            if (step := step / 8) < smallest / 8:
-                break
-        return False

@@ -22,7 +22,10 @@ SIMPSON = [weight / 3 for weight in (1, 4, 2, 4, 2, 4, 2, 4, 1)]
 # The slope at the middle node to eighth order, and its excess over the sixth-order rule.
 SLOPE = [1 / 280, -4 / 105, 1 / 5, -4 / 5, 0, 4 / 5, -1 / 5, 4 / 105, -1 / 280]
 SLOPE_ERROR = [a - b for a, b in zip(SLOPE, [0, -1 / 60, 3 / 20, -3 / 4, 0, 3 / 4, -3 / 20, 1 / 60, 0], strict=True)]
-SIGMAS = 8
+SIGMAS = 4
+"""Times the estimated noise, which is itself about twice the standard deviation."""
+CLEAR = 8
+"""An output has moved if it changed by this many times its noise."""
 CHUNK = 2**15
 """Entries worked on at once, which keeps the nine rows in cache."""
 MAX_SHIFT, SHIFT_STEPS = 2.0**-5, 1024
@@ -34,6 +37,8 @@ class Scale(NamedTuple):
     """The step, relative to a typical entry."""
     relative: bool = False
     """Each entry steps relative to itself, and towards zero: for values of many sizes, or at a domain's edge."""
+    ray: bool = False
+    """The line starts beside the given point and leads away, so that it crosses no kink or tie that is there."""
 
 
 @dataclass
@@ -43,7 +48,7 @@ class Trace:
     change: Tensors
     noise: Tensors
     rounding: Tensors
-    """What the noise would be from one rounding of the output."""
+    """Half the spacing of the output's format: the least noise that is assumed."""
 
 
 @dataclass
@@ -64,6 +69,8 @@ class Measurement:
     """The bound on the residual from rounding and truncation."""
     tolerated: float
     """The residual that is put down to an approximation."""
+    roughest: int | None = None
+    """The entry whose gradient varies least smoothly along the line, if one stands out."""
 
     @property
     def residual(self) -> float:
@@ -75,7 +82,12 @@ class Measurement:
 
     @property
     def margin(self) -> float:
-        return abs(self.residual) / self.allowance if self.residual else 0.0
+        return abs(self.residual) / (self.allowance or math.ulp(0)) if self.residual else 0.0
+
+    @property
+    def resolution(self) -> float:
+        """The largest error, common to all entries and relative to the claim, that this line leaves possible."""
+        return (self.allowance + abs(self.residual)) / abs(self.predicted) if self.predicted else math.inf
 
     def weighted(self, tensors: Tensors) -> float:
         return math.hypot(*(norm(wide(v) * t) for v, t in zip(self.cotangents, tensors, strict=True) if v is not None))
@@ -83,12 +95,12 @@ class Measurement:
     @property
     def is_flat(self) -> bool:
         """Whether the outputs move by no more than their noise."""
-        return abs(self.observed) <= self.noise and self.weighted(self.trace.change) <= SIGMAS * self.forward_noise
+        return abs(self.observed) <= self.noise and self.weighted(self.trace.change) <= CLEAR * self.forward_noise
 
     @property
     def roughness(self) -> float:
         """The noise of the outputs in units of their rounding."""
-        return self.weighted(self.trace.noise) / self.weighted(self.trace.rounding)
+        return self.weighted(self.trace.noise) / (self.weighted(self.trace.rounding) or math.inf)
 
 
 class Line:
@@ -101,13 +113,19 @@ class Line:
         step, centre = direction * size * scale.spacing, x
         if not centred and scale.relative:
             centre = x * (1 - 5 * scale.spacing)
-        elif not centred and (shift := min(SHIFT_STEPS * scale.spacing, MAX_SHIFT)) >= 32 * scale.spacing:
+        elif (
+            not centred
+            and not scale.ray
+            and (shift := min(SHIFT_STEPS * scale.spacing, MAX_SHIFT)) >= 32 * scale.spacing
+        ):
             centre = x + bench.draws.signed(x) * bench.draws.signed(x).abs() * (shift * size)
         grid = bench.call.point[index].dtype if centred else bench.precision.dtype
-        quantum = ulp(centre.abs() * (1 + 5 * torch.finfo(grid).eps) + 5 * step.abs(), grid)
+        quantum = ulp(centre.abs() * (1 + 5 * torch.finfo(grid).eps) + (10 if scale.ray else 5) * step.abs(), grid)
         moves = (step != 0) & (given == x)
         self.step = (step.abs() / quantum).round_().clamp_(min=1).mul_(quantum).copysign_(step).mul_(moves)
         self.centre = ((centre / quantum).round_() * quantum).where(moves, given)
+        if scale.ray:
+            self.centre = self.centre + 5 * self.step
         self.length = norm(self.step)
 
     def point(self, node: float) -> Tensors:
@@ -140,7 +158,7 @@ class Line:
         for nodes, v in zip(rows, cotangents, strict=True):
             parts: list[tuple[Tensor, Tensor, Tensor]] = []
             for start, block in _blocks(nodes):
-                rounding = (block.abs().amax(0) + precision.tiny) * (precision.eps / math.sqrt(12))
+                rounding = (block.abs().amax(0) + precision.tiny) * (precision.eps / 2)
                 block = (block - block[4]).to(fourth.device)
                 parts.append((block[-1] - block[0], (fourth @ block).abs_().amax(0) / 4, rounding.to(fourth.device)))
                 if v is not None:
@@ -151,18 +169,22 @@ class Line:
             trace.rounding.append(rounding)
         return trace, loss.tolist()
 
-    def measure(self, cotangents: Cotangents, tolerance: float) -> Measurement | None:
+    def measure(self, cotangents: Cotangents, tolerance: float, aligned: bool) -> Measurement | None:
         """None where the line leaves the layer's domain. `tolerance` is a relative error that is not reported."""
         if not self.length or (walked := self._walk(cotangents)) is None:
             return None
         trace, loss = self._forward(walked[0], cotangents)
         fourth, flat_step = self.step.new_tensor(FOURTH), self.step.reshape(-1)
         sums, rough, spread, total = self.step.new_zeros(len(NODES)), 0.0, 0.0, 0.0
+        roughest = (0.0, 0)
         for start, block in _blocks(walked[1]):
             step = flat_step[start : start + CHUNK]
             block = (block * step).where(step != 0, 0.0)
             sums += block.sum(1)
-            rough, spread = math.hypot(rough, norm(fourth @ block)), math.hypot(spread, norm(block))
+            bend = (fourth @ block).abs_()
+            rough, spread = math.hypot(rough, norm(bend)), math.hypot(spread, norm(block))
+            size, position = bend.amax(0).max(0)
+            roughest = max(roughest, (size.item(), start + int(position)))
             total += block.abs().sum().item()
         slopes = sums.tolist()
         predicted, spread, total = _apply(SIMPSON, slopes), spread * 8 / 3, total * 8 / 9
@@ -175,8 +197,30 @@ class Line:
         eps = self.bench.precision.eps
         found.noise = SIGMAS * (math.hypot(found.forward_noise, backward_noise) + truncation)
         found.noise += 2 * eps * (abs(predicted) + spread)
+        if aligned:
+            # Outputs that move by less than their spacing may all fall short, so their errors add up.
+            for v, change, rounding in zip(cotangents, trace.change, trace.rounding, strict=True):
+                found.noise += 0.0 if v is None else 2 * dot(wide(v).abs(), rounding * (change.abs() <= 8 * rounding))
+        if roughest[0] > max(rough / 4, CLEAR * eps * spread / math.sqrt(len(flat_step))):
+            found.roughest = roughest[1]
         found.tolerated = tolerance * min(total, abs(predicted) + 3 * spread)
         return found if math.isfinite(found.noise + found.residual + sum(loss)) else None
+
+    def still(self, expected: Measurement) -> Tensors | None:
+        """Masks of the outputs that do not change over half of this line, if they are most of those that a longer
+        line moved enough to show here: the output is then a staircase."""
+        try:
+            ends = [[y.clone() for y in self.bench.call.values(self.point(node))] for node in (-2, 2)]
+        except LayerError:
+            return None
+        if any([y.shape for y in end] != [y.shape for y in self.bench.outputs] for end in ends):
+            return None
+        share, trace = self.length / expected.line.length / 2, expected.trace
+        due = [
+            change.abs() * share > 2 * rounding for change, rounding in zip(trace.change, trace.rounding, strict=True)
+        ]
+        still = [(wide(a) == wide(b)) & mask for a, b, mask in zip(*ends, due, strict=True)]
+        return still if 2 * sum(int(mask.sum()) for mask in still) > sum(int(mask.sum()) for mask in due) else None
 
     def slope(self, cotangents: Cotangents) -> tuple[float, float] | None:
         """The change of the loss per step at the middle node, and a bound on its error, from the forward pass alone."""
@@ -188,20 +232,20 @@ class Line:
         noises = [(wide(v) * noise, change != 0) for v, noise, change in pairs if v is not None]
         noise = math.hypot(*(norm(n * moved) for n, moved in noises)) or math.hypot(*(norm(n) for n, _ in noises))
         noise = max(noise, max(abs(_apply(row, loss)) for row in FOURTH) / 4)
-        value, error = _apply(SLOPE, loss), SIGMAS * (noise + abs(_apply(SLOPE_ERROR, loss)))
+        value, error = _apply(SLOPE, loss), CLEAR * (noise + abs(_apply(SLOPE_ERROR, loss)))
         return (value, error) if math.isfinite(value + error) else None
 
     def residual(self, cotangents: Cotangents, gradient: Tensor, entries: slice) -> float:
         """A cheap residual for a range of entries: one central difference against the gradient at the middle."""
         step = torch.zeros_like(self.step, memory_format=torch.contiguous_format)
         step.view(-1)[entries] = self.step.reshape(-1)[entries]
-        ends = []
+        ends, reach = [], 3 if self.bench.precision.is_half else 1
         for sign in (1, -1):
             point = list(self.bench.call.point)
-            point[self.index] = narrow(torch.add(self.centre, step, alpha=sign), point[self.index])
+            point[self.index] = narrow(torch.add(self.centre, step, alpha=sign * reach), point[self.index])
             ends.append([wide(y).clone() for y in self.bench.call.values(point)])
         moved = sum(dot(wide(v), finite(a - b)) for v, a, b in zip(cotangents, *ends, strict=True) if v is not None)
-        return dot(gradient, step) - moved / 2
+        return dot(gradient, step) - moved / (2 * reach)
 
 
 def _blocks(nodes: Tensors) -> Iterator[tuple[int, Tensor]]:

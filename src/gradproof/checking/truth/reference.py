@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradproof.checking.bench import Bench, Kind
 from gradproof.checking.call import Call, LayerError, Pass, Quantity
-from gradproof.checking.compare import NOISE_RUNS, NOISE_SIGMAS, Comparison, begin
+from gradproof.checking.compare import NOISE_RUNS, NOISE_SIGMAS, Comparison, begin, outright
 from gradproof.checking.evidence import Estimate, Reading
 from gradproof.checking.precision import Precision
 from gradproof.checking.tensors import Cotangents, Tensors, all_finite, dot, finite, norm, peak, typical, wide
@@ -18,8 +18,11 @@ from gradproof.checking.truth.rounding import Rounding
 from gradproof.errors import UsageError
 from gradproof.results import FORWARD, Finding
 
-LINEAR_ULPS = 256
-"""The amplitude of the noise that is scaled up or down to the working precision, in the reference's own units."""
+LINEAR_ULPS, LINEAR_AMPLITUDE = 256, 2.0**-32
+"""The amplitude of the noise that is scaled up or down to the working precision, in the reference's own units;
+and as it is where the layer is coarser, since it must then also part ties for certain."""
+SATURATED = 8
+"""A value this many times smaller than is natural for the layer lies in a tail."""
 OVERFLOW_ROOM = 32
 """A result this close to the largest number of its dtype may overflow on the way."""
 
@@ -33,13 +36,16 @@ class Simulation:
         self.draws, self.point = truth.bench.draws, truth.call.point
         self.per_variable = quantity is Call.gradients
 
+    @property
+    def is_exact(self) -> bool:
+        return self.truth.bench.hasty or self.precision.dtype == torch.float64
+
     def rounding(self, backward_only: bool = False) -> Tensors | None:
         # Two runs with one pattern lie on one side of any kink, so their difference is the smooth part alone.
-        amplitude, seed = LINEAR_ULPS * self.truth.own_eps(), self.draws.random.getrandbits(32)
+        amplitude = max(LINEAR_ULPS * self.truth.own_eps(), min(self.precision.eps / LINEAR_ULPS, LINEAR_AMPLITUDE))
+        seed = self.draws.random.getrandbits(32)
         try:
-            near, far = (
-                self._disturbed(Rounding(k * amplitude, self.precision.tiny, seed), backward_only) for k in (1, 2)
-            )
+            near, far = (self._disturbed(Rounding(k * amplitude, self.precision, seed), backward_only) for k in (1, 2))
         except LayerError:
             return None
         return [(wide(b) - wide(a)) * (self.precision.eps / amplitude) for a, b in zip(near, far, strict=True)]
@@ -65,7 +71,7 @@ class Simulation:
                     size = finite(x).abs().where(x != 0, (typical(x) or 1.0) * 2.0**-40 / reach)
                     point[k] = torch.addcmul(x, size, moves[k], value=reach)
         exact_in = torch.float32 if is_double else precision.dtype
-        mode = Rounding(precision.eps * (1 + is_double), 0.0, self.draws.random.getrandbits(32), exact_in)
+        mode = Rounding(precision.eps * (1 + is_double), precision, self.draws.random.getrandbits(32), exact_in)
         try:
             with mode if rounded else nullcontext():
                 return self.quantity(self.call, point, self.seeds)
@@ -127,11 +133,35 @@ class Reference:
     def judge_outputs(self, kind: Kind, ours: Tensors, theirs: Tensors, what: Quantity, seeds: Cotangents) -> Reading:
         comparisons = self.compare(ours, theirs, what, seeds)
         for index, comparison in enumerate(comparisons):
-            if not comparison.agrees and not self._overflows(comparisons):
+            if comparison.agrees or self._overflows(comparisons):
+                continue
+            if not self._is_in_a_tail(comparison, what, seeds, index):
                 return self.bench.wrong(comparison, kind, index, seeds)
+            self.bench.not_checked[f"the relative accuracy of the {kind}"] = "it is below the layer's absolute accuracy"
         if self._overflows(comparisons) or any(map(_has_unjudged, comparisons)):
             return Reading(FORWARD, Finding(FORWARD, "inconclusive", self._not_finite("value"), cause="not finite"))
-        return Reading(FORWARD, Finding(FORWARD, "pass", margin=max(comparison.margin for comparison in comparisons)))
+        return Reading(FORWARD, Finding(FORWARD, "pass", margin=max(min(c.margin, 1.0) for c in comparisons)))
+
+    def _is_in_a_tail(self, comparison: Comparison, quantity: Quantity, seeds: Cotangents, index: int) -> bool:
+        """Whether the error is only the rounding of what the layer gives for arguments near one.
+
+        `exp(x) - 1` near zero, or `y * (1 - y)` from a stored output near one, are accurate only in that sense.
+        """
+        draws = [self.bench.draws.signed(x) for x in self.call.point]
+        unit = [draw.copysign(x).where(x != 0, draw) for draw, x in zip(draws, self.call.point, strict=True)]
+        try:
+            natural = typical(quantity(self.call, unit, widened(seeds))[index])
+        except LayerError:
+            return False
+        size = comparison.expected.abs()
+        if quantity is Call.gradients:
+            # A gradient that merely falls as 1/x is not saturated, and nor is one at small arguments.
+            if max(peak(finite(x)) for x in self.call.point) <= 1:
+                return False
+            size = size * max(typical(self.call.point[index]), 1.0)
+        most = outright(self.bench.precision) * natural
+        slack = (comparison.expected.abs() / SATURATED**2).clamp(max=most).where(size > natural / SATURATED, most)
+        return comparison.margin > 1 and bool((comparison.error.abs() <= comparison.allowance + slack).all())
 
     def _overflows(self, comparisons: Sequence[Comparison]) -> bool:
         """Whether the layer's result is not finite, and the truth leaves it no room to be."""
@@ -150,7 +180,11 @@ class Reference:
             return readings
         cotangents = bench.structured_cotangents()
         second = self._judge_for(cotangents, bench.backward(cotangents))
-        return list(map(_together, readings, second))
+        readings = list(map(_together, readings, second))
+        if not any(reading.failed for reading in readings) and (balanced := bench.balanced(None, by_entry=False)):
+            third = self._judge_for(balanced.cotangents, balanced.gradients)
+            return [other if other.failed else reading for reading, other in zip(readings, third, strict=True)]
+        return readings
 
     def _judge_for(self, cotangents: Cotangents, claimed: Tensors) -> list[Reading]:
         bench = self.bench
@@ -158,21 +192,25 @@ class Reference:
         overflows, readings = self._overflows(comparisons), []
         for index, comparison in enumerate(comparisons):
             if not comparison.agrees and not overflows:
-                reading = bench.wrong(comparison, "gradient", index, cotangents)
-            elif _has_unjudged(comparison) or not comparison.agrees:
+                is_weak = self._is_in_a_tail(comparison, Call.gradients, cotangents, index)
+                reading = self._weak(index) if is_weak else bench.wrong(comparison, "gradient", index, cotangents)
+            elif _has_unjudged(comparison) or not comparison.agrees or not all_finite(comparison.claimed):
                 reading = self._without_truth(index, comparison)
             elif (resolution := comparison.resolution) < DOUBLED:
                 reading = bench.passed(index, comparison.margin, resolution)
             elif self._is_rounding(index, comparison, cotangents):
                 reading = bench.passed(index, comparison.margin, None)
             else:
-                detail = (
-                    f"at these values, rounding in {bench.precision.name} could hide a doubled {bench.label(index)}; "
-                    "use better-conditioned values or a wider dtype"
-                )
-                reading = bench.undecided(index, "weak evidence", detail)
+                reading = self._weak(index)
             readings.append(reading)
         return readings
+
+    def _weak(self, index: int) -> Reading:
+        detail = (
+            f"at these values, rounding in {self.bench.precision.name} could hide a doubled {self.bench.label(index)}; "
+            "use better-conditioned values or a wider dtype"
+        )
+        return self.bench.undecided(index, "weak evidence", detail)
 
     def _without_truth(self, index: int, comparison: Comparison) -> Reading:
         """Plain code often gives NaN at a kink where a kernel is careful. The layer can still be its own truth."""
@@ -190,12 +228,12 @@ class Reference:
 
     def _is_rounding(self, index: int, comparison: Comparison, cotangents: Cotangents) -> bool:
         """Whether the gradient is zero to within the rounding of the terms that the backward pass adds up."""
-        size = max(norm(comparison.expected), norm(comparison.claimed))
+        size = norm(comparison.expected)
         if size <= norm(comparison.floor) / DOUBLED:
             return True
         simulation = Simulation(self, Call.gradients, cotangents)
         samples = [found[index] for _ in range(4) if (found := simulation.rounding(backward_only=True))]
-        return any(size * DOUBLED <= 2 * NOISE_SIGMAS * norm(finite(sample)) for sample in samples)
+        return any(size <= NOISE_SIGMAS * norm(finite(sample)) for sample in samples)
 
     def gradient(self, index: int, cotangents: Cotangents, entries: Sequence[int] | None = None) -> Estimate:
         bench, expected = self.bench, self.expected(cotangents)[index]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradproof.checking.precision import OperatorMode
+from gradproof.checking.precision import OperatorMode, Precision
 from gradproof.checking.tensors import Draws
 
 # Operators that only move, select or compare values. Disturbing them would also break backward formulas that find
@@ -21,10 +21,10 @@ EXACT = frozenset(
 )
 # Fused operators that cancel inside. Their parts show how far rounding is amplified.
 EXPANDED = frozenset(
-    """_log_softmax _log_softmax_backward_data _softmax _softmax_backward_data elu elu_backward gelu gelu_backward
-    log_sigmoid_backward mish_backward native_batch_norm_backward native_group_norm_backward
-    native_layer_norm_backward sigmoid_backward silu_backward softplus softplus_backward
-    tanh_backward""".split()  # noqa: SIM905
+    """_log_softmax _log_softmax_backward_data _softmax _softmax_backward_data elu_backward gelu gelu_backward
+    log_sigmoid_backward mish_backward native_batch_norm native_batch_norm_backward native_group_norm
+    native_group_norm_backward native_layer_norm native_layer_norm_backward sigmoid_backward silu_backward
+    softplus_backward tanh_backward""".split()  # noqa: SIM905
 )
 
 
@@ -46,9 +46,9 @@ class Rounding(OperatorMode):
     Values that `exact_in` holds exactly are left alone, as true rounding leaves them.
     """
 
-    def __init__(self, amplitude: float, tiny: float, seed: int, exact_in: torch.dtype | None = None) -> None:
+    def __init__(self, amplitude: float, precision: Precision, seed: int, exact_in: torch.dtype | None = None) -> None:
         super().__init__()
-        self.amplitude, self.tiny, self.exact_in, self.draws = amplitude, tiny, exact_in, Draws(seed)
+        self.amplitude, self.precision, self.exact_in, self.draws = amplitude, precision, exact_in, Draws(seed)
 
     def disturb(self, value: Any) -> Any:
         if not isinstance(value, Tensor) or value.layout != torch.strided or value._is_zerotensor():
@@ -57,8 +57,10 @@ class Rounding(OperatorMode):
             return torch.complex(self.disturb(value.real), self.disturb(value.imag))
         if not value.is_floating_point():
             return value
-        # Zeros and infinities stay: they come from masks, not from arithmetic.
-        size = (value.abs() + self.tiny * (value != 0)).nan_to_num_(0.0, 0.0)
+        # Zeros and infinities stay: they come from masks. A value that has saturated at one rounds no further.
+        size = value.abs()
+        size = torch.minimum(size + self.precision.tiny * size.sign(), (size - 1).abs_() / self.precision.eps)
+        size.nan_to_num_(0.0, 0.0)
         if self.exact_in is not None:
             size *= value != value.to(self.exact_in)
         return value.clone().addcmul_(size, self.draws.uniform(value).to(value), value=self.amplitude)

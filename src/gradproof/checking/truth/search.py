@@ -1,20 +1,22 @@
 """Finding a step at which a line says something, and making sure of a mismatch before it is believed."""
 
 import math
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from gradproof.checking.bench import Bench
-from gradproof.checking.tensors import Cotangents, narrow, typical, wide
-from gradproof.checking.truth.line import SIGMAS, Line, Measurement, Scale
+from gradproof.checking.bench import Bench, Itself
+from gradproof.checking.call import Call
+from gradproof.checking.tensors import Cotangents, finite, narrow, norm, typical, wide
+from gradproof.checking.truth.line import CLEAR, SIGMAS, Line, Measurement, Scale
 
 POLICY = 2.0**-16
 """A relative error that finite differences never report: a solver stopped at a tolerance is correct."""
-CONFIRMATIONS = (0.73, 0.41)
-"""A mismatch must show again with the step times each of these."""
+CONFIRMATIONS = (0.73, 1.31, 0.41)
+"""A mismatch must show again with the step times the first two of these that stay in the domain."""
 ROUGHEST = 2.0**-7
 """Steps in the output up to this share of its size may be rounding in a format that could not be seen."""
 
@@ -27,15 +29,15 @@ class Plan:
     """The search stops at a line that would show this relative error."""
 
 
-def _plan(goal: float, *exponents: int) -> Plan:
-    """Each exponent gives a step of two to its negative; one written negative is relative to each entry."""
-    return Plan(tuple(Scale(2.0 ** -abs(exponent), exponent < 0) for exponent in exponents), goal)
+def _plan(goal: float, steps: str) -> Plan:
+    """Each number n is a step of 2^-n; "r" marks it as relative and ">" as a ray."""
+    return Plan(tuple(Scale(2.0 ** -int(n.strip("r>")), "r" in n, ">" in n) for n in steps.split()), goal)
 
 
-DOUBLE = _plan(2.0**-12, 24, -24, 17, 31, 10, 38, -10, 45, -38, 5)
-SINGLE = _plan(2.0**-9, 7, -8, 11, 4, 15, -14, 19)
-HALF = _plan(2.0**-4, 4, -5, 6, 2, 8)
-BFLOAT = _plan(2.0**-3, 3, -4, 5, 2, 7, 1)
+DOUBLE = _plan(2.0**-12, "24 r24 17 31 10 38 r10 45 r38 5")
+SINGLE = _plan(2.0**-9, "7 r8 11 >8 4 15 r14 19")
+HALF = _plan(2.0**-4, "4 >5 r5 6 2 8 10")
+BFLOAT = _plan(2.0**-3, "3 >4 r4 5 2 7 1")
 
 
 def plan_for(bench: Bench, index: int) -> Plan:
@@ -52,9 +54,11 @@ def plan_for(bench: Bench, index: int) -> Plan:
 class Search:
     """Lines along one direction, at as many scales as it takes."""
 
-    def __init__(self, bench: Bench, index: int, cotangents: Cotangents, direction: Tensor) -> None:
+    def __init__(
+        self, bench: Bench, index: int, cotangents: Cotangents, direction: Tensor, aligned: bool = False
+    ) -> None:
         self.bench, self.index, self.cotangents, self.direction = bench, index, cotangents, direction
-        self.plan = plan_for(bench, index)
+        self.plan, self.aligned = plan_for(bench, index), aligned
         self.tolerance = POLICY + 1.5 * bench.approx
         self.matches: list[Measurement] = []
         self.mismatch: Measurement | None = None
@@ -75,39 +79,73 @@ class Search:
     def at(self, scale: Scale, is_enough: Callable[[Measurement], bool] = lambda _: False) -> Measurement | None:
         """The line at a scale. If a few outputs drown the rest, it is measured again with less weight on those."""
         if scale not in self._seen:
-            found = Line(self.bench, self.index, scale, self.direction).measure(self.cotangents, self.tolerance)
+            found = Line(self.bench, self.index, scale, self.direction).measure(
+                self.cotangents, self.tolerance, self.aligned
+            )
             if found is not None and found.margin <= 1 and not is_enough(found) and (calmer := _reweighted(found)):
-                found = found.line.measure(calmer, self.tolerance) or found
+                found = found.line.measure(calmer, self.tolerance, self.aligned) or found
+            if found is not None and found.margin > 1 and not self.bench.precision.is_half:
+                found.noise += self._frozen_noise(found)
             self._seen[scale] = found
         return self._seen[scale]
 
+    def on_a_tread(self) -> Measurement | None:
+        """If the output is a staircase, the shortest line for those outputs that stay on one tread."""
+        found = self.mismatch or next(iter(self.matches), None)
+        if found is None or found.roughness < 2:
+            return None
+        line = Line(self.bench, self.index, min(self.plan.scales), self.direction)
+        if not line.length or (still := line.still(found)) is None:
+            return None
+        masked = [v if v is None else v * mask.to(v) for v, mask in zip(self.cotangents, still, strict=True)]
+        tread = line.measure(masked, self.tolerance, self.aligned)
+        calmer = tread and _reweighted(tread)
+        return line.measure(calmer, self.tolerance, self.aligned) if calmer else tread
+
+    def _frozen_noise(self, found: Measurement) -> float:
+        """Rounding in the backward pass that is the same at every node, and so is not seen along the line."""
+        itself = Itself(self.bench, Call.gradients, found.cotangents)
+        samples = [deviations[self.index] for _ in range(3) if (deviations := itself.rounding())]
+        sizes = [norm(finite(sample * found.line.step)) for sample in samples]
+        return SIGMAS * 8 * statistics.median(sizes) if sizes else 0.0
+
     def _is_confirmed(self, found: Measurement) -> bool:
+        seen = 0
         for factor in CONFIRMATIONS:
             scale = found.line.scale._replace(spacing=found.line.scale.spacing * factor)
             line = Line(self.bench, self.index, scale, self.direction)
-            again = line.measure(found.cotangents, self.tolerance)
+            again = line.measure(found.cotangents, self.tolerance, self.aligned)
             if again is not None and again.margin <= 1 and (calmer := _reweighted(again)):
-                again = line.measure(calmer, self.tolerance)
-            if again is None or again.margin <= 0.75 * factor:
+                again = line.measure(calmer, self.tolerance, self.aligned)
+            if again is not None and again.margin <= 0.9 * min(factor, 1):
                 return False
-        return True
+            if (seen := seen + (again is not None)) == 2:
+                return True
+        return False
 
     def _is_excused(self, found: Measurement) -> bool:
-        """Whether another scale rules the mismatch out. A true error is the same at every scale; a staircase is not."""
+        """Whether another scale rules the mismatch out. A true error is the same at every scale.
+
+        That of a staircase is not, and nor is that of a backward pass which is right only as it nears the given point.
+        """
         eps, spacing = self.bench.precision.eps, found.line.scale.spacing
         others = sorted(scale for scale in self.plan.scales if scale.relative == found.line.scale.relative)
-        finer = [scale for scale in reversed(others) if scale.spacing < spacing][:2]
+        finer = [scale for scale in reversed(others) if scale.spacing < spacing]
         coarser = [scale for scale in others if scale.spacing > spacing][:2]
-        if not self.bench.precision.is_half and found.roughness < 8:
-            finer = []  # The line is as smooth as its dtype allows: it spans no steps.
         error = abs(found.residual) / found.line.length
         for scale in (*finer, *coarser):
             other = self.at(scale, lambda match: match.allowance < error * match.line.length / 2)
+            # A second scale that sees the same error on a smooth output settles it.
+            is_smooth = (
+                other is not None and max(found.roughness, other.roughness) < 4 and not self.bench.precision.is_half
+            )
+            if other and is_smooth and other.margin > 1 and abs(other.residual) > error * other.line.length / 2:
+                return False
             if other is None or other.margin > 1 or other.allowance >= error * other.line.length / 2:
                 continue
             # The finer line sees a tread that the mismatched one stepped over. The coarser one sees steps as large
             # as the mismatch, which is then the tread of some hidden rounding.
-            hides = abs(found.residual) <= SIGMAS * other.forward_noise and other.roughness * eps / 3.5 <= ROUGHEST
+            hides = abs(found.residual) <= CLEAR * other.forward_noise and other.roughness * eps / 2 <= ROUGHEST
             if scale in finer or hides:
                 self.matches.append(other)
                 return True
@@ -121,9 +159,9 @@ def _reweighted(found: Measurement) -> Cotangents | None:
     """
     trace = found.trace
     used = [k for k, v in enumerate(found.cotangents) if v is not None]
-    usual = typical(torch.cat([trace.noise[k][trace.change[k].abs() > SIGMAS * trace.noise[k]] for k in used]))
+    usual = typical(torch.cat([trace.noise[k][trace.change[k].abs() > CLEAR * trace.noise[k]] for k in used]))
     weights = [
-        (rounding.mul(4).clamp_(min=usual) / noise).clamp_(max=1)
+        (rounding.mul(3).clamp_(min=usual) / noise).clamp_(max=1)
         for noise, rounding in zip(trace.noise, trace.rounding, strict=True)
     ]
     calm = found.weighted([weight * noise for weight, noise in zip(weights, trace.noise, strict=True)])

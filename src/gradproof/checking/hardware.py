@@ -1,0 +1,14 @@
+"""Devices and dtypes by name, for the pytest plugin."""
+
+import torch
+
+
+def is_present(name: str) -> bool:
+    device = torch.device(name)
+    backend = torch.get_device_module(device)
+    return bool(backend.is_available() and (device.index or 0) < backend.device_count())
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype

@@ -1,0 +1,74 @@
+"""Whether the gradient at the given point is one that the gradients around it allow."""
+
+import itertools
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from gradproof.checking.bench import Bench, Itself
+from gradproof.checking.call import Call
+from gradproof.checking.compare import Comparison
+from gradproof.checking.evidence import Reading
+from gradproof.checking.tensors import Cotangents, Tensors
+
+STEEP = 1.2
+HALVINGS, QUARTERINGS = 12, 24
+"""The approach to the point: down to one unit of rounding, and on from there for entries that are zero."""
+
+
+def impossible_at_the_point(bench: Bench) -> dict[int, Reading]:
+    """The failures, by variable."""
+    failures, is_smooth = _judge(bench, bench.cotangents, bench.gradients)
+    if failures or is_smooth:
+        return failures
+    # Under a cotangent of one sign, wrong shares at many ties add up.
+    cotangents = bench.as_cotangents([bench.draws.signed(y).abs() for y in bench.outputs])
+    return _judge(bench, cotangents, [g.clone() for g in bench.backward(cotangents)])[0]
+
+
+def _judge(bench: Bench, cotangents: Cotangents, claimed: Tensors) -> tuple[dict[int, Reading], bool]:
+    itself = Itself(bench, Call.gradients, cotangents)
+    moves = [bench.draws.signed(x) for x in bench.call.point]
+    sides = [found for sign in (1, -1) if (found := itself.nearby([sign * move for move in moves]))]
+    if not sides:
+        return {}, True
+    between = [torch.stack(values).nanmean(0) for values in zip(*sides, strict=True)]
+    comparisons = bench.compare_with_itself(claimed, between, Call.gradients, cotangents)
+    failures = {}
+    for index, comparison in enumerate(comparisons):
+        if comparison.agrees or (comparison.whole and _is_a_limit(itself, index, comparison)):
+            continue
+        reading = bench.wrong(comparison, "gradient", index, cotangents)
+        if comparison.whole:
+            detail = f"{reading.finding.detail}, the nearest that the gradients around this point allow"
+            reading = replace(reading, finding=replace(reading.finding, detail=detail))
+        failures[index] = reading
+    return failures, not any(comparison.has_jumps for comparison in comparisons)
+
+
+def _is_a_limit(itself: Itself, index: int, comparison: Comparison) -> bool:
+    """Whether the gradient tends to the claim at each wrong entry, on a scale finer than that of the neighbours.
+
+    So it does beside a pole, for x^1.5 at 0, and for x / max(|x|, 1e-12) at 0. A wrong value is reached in one jump.
+    """
+    open_entries = ~(comparison.error.abs() <= comparison.allowance)
+    shrinks = [2.0**-k for k in range(HALVINGS)] + [2.0**-HALVINGS / 4**k for k in range(QUARTERINGS)]
+    for sign in (0, 1, -1):
+        draws = [itself.draws.signed(x) for x in itself.point]
+        ray = [draw.abs() * sign if sign else draw for draw in draws]
+        approach = (found[index] for shrink in shrinks if (found := itself.nearby([shrink * move for move in ray])))
+        before = torch.zeros_like(open_entries)
+        for further, nearer in itertools.pairwise(approach):
+            now = _nears(further, nearer, comparison.claimed)
+            open_entries &= ~(before & now)
+            before = now
+        if not open_entries.any():
+            return True
+    return False
+
+
+def _nears(further: Tensor, nearer: Tensor, claimed: Tensor) -> Tensor:
+    closes = STEEP * (nearer - claimed).abs() < (further - claimed).abs()
+    climbs = (nearer.abs() > STEEP * further.abs()) & (claimed.abs() >= nearer.abs() / STEEP)
+    return closes | climbs
