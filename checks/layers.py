@@ -5,6 +5,7 @@ Nothing here is generated, since code from the same formula would share its mist
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 CONSTANTS = {"groupnorm": {"G": 2}, "cross_entropy": {"label_smoothing": 0.1}, "learned_step_size": {"grad_scale": 0.5}}
 """Where a default would hide a term or make every example large. Both sides are given these."""
@@ -106,4 +107,18 @@ LAYERS = {
     "squared_hinge": squared_hinge,
     "swiglu": lambda gate, up: F.silu(gate) * up,
     "weightnorm": lambda v, g: torch._weight_norm(v, g),
+}
+
+
+def plain_attention(q, k, v, is_causal=False):
+    with sdpa_kernel(SDPBackend.MATH):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=is_causal)
+
+
+TWICE_DIFFERENTIABLE = LAYERS | {
+    # The fused kernel has no double backward.
+    "attention": plain_attention,
+    "causal_attention": lambda q, k, v: plain_attention(q, k, v, is_causal=True),
+    # The fused operator's double backward holds the norm constant, and fails torch's own gradgradcheck.
+    "weightnorm": lambda v, g: v * g / v.norm(dim=1, keepdim=True),
 }

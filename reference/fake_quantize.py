@@ -21,11 +21,12 @@ def forward(x: Array, scale: Any, zero_point: Any, *, quant_min: float = 0.0, qu
     quant_min = call.number(quant_min)
     quant_max = call.number(quant_max)
 
-    # code[...] = surrogate(round(x[...] / scale), x[...] / scale) + zero_point
+    # code[...] = round(x[...] / scale) + zero_point
     code = x / scale
     code = np.rint(code, out=code)
     code += zero_point
-    # y[...] = (clip(code[...], quant_min, quant_max) - zero_point) * scale
+    # y[...] = surrogate((clip(code[...], quant_min, quant_max) - zero_point) * scale, where(quant_min <= code[...],
+    #     where(code[...] <= quant_max, x[...], 0), 0))
     y = np.clip(code, call.real(quant_min), call.real(quant_max), out=code)
     y -= zero_point
     y *= scale
@@ -48,17 +49,12 @@ def backward(
     quant_min = call.number(quant_min)
     quant_max = call.number(quant_max)
 
-    # code[...] = surrogate(round(x[...] / scale), x[...] / scale) + zero_point
+    # code[...] = round(x[...] / scale) + zero_point
     code = x / scale
     code = np.rint(code, out=code)
     code += zero_point
-    # dcode[...] = where(code[...] >= quant_min, where(code[...] <= quant_max, scale * dy[...], 0), 0)
-    test = (code <= quant_max) & (code >= quant_min)
-    dcode = np.multiply(dy, scale, out=code)
-    dcode = _keep(test, dcode, out=dcode)
-    # dx[...] = where(code[...] >= quant_min, where(code[...] <= quant_max, dcode[...] / scale, 0), 0)
-    dx = np.divide(dcode, scale, out=dcode)
-    dx = _keep(test, dx, out=dx)
+    # dx[...] = where(quant_min <= code[...], where(code[...] <= quant_max, dy[...], 0), 0)
+    dx = _keep((code <= quant_max) & (quant_min <= code), dy)
     return (call.result(dx, "..."),)
 
 
@@ -81,17 +77,12 @@ def jvp(
     quant_min = call.number(quant_min)
     quant_max = call.number(quant_max)
 
-    # code[...] = surrogate(round(x[...] / scale), x[...] / scale) + zero_point
+    # code[...] = round(x[...] / scale) + zero_point
     code = x / scale
     code = np.rint(code, out=code)
     code += zero_point
-    # tcode[...] = where(code[...] >= quant_min, where(code[...] <= quant_max, tx[...] / scale, 0), 0)
-    test = (code <= quant_max) & (code >= quant_min)
-    tcode = np.divide(tx, scale, out=code)
-    tcode = _keep(test, tcode, out=tcode)
-    # ty[...] = where(code[...] >= quant_min, where(code[...] <= quant_max, scale * tcode[...], 0), 0)
-    ty = np.multiply(tcode, scale, out=tcode)
-    ty = _keep(test, ty, out=ty)
+    # ty[...] = where(quant_min <= code[...], where(code[...] <= quant_max, tx[...], 0), 0)
+    ty = _keep((code <= quant_max) & (quant_min <= code), tx)
     return call.result(ty, "...")
 
 
@@ -115,17 +106,12 @@ def double_backward(
     quant_max = call.number(quant_max)
     batch = call.shapes.sizes["..."]
 
-    # code[...] = surrogate(round(x[...] / scale), x[...] / scale) + zero_point
+    # code[...] = round(x[...] / scale) + zero_point
     code = x / scale
     code = np.rint(code, out=code)
     code += zero_point
-    # ddcode[...] = where(code[...] >= quant_min, where(code[...] <= quant_max, ddx[...] / scale, 0), 0)
-    test = (code <= quant_max) & (code >= quant_min)
-    ddcode = np.divide(ddx, scale, out=code)
-    ddcode = _keep(test, ddcode, out=ddcode)
-    # ddy[...] = where(code[...] >= quant_min, where(code[...] <= quant_max, scale * ddcode[...], 0), 0)
-    ddy = np.multiply(ddcode, scale, out=ddcode)
-    ddy = _keep(test, ddy, out=ddy)
+    # ddy[...] = where(quant_min <= code[...], where(code[...] <= quant_max, ddx[...], 0), 0)
+    ddy = _keep((code <= quant_max) & (quant_min <= code), ddx)
     # d2x[...] = 0
     d2x = call.filled(0, batch)
     return (call.result(ddy, "..."), call.result(d2x, "..."))

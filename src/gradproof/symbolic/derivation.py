@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -165,7 +165,12 @@ class Derivation:
             raise UsageError(f"{self.name} takes {len(self.arguments)} arguments, not {len(point)}")
         given = zip(point, self.arguments, strict=True)
         frozen = [np.array(value) for value, argument in given if argument.kind == "input"]
-        return lambda *arguments, **overrides: self._relaxed(*arguments, *frozen, **constants | overrides)
+
+        @wraps(self.forward)
+        def forward(*arguments: Any, **overrides: float) -> Any:
+            return self._relaxed(*arguments, *frozen, **constants | overrides)
+
+        return forward
 
     @cached_property
     def _relaxed(self) -> Callable[..., Any]:

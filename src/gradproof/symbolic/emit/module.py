@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from functools import cache, cached_property
 from importlib import import_module
 from importlib.resources import files
+from inspect import Parameter, Signature
 from typing import Any
 
 from ...generated import MARK
@@ -13,7 +14,7 @@ from ..formula import Formula
 from ..reverse import Gradient, forward_mode, reverse, second_order
 from ..stabilise import stabilised
 from .autograd import autograd_source
-from .function import function_source
+from .function import function_source, python_names
 from .spellings import Target
 
 FUNCTIONS = {
@@ -86,11 +87,21 @@ class Emitter:
 
         def deferred(name: str) -> Callable[..., Any]:
             compiled = cache(lambda: run(self.function(name, target), target)[name])
-            return lambda *args, **constants: compiled()(*args, **constants)
+
+            def function(*args: Any, **constants: float) -> Any:
+                return compiled()(*args, **constants)
+
+            function.__name__, function.__doc__, function.__module__ = name, FUNCTIONS[name], self.formula.name
+            return function
 
         if target == "torch":
             namespace = run(autograd_source(self.formula), target)
         namespace.update({name: deferred(name) for name in FUNCTIONS})
+        names = python_names(self.formula)
+        parameters = [Parameter(names[each.name], Parameter.POSITIONAL_ONLY) for each in self.formula.arguments]
+        namespace["forward"].__signature__ = Signature(
+            [*parameters, Parameter(names.fresh("constants"), Parameter.VAR_KEYWORD)]
+        )
         namespace["backward"].gradients_for = self._input_positions
         return namespace
 
