@@ -23,6 +23,7 @@ from gradproof.checking.tensors import (
     narrow,
     norm,
     peak,
+    sample,
     typical,
     ulp,
     wide,
@@ -118,6 +119,8 @@ class Bench:
             except (LayerError, RuntimeError):  # The outputs may change shape.
                 return None
         sizes = [norm(change) / math.sqrt(change.numel() or 1) for change in changes]
+        if all(_mostly_above(change, max(sizes) / IMBALANCE) for change in changes):
+            return None
         usual = list(map(typical, changes)) if by_entry else sizes
         level = min((size for size, used in zip(usual, self.used, strict=True) if used and size), default=0.0)
         level = max(level, max(sizes) * self.precision.eps / IMBALANCE)
@@ -197,6 +200,11 @@ class Bench:
             margin = abs(comparison.bias) / comparison.bias_limit
             return Reading(key, replace(finding, detail=detail, margin=margin), evidence)
         return Reading(key, located(finding, name, evidence), evidence)
+
+
+def _mostly_above(tensor: Tensor, level: float) -> bool:
+    entries = sample(tensor)
+    return 2 * int((entries.abs() > level).count_nonzero()) >= entries.numel()
 
 
 class Itself:

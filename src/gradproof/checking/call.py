@@ -1,17 +1,18 @@
 """A layer with its arguments, as a function from real tensors to real tensors that is safe to call many times."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import optree
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.autograd.graph import _engine_run_backward
 
-from gradproof.checking.state import State
+from gradproof.checking.state import State, Undo
 from gradproof.checking.tensors import Cotangents, Tensors, as_native, as_real, is_inexact
 
 Arrange = Callable[[int, Tensor], Tensor]
@@ -74,28 +75,28 @@ class Pass:
         self, cotangents: Cotangents, *, retain: bool = False, create: bool = False, arrange: Arrange | None = None
     ) -> Tensors:
         """The gradient of each variable; zeros where there is none."""
-        self.sent = [
-            None if v is None or not y.requires_grad else _send(k, as_native(v, y), y, arrange)
-            for k, (v, y) in enumerate(zip(cotangents, self.native, strict=True))
-        ]
-        outputs = [y for y, v in zip(self.native, self.sent, strict=True) if v is not None]
-        wanted = [k for k, leaf in enumerate(self.leaves) if leaf.requires_grad]
-        found: dict[int, Tensor | None] = {}
+        self.sent, outputs, seeds = [], [], []
+        for k, (v, y) in enumerate(zip(cotangents, self.native, strict=True)):
+            self.sent.append(None if v is None or not y.requires_grad else _send(k, as_native(v, y), y, arrange))
+            if (seed := self.sent[-1]) is not None:
+                outputs.append(y)
+                seeds.append(seed)
+        wanted = tuple([leaf for leaf in self.leaves if leaf.requires_grad])
+        found: Sequence[Tensor | None] = [None] * len(wanted)
         if outputs and wanted:
+            # What `torch.autograd.grad` calls, less its checks of the seeds: they cost as much as a small pass.
             try:
-                gradients = torch.autograd.grad(
-                    outputs,
-                    [self.leaves[k] for k in wanted],
-                    [v for v in self.sent if v is not None],
-                    retain_graph=retain or create,
-                    create_graph=create,
-                    allow_unused=True,
+                found = _engine_run_backward(
+                    tuple(outputs), tuple(seeds), retain or create, create, wanted, True, accumulate_grad=False
                 )
             except Exception as error:
                 raise LayerError("backward", error) from error
-            found = dict(zip(wanted, gradients, strict=True))
-        self.missing = {k for k in wanted if found.get(k) is None}
-        return [as_real(torch.zeros_like(x) if (g := found.get(k)) is None else g) for k, x in enumerate(self.leaves)]
+        remaining, gradients, self.missing = iter(found), [], set()
+        for k, leaf in enumerate(self.leaves):
+            if (gradient := next(remaining) if leaf.requires_grad else None) is None:
+                self.missing.add(k)
+            gradients.append(as_real(torch.zeros_like(leaf) if gradient is None else gradient))
+        return gradients
 
 
 def _send(position: int, cotangent: Tensor, output: Tensor, arrange: Arrange | None) -> Tensor:
@@ -114,20 +115,12 @@ class Call:
         self.given = [slot.tensor.detach() for slot in slots]
         self.point = [as_real(x) for slot, x in zip(slots, self.given, strict=True) if slot.varies]
 
-    @contextmanager
-    def isolated(self, seed: int) -> Iterator[None]:
-        """Passes are run within this. Afterwards the user's tensors, modules and generators are as they were."""
-        with ExitStack() as stack:
-            stack.enter_context(self.state.isolated(seed))
-            if torch.is_inference_mode_enabled():
-                stack.enter_context(torch.inference_mode(False))
-            if not torch.is_grad_enabled():
-                stack.enter_context(torch.enable_grad())
-            for slot, data in zip(self.slots, self.given, strict=True):
-                if slot.captured:
-                    held = slot.tensor
-                    stack.callback(_hold, held, data, held.requires_grad, held._version)
-            yield
+    def isolate(self, seed: int, undo: Undo) -> None:
+        """Prepare for passes. `undo` gets what puts the user's tensors, modules and generators back as they were."""
+        self.state.isolate(seed, undo)
+        for slot, data in zip(self.slots, self.given, strict=True):
+            if slot.captured:
+                undo.append(partial(_hold, slot.tensor, data, slot.tensor.requires_grad, slot.tensor._version))
 
     def forward(
         self,

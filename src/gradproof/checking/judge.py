@@ -1,8 +1,7 @@
 """The whole check as a function from a prepared call to a report. It does not raise a verdict, diagnose or publish."""
 
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 
 from gradproof.checking.bench import Bench
@@ -11,6 +10,7 @@ from gradproof.checking.evidence import Reading
 from gradproof.checking.options import Options
 from gradproof.checking.prepare import LayerCall
 from gradproof.checking.probes import PROBES, is_refusal
+from gradproof.checking.state import isolated
 from gradproof.checking.tangent import judge_tangents
 from gradproof.checking.tensors import all_finite, dtype_name
 from gradproof.checking.truth.against import ReferenceCall, reference_for
@@ -45,13 +45,9 @@ class Report:
     def failures(self) -> list[Reading]:
         return [reading for reading in self.readings.values() if reading.failed]
 
-    @contextmanager
-    def resumed(self) -> Iterator[None]:
+    def resumed(self) -> AbstractContextManager[None]:
         """Within this, `bench` and `truth` may be used: the layer is called in isolation."""
-        with ExitStack() as stack:
-            for call in filter(None, (self.call, self.reference)):
-                stack.enter_context(call.isolated(self.options.seed))
-            yield
+        return isolated(self.options.seed, self.call, self.reference)
 
     def locate(self) -> None:
         """Find the worst entry of failures that were only seen along a direction. It changes no verdict."""

@@ -1,11 +1,12 @@
 """Ways of laying the same values out in memory."""
 
 import functools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from gradproof.checking.tensors import dense_strides
 
 GAP_VALUE = 3
 """Fills the gaps of a floating layout, so that reading one shows. Integer gaps hold 0, which is a valid index."""
@@ -53,23 +54,16 @@ def layouts_of(tensor: Tensor) -> list[Layout]:
 
 @functools.lru_cache(maxsize=256)
 def _layouts(shape: tuple[int, ...], is_contiguous: bool) -> list[Layout]:
-    axes = list(range(len(shape)))
+    axes, dense = tuple(range(len(shape))), dense_strides(shape)
     found = []
     if len(shape) in (4, 5):
-        found.append(Layout("channels-last", _strides(shape, [0, *axes[2:], 1]), 0))
+        found.append(Layout("channels-last", dense_strides(shape, (0, *axes[2:], 1)), 0))
     if len(shape) > 1:
-        found.append(Layout("transposed", _strides(shape, [*axes[:-2], axes[-1], axes[-2]]), 0))
-        found.append(Layout("sliced", _strides([*shape[:-1], shape[-1] + OFFSET], axes), OFFSET))
+        found.append(Layout("transposed", dense_strides(shape, (*axes[:-2], axes[-1], axes[-2])), 0))
+        found.append(Layout("sliced", dense_strides((*shape[:-1], shape[-1] + OFFSET)), OFFSET))
     if len(shape) > 2:
-        found.append(Layout("permuted", _strides(shape, [1, 0, *axes[2:]]), 0))
-    found.append(Layout("strided", tuple(2 * stride for stride in _strides(shape, axes)), 0))
-    found.append(Layout("offset", _strides(shape, axes), OFFSET))
-    return found if is_contiguous else [*found, Layout("contiguous", _strides(shape, axes), 0)]
-
-
-def _strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
-    """Dense strides with the axes in `order`, outermost first."""
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(order):
-        strides[axis], step = step, step * shape[axis]
-    return tuple(strides)
+        found.append(Layout("permuted", dense_strides(shape, (1, 0, *axes[2:])), 0))
+    if len(shape) < 2 or shape[-2] == 1 or shape[-1] == 1:  # Otherwise the transpose has strided rows.
+        found.append(Layout("strided", tuple(2 * stride for stride in dense), 0))
+    found.append(Layout("offset", dense, OFFSET))
+    return found if is_contiguous else [*found, Layout("contiguous", dense, 0)]

@@ -126,21 +126,21 @@ def grad_output_layout(bench: Bench) -> Failures:
         yield from _changed(bench, f"with a {_describe(plan)} cotangent", gradients)
     if not all(bench.finite):
         return
-    # A sum over all axes, over the last, and over the first.
-    for axes in (slice(None), slice(-1, None), slice(1))[: 3 if max(y.ndim for y in tensors) > 1 else 1]:
+    # A sum over all axes, and over the last.
+    for axes in (slice(None), slice(-1, None))[: 2 if max(y.ndim for y in tensors) > 1 else 1]:
         spread = [
-            v if v is None else as_real(_expanded(as_native(v, y), axes).contiguous())
+            v if v is None else as_real(_expanded(axes, 0, as_native(v, y)))
             for v, y in zip(bench.cotangents, tensors, strict=True)
         ]
         expected = [g.clone() for g in bench.backward(spread)]
-        gradients = bench.backward(spread, lambda _, v, axes=axes: _expanded(v, axes))  # type: ignore[misc]
+        gradients = bench.backward(spread, partial(_expanded, axes))
         yield from _differences(bench, "with the stride-0 cotangent of a sum", "gradient", gradients, expected, spread)
 
 
-def _expanded(tensor: Tensor, axes: slice) -> Tensor:
-    index = [slice(None)] * tensor.ndim
-    index[axes] = [slice(1)] * len(index[axes])
-    return tensor[tuple(index)].clone().expand(tensor.shape)
+def _expanded(axes: slice, position: int, tensor: Tensor) -> Tensor:
+    shape = list(tensor.shape)
+    shape[axes] = [min(size, 1) for size in shape[axes]]
+    return tensor.as_strided(shape, tensor.stride()).clone(memory_format=torch.contiguous_format).expand(tensor.shape)
 
 
 Plan = dict[int, Layout]
@@ -167,12 +167,12 @@ def _describe(plan: Plan) -> str:
 def grad_output_scale(bench: Bench) -> Failures:
     """A backward pass that is not linear in its cotangent, or overflows under a loss scale."""
     precision = bench.precision
-    largest = max(1.0, *(peak(g) for g in bench.gradients))
+    peaks = [1.0, *map(peak, bench.gradients)]
+    largest, smallest = max(peaks), min(filter(None, peaks))
     loss_scale = LOSS_SCALE
     while loss_scale > 1 and loss_scale * largest * HEADROOM > precision.max:
         loss_scale /= 2
     # Powers of two change no rounding, short of underflow.
-    smallest = min(size for size in (1.0, *(peak(g) for g in bench.gradients)) if size)
     underflows = smallest * SMALL_SCALE * precision.eps**2 < precision.tiny
     for scale in (-loss_scale, 0.0) if underflows else (-loss_scale, SMALL_SCALE, 0.0):
         gradients = bench.backward([v if v is None else v * scale for v in bench.cotangents])

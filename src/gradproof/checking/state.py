@@ -6,14 +6,16 @@ Each forward pass starts from the same state, and the user's state is put back a
 import functools
 import random
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from gradproof.checking.tensors import CPU
+
+Undo = list[Callable[[], object]]
 
 
 def reachable(layer: object, depth: int = 3) -> Iterator[object]:
@@ -49,7 +51,32 @@ def _snapshot(generator: Any) -> Callable[[], object]:
         return functools.partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
     if hasattr(generator, "getstate"):
         return functools.partial(generator.setstate, generator.getstate())
-    return functools.partial(generator.set_state, generator.get_state())
+    state = generator.get_state()
+    if isinstance(state, tuple):  # NumPy reads its key from a list many times faster than from an array.
+        state = (state[0], state[1].tolist(), *state[2:])
+    return functools.partial(generator.set_state, state)
+
+
+class Isolable(Protocol):
+    def isolate(self, seed: int, undo: Undo) -> None:
+        """Prepare for passes. `undo` gets what puts everything back."""
+
+
+@contextmanager
+def isolated(seed: int, *parts: Isolable | None) -> Iterator[None]:
+    """Within this, passes may be run and autograd is on. Afterwards all is as it was."""
+    undo = [_snapshot(generator) for generator in (torch.default_generator, np.random, random)]
+    try:
+        for part in filter(None, parts):
+            part.isolate(seed, undo)
+        if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+            yield
+        else:
+            with torch.inference_mode(False), torch.enable_grad():
+                yield
+    finally:
+        for step in reversed(undo):
+            step()
 
 
 @functools.lru_cache(maxsize=64)
@@ -76,27 +103,20 @@ class State:
         self._buffers: list[tuple[nn.Module, str, Tensor | None]] = []
         self._counters: list[tuple[nn.Module, dict[str, float]]] = []
 
-    @contextmanager
-    def isolated(self, seed: int) -> Iterator[None]:
-        """Within this, passes may be run; after it, all is as it was."""
+    def isolate(self, seed: int, undo: Undo) -> None:
+        """Prepare for passes. `undo` gets what puts everything back."""
         self.seed = seed % 2**31
         self.passes += 1  # Graphs from an earlier stay are stale.
         self._rewinds = [_snapshot(generator) for generator in self.generators]
-        self._buffers = [(module, name, buffer) for module in self.modules for name, buffer in module._buffers.items()]
-        self._counters = [
-            (module, {name: value for name, value in vars(module).items() if type(value) in (int, float)})
-            for module in self.modules
-        ]
-        with ExitStack() as stack:
-            for restore in [*map(_snapshot, (torch.default_generator, np.random, random)), *self._rewinds]:
-                stack.callback(restore)
-            for device in self.accelerators:
-                backend = torch.get_device_module(device)
-                stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)
-            for module in self.modules:
-                stack.callback(_put_back, vars(module), dict(vars(module)))
-                stack.callback(_put_back, module._buffers, dict(module._buffers))
-            yield
+        undo += self._rewinds
+        self._buffers, self._counters = [], []
+        for module in self.modules:
+            self._buffers += [(module, name, buffer) for name, buffer in module._buffers.items()]
+            self._counters.append((module, {name: n for name, n in vars(module).items() if type(n) in (int, float)}))
+            undo += [functools.partial(_put_back, held, dict(held)) for held in (vars(module), module._buffers)]
+        for device in self.accelerators:
+            backend = torch.get_device_module(device)
+            undo.append(functools.partial(backend.set_rng_state, backend.get_rng_state(device), device))
 
     def rewind(self, draw: int = 0, keep_modules: bool = False) -> None:
         """Prepare for a forward pass. Passes with the same `draw` see the same random numbers."""

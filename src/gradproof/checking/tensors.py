@@ -13,8 +13,9 @@ Cotangents = Sequence[Tensor | None]
 """One entry per output; None for an output that is not used."""
 
 CPU = torch.device("cpu")
-POOL, OFFSETS = 2**20, 2**16
-QUANTILE_SAMPLE = 4096
+OFFSET_BITS = 16
+POOL, OFFSETS = 2**20, 2**OFFSET_BITS
+QUANTILE_SAMPLE = 1024
 
 
 def is_inexact(tensor: Tensor) -> bool:
@@ -79,11 +80,16 @@ def identical(a: Tensor, b: Tensor) -> bool:
     return torch.equal(a, b) or (a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all()))
 
 
+def sample(tensor: Tensor) -> Tensor:
+    """Evenly spaced entries, enough for a quantile."""
+    count = tensor.numel()
+    return tensor if count <= QUANTILE_SAMPLE else tensor.reshape(-1)[:: (count // QUANTILE_SAMPLE) | 1]
+
+
 def typical(tensor: Tensor) -> float:
     """The median of the magnitudes that are finite and not zero; 0 if there are none."""
-    flat = tensor.reshape(-1)
-    for sample in (flat[:: (len(flat) // QUANTILE_SAMPLE) | 1], flat):
-        sizes = finite(sample).abs()
+    for entries in (sample(tensor), tensor):
+        sizes = finite(entries).abs_()
         if len(sizes := sizes[sizes > 0]):
             return -sizes.neg_().median().item()  # Of two middle values, the larger.
     return 0.0
@@ -104,6 +110,15 @@ def unravel(position: int, shape: Sequence[int]) -> list[int]:
     return [position // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]
 
 
+@functools.lru_cache(maxsize=1024)
+def dense_strides(shape: tuple[int, ...], order: tuple[int, ...] | None = None) -> tuple[int, ...]:
+    """The strides of a tensor with no gaps and its axes in `order`, outermost first."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order or range(len(shape))):
+        strides[axis], step = step, step * shape[axis]
+    return tuple(strides)
+
+
 @functools.cache
 def _pool(device: torch.device) -> Tensor:
     generator = torch.Generator(CPU).manual_seed(0)
@@ -121,8 +136,7 @@ class Draws:
         """Random signs with magnitudes in [0.5, 1], so that no entry goes untested."""
         pool, count = _pool(wide_device(like.device)), like.numel()
         if count <= POOL:
-            start = self.random.randrange(OFFSETS)
-            return pool[start : start + count].view(like.shape)
+            return pool.as_strided(like.shape, dense_strides(like.shape), self.random.getrandbits(OFFSET_BITS))
         starts = [self.random.randrange(OFFSETS) for _ in range(0, count, POOL)]
         return torch.cat([pool[start : start + POOL] for start in starts])[:count].view(like.shape)
 

@@ -10,7 +10,7 @@ from gradproof.checking.tensors import Cotangents
 
 
 class Truth(Protocol):
-    """Made for one `Bench`, and used within its call's `isolated`."""
+    """Made for one `Bench`, and used within `Report.resumed`."""
 
     def judge(self) -> list[Reading]:
         """A reading for each variable, after one for the forward value where there is something to compare it with."""
