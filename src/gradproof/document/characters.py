@@ -22,11 +22,11 @@ _SYMBOLS = GREEK | _table("""
 _ACCENTS = _table("\u0300` \u0301' \u0302^ \u0303~ \u0304= \u0306u \u0307. \u0308\" \u030ar \u030bH \u030cv \u0327c")
 _SPELLINGS = {
     **{symbol: rf"\ensuremath{{\{command}}}" for symbol, command in _SYMBOLS.items()},
-    **{c: f"\\{c}" for c in "#$%&_{}"},
+    **{c: f"\\{c}" for c in "#%&"},
     **{c: rf"\ensuremath{{{c}}}" for c in "<>|"},
     # In braces, these form no ligature and open no optional argument.
     **{c: f"{{{c}}}" for c in "[]*"},
-    **{c: rf"\texttt{{\char{ord(c)}}}" for c in '\\^~"`'},
+    **{c: rf"\texttt{{\char{ord(c)}}}" for c in '\\^~"`$_{}'},
     "−": r"\ensuremath{-}",
     "²": r"\textsuperscript{2}",
     "³": r"\textsuperscript{3}",

@@ -118,8 +118,9 @@ def _equation(equation: Equation) -> str:
 def _pieces(tex: Tex, style: str = r"\displaystyle ") -> str:
     if tex.parts and tex.width > PHONE_EM:
         return f'<span class="pieces">{"".join(_pieces(part, style) for part in tex.parts)}</span>'
-    # The empty group keeps a leading sign binary.
-    return _mathml(style + "{}" * tex.source.startswith(("+ ", "- ")) + tex.source)
+    # An empty group stands in for the neighbouring piece, so that a sign or comma keeps its spacing.
+    before, after = tex.source.startswith(("+ ", "- ")), tex.source.endswith(",")
+    return _mathml(style + "{}" * before + tex.source + "{}" * after)
 
 
 @lru_cache(maxsize=1024)

@@ -65,7 +65,7 @@ def _block(block: Block) -> str:
         case Paragraph(text):
             return _text(text)
         case Bullets(items):
-            return _environment("itemize", [rf"\item {_text(item)}" for item in items]) if items else ""
+            return _environment("itemize", [rf"\item[$\bullet$] {_text(item)}" for item in items]) if items else ""
         case Table(header, rows):
             lines = [" & ".join(map(_inline, row)) + r" \\" for row in (header, *rows)]
             return _environment("tabular", [lines[0], r"\hline", *lines[1:]], f"{{{'l' * len(header)}}}")

@@ -1,5 +1,7 @@
 """Breaking equations into rows, for pages of a fixed width."""
 
+import re
+
 from .model import Equation, Tex
 
 NOTE_EM_PER_LETTER = 0.5
@@ -33,7 +35,8 @@ def tex_rows(equation: Equation, width: float) -> list[str]:
 
 def _indented(start: str, tex: Tex, width: float) -> list[str]:
     first, *rest = broken(tex, width, INDENT_EM)
-    return [start + first, *(rf"&\qquad {row}" for row in rest)]
+    # A product that goes on in the next row needs its sign.
+    return [start + first, *(r"&\qquad " + re.sub(r"^\\,", r"\\cdot", row) for row in rest)]
 
 
 def broken(tex: Tex, width: float, indent: float) -> list[str]:

@@ -112,8 +112,16 @@ class Document:
         return [block for block in self.blocks if isinstance(block, Figure)]
 
 
-def listed(items: Sequence[Inline]) -> Iterator[Inline]:
-    """The items as in "a, b and c"."""
+def say(template: str, *parts: Inline | list[Inline] | list[Math] | list[Code] | list[Badge]) -> list[Inline]:
+    """The template with a part for each `{}`. A list is written out as in "a, b and c"."""
+    first, *rest = template.split("{}")
+    text: list[Inline] = [first]
+    for part, words in zip(parts, rest, strict=True):
+        text += [*(_listed(part) if isinstance(part, list) else [part]), words]
+    return text
+
+
+def _listed(items: Sequence[Inline]) -> Iterator[Inline]:
     for position, item in enumerate(items):
         if position:
             yield " and " if position == len(items) - 1 else ", "

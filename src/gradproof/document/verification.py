@@ -8,7 +8,7 @@ from ..results import Result, Verdict
 from . import svg
 from .html import page
 from .markdown import markdown
-from .model import Badge, Block, Bullets, Document, Figure, Heading, Inline, Listing, Paragraph, Table, Tone, listed
+from .model import Badge, Block, Bullets, Document, Figure, Heading, Inline, Listing, Paragraph, Table, Tone, say
 from .pictures import Heatmap
 
 TONES: dict[Verdict, Tone] = {"fail": "bad", "inconclusive": "unsure", "pass": "good"}
@@ -60,7 +60,7 @@ def _summary(results: Sequence[Result], not_run: Mapping[str, str]) -> Paragraph
     badges = [Badge(f"{counts[verdict]} {verdict}", tone) for verdict, tone in TONES.items() if counts[verdict]]
     badges += [Badge(f"{len(not_run)} not run", "unsure")] * bool(not_run)
     layers = _counted(len({result.layer for result in results}), "layer")
-    return Paragraph([f"{_counted(len(results), 'check')} of {layers}: ", *listed(badges), "."])
+    return Paragraph(say("{} of {}: {}.", _counted(len(results), "check"), layers, badges))
 
 
 def _table(results: Sequence[Result]) -> Table:

@@ -1,6 +1,7 @@
 """Putting the engine's expressions in the order in which a person would write them.
 
 The result is unevaluated, and built as the parser builds an as-written expression, so one printer serves both.
+There too subscripts and sizes are evaluated, so the printers arrange those.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -9,7 +10,7 @@ import sympy
 from sympy import Expr, S
 
 from ..closed import length
-from ..nodes import Compare, Delta, Diff, Element, Literal, Node, Reduction, Stop, Sum, Surrogate, Where
+from ..nodes import Compare, Delta, Diff, Element, Index, Literal, Node, Reduction, Stop, Sum, Surrogate, Where, compare
 from ..notation import decimal
 
 
@@ -50,6 +51,18 @@ def is_divisor(factor: Expr) -> bool:
     return bool(factor.is_Pow and factor.exp is S.NegativeOne)
 
 
+def conjunction(where: Where) -> tuple[list[Compare], Expr, Expr]:
+    """The tests that must all hold, and both branches. Two bounds on one value are turned to form a chain."""
+    test, taken, otherwise = where.args
+    tests = [test]
+    while isinstance(taken, Where) and taken.args[2] == otherwise:
+        tests.append(taken.args[0])
+        taken = taken.args[1]
+    if len(tests) == 2 and test.left == tests[1].left and test.operator[0] == ">":
+        tests[0] = compare(test.right, test.operator.replace(">", "<"), test.left)
+    return tests, taken, otherwise
+
+
 class Arranger:
     def __init__(self, names: Sequence[str], gradients: Collection[str]) -> None:
         """`names` are the arrays in the order of the file."""
@@ -58,7 +71,7 @@ class Arranger:
 
     def __call__(self, expr: Expr) -> Expr:
         if isinstance(expr, Element) or (expr.is_Atom and not expr.is_Rational):
-            return expr.func(expr.args[0], *map(self, expr.subscripts)) if isinstance(expr, Element) else expr
+            return expr
         if isinstance(expr, (Kept, Stop, Surrogate)):  # Once a formula is differentiated, only values matter.
             return self(expr.args[0])
         if expr.is_Add:
@@ -100,7 +113,8 @@ class Arranger:
 
     def _term_order(self, term: Expr) -> tuple[object, ...]:
         """x - mu, var + eps, 1 + exp(x); and of longer terms, those with fewer sums first."""
-        rank = 0 if isinstance(term, Element) else 1 if term.is_Number else 3 if term.is_Symbol else 2
+        rank = 0 if isinstance(term, Element | Index) else 3 if term.is_Atom else 2
+        rank = 1 if term.is_Number and term > 0 else 4 if term.is_Number else rank
         negative = bool(term.as_coeff_Mul()[0] < 0)
         return negative, rank, len(term.atoms(Reduction)), -len(term.atoms(Delta)), length(term), term.sort_key()
 

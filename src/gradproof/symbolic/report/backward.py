@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from sympy import Expr, S
 
-from ..indices import symbol_names
+from ..indices import symbol_names, unshadowed
 from ..nodes import Element, Sum, element
 from ..reverse import Gradient, Step
 from ..slopes import paths
@@ -22,6 +22,10 @@ class Link:
     locals: tuple[Working, ...]
     """The derivative of each reader in the array."""
     chain: Working
+
+    @property
+    def lines(self) -> list[Expr]:
+        return [line for working in (*self.locals, self.chain) for line, _ in working.lines]
 
 
 def steps_by_source(gradient: Gradient, inputs: set[str]) -> dict[str, list[Step]]:
@@ -45,9 +49,10 @@ def local_derivative(desk: Desk, name: str, source: Element) -> Working:
     """The derivative of the definition `name` in one entry that it reads."""
     reader = primed(desk.formula.defined[name], source)
     found = paths(reader.body, [source.name], symbol_names(source, reader.head) | desk.formula.names)
+    found.sort(key=lambda path: path.slope.could_extract_minus_sign())
     working = Working(Partial(reader.head, source))
     if any(path.bound for path in found):
-        working.add(desk.terms(Sum(path.term(source), *path.bound) for path in found))
+        working.add(desk.terms(unshadowed(Sum(path.term(source), *path.bound), ()) for path in found))
     return desk.finish(working, [(path.bound, path.term(source)) for path in found])
 
 
@@ -61,13 +66,15 @@ def chain_rule(desk: Desk, gradient: Element, routes: list[tuple[str, Working]],
 
     working = Working(gradient)
     working.add(line([derivative.left for _, derivative in routes]), "chain rule")
-    working.add(line([derivative.lines[-1][0] for _, derivative in routes]), "substitute")
+    has_sums = any(cotangent.subscripts for cotangent in cotangents)
+    if has_sums:
+        working.add(line([derivative.lines[-1][0] for _, derivative in routes]), "substitute")
     sums = [
         (cotangent.subscripts, cotangent * term)
         for cotangent, (_, derivative) in zip(cotangents, routes, strict=True)
         for term in derivative.terms
     ]
-    return desk.finish(working, [((), given), *sums])
+    return desk.finish(working, [((), given), *sums], "rearrange" if has_sums else "substitute")
 
 
 def link(desk: Desk, gradient: Gradient, steps: list[Step]) -> Link:

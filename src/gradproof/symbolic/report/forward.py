@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ...document.model import Badge, Block, Bullets, Code, Equation, Inline, Line, Paragraph, Text, Tone, listed
+from ...document.model import Badge, Block, Bullets, Code, Equation, Inline, Line, Paragraph, Text, Tone, say
 from ..algebra.theory import as_written
 from ..formula import Argument, Claim, Constant, Definition, Formula, Passage
 from ..nodes import BATCH, Compare, Index, Stop, Surrogate, compare
@@ -63,14 +63,14 @@ def definitions(formula: Formula, passages: Sequence[Passage], math: Typesetter)
         elif first is not None:
             declared.append(_declaration(passage, math))
     declared.append(_labelled("Output{s}: ", [math.declared(formula.defined[name]) for name in formula.outputs]))
-    declared += [["The sizes must satisfy ", math(test), "."] for test in formula.requirements]
+    declared += [say("The sizes must satisfy {}", math(test)) for test in formula.requirements]
     yield Bullets(declared)
     if notes := list(_notation(formula, math)):
         yield Paragraph(notes)
 
 
 def _labelled(label: str, items: Sequence[Inline]) -> Text:
-    return [label.format(s="s" * (len(items) > 1)), *listed(items)]
+    return say(label.format(s="s" * (len(items) > 1)) + "{}", list(items))
 
 
 def _declaration(passage: Passage, math: Typesetter) -> Text:
@@ -88,14 +88,14 @@ def _definition(definition: Definition, math: Typesetter) -> Iterator[Block]:
     yield Equation(math(definition.head), [Line(math.written(body))])
     unclear = [index for index in definition.indices if not math.words.is_evident(index, body)]
     if unclear:
-        yield Paragraph(["for ", *listed([math(compare(index, "<", index.size)) for index in unclear]), "."])
+        yield Paragraph(say("for {}.", [math(compare(index, "<", index.size)) for index in unclear]))
 
 
 def _notation(formula: Formula, math: Typesetter) -> Iterator[Inline]:
     arrays = formula.arrays.values()
     if any(BATCH in array.sizes for array in arrays):
-        yield from ("The index ", math(Index(BATCH.name, BATCH)), " runs over all ", math(BATCH))
-        yield from (" entries of the axes that ", Code("..."), " stands for. ")
+        names = math(Index(BATCH.name, BATCH)), math(BATCH), Code("...")
+        yield from say("The index {} runs over all {} entries of the axes that {} stands for. ", *names)
     if any(count > 1 for array in arrays for count in array.axes):
         yield "Sizes in brackets share one axis of the array. "
     if any(each.body.has(Surrogate) for each in formula.definitions):
@@ -117,7 +117,7 @@ def claims(passages: Sequence[Passage], proofs: Sequence[Proof], math: Typesette
 
 
 def assuming(conditions: Sequence[str]) -> Text:
-    return [" assuming ", *listed([Code(each) for each in conditions])] if conditions else []
+    return say(", assuming {}", [Code(each) for each in conditions]) if conditions else []
 
 
 def _objections(proof: Proof) -> Iterator[Block]:

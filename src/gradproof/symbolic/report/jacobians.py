@@ -9,8 +9,8 @@ from sympy import Expr
 
 from ..closed import length
 from ..formula import Definition, Formula
-from ..indices import ordered_indices, substitute, symbol_names
-from ..nodes import Diff, Element, Index, Reduction, element, names_in, rebuilt
+from ..indices import ordered_indices, substitute, symbol_names, unshadowed
+from ..nodes import Diff, Element, Index, Reduction, Stop, Surrogate, element, names_in, rebuilt
 from ..reverse import Gradient, Step
 from ..slopes import Path, paths
 from ..sums import guarded, product, total
@@ -40,7 +40,7 @@ class Route:
 
 
 def forks(formula: Formula, steps: Mapping[str, list[Step]]) -> Iterator[Fork]:
-    """The outermost forks in which a sum ties entries together. Without one, the Jacobian is diagonal."""
+    """The outermost forks with a sum, without which the Jacobian is diagonal, and with no branch to clutter it."""
     places = {name: place for place, name in enumerate(formula.arrays)}
     inside = set(formula.outputs)
     for name in sorted(steps, key=places.__getitem__):
@@ -50,8 +50,9 @@ def forks(formula: Formula, steps: Mapping[str, list[Step]]) -> Iterator[Fork]:
         while len(frontier) > 1:
             between.append(first := min(frontier, key=places.__getitem__))
             frontier = frontier - {first} | {step.result.name for step in steps.get(first, ())}
-        sums = any(path.bound for each in (name, *between) for step in steps.get(each, ()) for path in step.paths)
-        if sums and len(between) < MAX_DEFINITIONS and set(formula.outputs).isdisjoint(between):
+        found = [path for each in (name, *between) for step in steps.get(each, ()) for path in step.paths]
+        is_instructive = any(path.bound for path in found) and not any(path.guards for path in found)
+        if is_instructive and len(between) < MAX_DEFINITIONS and set(formula.outputs).isdisjoint(between):
             inside.update(between)
             yield Fork(steps[name][0].source, tuple(formula.defined[each] for each in (*between, *frontier)))
 
@@ -70,19 +71,13 @@ def route(desk: Desk, gradient: Gradient, fork: Fork) -> Route | None:
         definition = primed(definition, source)
         scope = symbol_names(source, definition.head) | desk.formula.names
         found = paths(definition.body, {source.name, *known}, scope)
-        found.sort(
-            key=lambda path: (path.entry.name in known, path.entry.name not in brackets.named, path.entry.sort_key())
-        )
-
-        def weighted(path: Path, factor: Expr) -> Expr:
-            return guarded(path.guards, product(path.slope, factor))
-
-        chained = [total(path.bound, weighted(path, Diff(path.entry, source))) for path in found]
-        inserted = [total(path.bound, weighted(path, Kept(derivative(path.entry)))) for path in found]
+        found.sort(key=lambda path: path.slope.could_extract_minus_sign())
+        chained = [unshadowed(total(path.bound, _weighted(path, Diff(path.entry, source))), ()) for path in found]
+        inserted = [unshadowed(total(path.bound, _weighted(path, Kept(derivative(path.entry)))), ()) for path in found]
         working = Working(Diff(desk.arranged(brackets.opened(definition.head)), source, evaluate=False))
         working.add(desk.terms(map(brackets.opened, chained)), "chain rule")
         working.add(desk.terms(map(brackets.opened, inserted)), "substitute")
-        desk.finish(working, [(path.bound, brackets.opened(weighted(path, derivative(path.entry)))) for path in found])
+        desk.finish(working, [(path.bound, brackets.opened(_weighted(path, derivative(path.entry)))) for path in found])
         if length(working.lines[-1][0]) > MAX_LENGTH:
             return None
         known[definition.name] = replace(definition, body=sympy.Add(*working.terms))
@@ -94,6 +89,10 @@ def route(desk: Desk, gradient: Gradient, fork: Fork) -> Route | None:
     return Route(fork, tuple(derivatives), chain)
 
 
+def _weighted(path: Path, factor: Expr) -> Expr:
+    return guarded(path.guards, product(path.slope, factor))
+
+
 class _Brackets:
     """Gives a definition to each bracket, such as x - mu, that has several moving terms and is used more than once."""
 
@@ -102,7 +101,7 @@ class _Brackets:
         for definition in definitions:
             for part in sympy.preorder_traversal(definition.body):
                 moves = [term for term in part.args if names_in(term) & moving] if part.is_Add else []
-                if len(moves) > 1 and not part.has(Reduction) and part != definition.body:
+                if len(moves) > 1 and not part.has(Reduction, Stop, Surrogate) and part != definition.body:
                     uses[_pattern(part)].append(part)
         # Its last use is the least likely to be within a sum, so its indices have the author's usual names.
         self._shared = {

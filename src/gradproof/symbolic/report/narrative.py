@@ -1,9 +1,9 @@
 """A derivation as a document."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from sympy import Expr
+from sympy import Expr, S
 
 from ...document.model import (
     Badge,
@@ -14,13 +14,14 @@ from ...document.model import (
     Heading,
     Inline,
     Line,
+    Math,
     Paragraph,
-    Text,
-    listed,
+    say,
 )
 from ..closed import closed_gradient
 from ..formula import Formula
-from ..nodes import Delta, Expect, Index
+from ..functions import Abs, Clip, Max, Min
+from ..nodes import Amax, Amin, Delta, Expect, Index, Where, compare
 from ..prove import Proof
 from ..reverse import Gradient
 from . import forward
@@ -53,7 +54,8 @@ def report(formula: Formula, gradient: Gradient, proofs: Sequence[Proof]) -> Doc
 
 
 def tally(proofs: Sequence[Proof]) -> list[Badge]:
-    counts = Counter(proof.status for proof in proofs)
+    """How many claims have each status, the worst first."""
+    counts = Counter[str](proof.status for proof in proofs)
     return [Badge(f"{counts[status]} {status}", tone) for status, tone in forward.TONES.items() if status in counts]
 
 
@@ -61,7 +63,7 @@ def _claims(blocks: Iterator[Block], proofs: Sequence[Proof]) -> Iterator[Block]
     if proofs:
         yield Paragraph(["A claim is proved when algebra shows it for all sizes, values and indices."])
         yield from blocks
-        yield Paragraph(["In all: ", *listed(tally(proofs)), "."])
+        yield Paragraph(say("In all: {}.", tally(proofs)))
 
 
 class _Writer:
@@ -71,129 +73,108 @@ class _Writer:
         self.desk = Desk(formula, self.math.arranged)
         self.steps = steps_by_source(gradient, {each.name for each in formula.inputs})
 
-    def names(self, names: Sequence[str]) -> list[Inline]:
-        return list(listed([self.math.name(name) for name in names]))
+    def names(self, names: Iterable[str]) -> list[Math]:
+        return list(map(self.math.name, names))
+
+    def equation(self, left: Expr, right: Expr) -> Equation:
+        return Equation(self.math(left), [Line(self.math(right))])
 
     def working(self, working: Working) -> Iterator[Block]:
-        lines = [Line(self.math.written(line), note if working.lines[1:] else "") for line, note in working.lines]
-        yield Equation(self.math.written(working.left), lines)
-        yield from self.identities("The last step", working.identities)
-
-    def identities(self, subject: str, identities: Sequence[tuple[Expr, Expr]]) -> Iterator[Block]:
-        if identities:
-            facts = [self.math.equality(self.math(left), self.math(right)) for left, right in identities]
-            yield Paragraph([f"{subject} uses ", *listed(facts), ", which follows from the definitions."])
+        math = self.math
+        lines = [Line(math.written(line), note if working.lines[1:] else "") for line, note in working.lines]
+        yield Equation(math.written(working.left), lines)
+        if facts := [math.equality(math(left), math(right)) for left, right in working.identities]:
+            yield Paragraph(say("The last step holds because the definitions give {}.", facts))
 
     def backward(self) -> Iterator[Block]:
         links = [link(self.desk, self.gradient, steps) for steps in self.steps.values()]
-        workings = [working for each in links for working in (*each.locals, each.chain)]
-        yield Paragraph(self.conventions([line for working in workings for line, _ in working.lines]))
+        yield Paragraph(list(self.conventions([line for each in links for line in each.lines])))
         for each in links:
             name, many = self.math.name(each.name), len(each.readers) > 1
-            yield Heading(3, ["The gradient for ", name])
-            local = f", with the local derivative{'s' * many}"
-            yield Paragraph(["It comes back through ", *self.names(each.readers), local])
+            yield Heading(3, say("The gradient for {}", name))
+            derivatives = "local derivatives" if many else "local derivative"
+            yield Paragraph(say("It comes back through {}, with the {}", self.names(each.readers), derivatives))
             for derivative in each.locals:
                 yield from self.working(derivative)
-            own = ["the gradient that is given for ", name, " plus "] if each.name in self.formula.outputs else []
-            yield Paragraph(
-                ["So it is ", *own, "one sum for each route:" if many else "a sum over one route:"]
-                if own or many
-                else ["so that"]
-            )
+            if each.name in self.formula.outputs:
+                yield Paragraph(say("As {} is also an output, each route adds to the gradient that is given:", name))
+            else:
+                yield Paragraph(["Each route adds a term:" if many else "so that"])
             yield from self.working(each.chain)
-        for argument in self.formula.inputs:
-            if argument.name not in self.steps:
-                yield Heading(3, ["The gradient for ", self.math.name(argument.name)])
-                yield Paragraph(["No route with a slope leads from it to an output, so its gradient is zero."])
+        for name in self.names(each.name for each in self.formula.inputs if each.name not in self.steps):
+            yield Heading(3, say("The gradient for {}", name))
+            yield Paragraph(say("No route with a slope leads from {} to an output, so its gradient is zero.", name))
 
-    def conventions(self, lines: Sequence[Expr]) -> Text:
-        given = [self.math.name(self.gradient.names[name]) for name in self.formula.outputs]
-        text: list[Inline] = [
-            "A scalar loss depends on the output, and its gradient "
-            if not given[1:]
-            else "A scalar loss depends on the outputs, and its gradients ",
-            *listed(given),
-            f" {'are' if given[1:] else 'is'} given. The others follow from the last definition back to the first.",
-            " A local derivative differentiates one definition, with all other names held fixed.",
-        ]
+    def conventions(self, lines: Sequence[Expr]) -> Iterator[Inline]:
+        """Only those that the lines use."""
+        given = self.names(self.gradient.names[name] for name in self.formula.outputs)
+        yield from say("Given {} for a scalar loss, the other gradients follow in reverse order. ", given)
+        yield "A local derivative is that of one definition, with every other name held fixed."
+        i, j = Index("i", 2), Index("j", 2)
         if any(line.has(Delta) for line in lines):
-            delta = Delta(Index("i", 2), Index("j", 2))
-            text += [" The Kronecker delta ", self.math(delta), " is 1 where its indices agree and 0 elsewhere, so it"]
-            text += [" picks one term out of a sum."]
-        return text
+            meaning = " The Kronecker symbol {} is 1 if its indices agree and otherwise 0: it picks one term of a sum."
+            yield from say(meaning, self.math(Delta(i, j)))
+        if any(S.Zero in where.args for line in lines for where in line.atoms(Where)):
+            meaning = " A factor like {} keeps its term where the test holds, and makes it exactly 0 elsewhere."
+            yield from say(meaning, self.math(Where(compare(i, "<", j), 1, 0)))
+        if any(each.body.has(Abs, Clip, Max, Min, Amax, Amin) for each in self.formula.definitions):
+            yield " At a kink the slope is the one that PyTorch takes."
 
     def jacobians(self) -> Iterator[Block]:
         for fork in forks(self.formula, self.steps):
             if (found := route(self.desk, self.gradient, fork)) is None:
                 continue
-            source, join = self.math.name(fork.source.name), self.math.name(fork.between[-1].name)
-            between = self.names([each.name for each in fork.between[:-1]])
-            yield Paragraph(
-                [
-                    *("The routes from ", source, " through ", *between, " meet again in ", join),
-                    *(". So the same gradient also follows from the Jacobian of ", join, " in ", source),
-                    ", built up from total derivatives, in which no other definition is held fixed.",
-                ]
+            source, *between, join = self.names([fork.source.name, *(each.name for each in fork.between)])
+            opening = (
+                "The routes from {} through {} meet again in {}, so the same gradient follows from one Jacobian."
+                " It is built from total derivatives, in which every name that depends on {} moves with it."
             )
+            yield Paragraph(say(opening, source, between, join, source))
             for subject, working in found.derivatives:
-                title = "The Jacobian of " if working is found.derivatives[-1][1] else "The derivative of "
-                yield Heading(3, [title, self.math.bare(subject)])
+                kind = "Jacobian" if working is found.derivatives[-1][1] else "derivative"
+                yield Heading(3, say("The {} of {}", kind, self.math.bare(subject)))
                 yield from self.working(working)
-            yield Heading(3, ["The gradient for ", source, " from the Jacobian"])
+            yield Heading(3, say("The gradient for {} from the Jacobian", source))
             yield from self.working(found.chain)
 
     def estimators(self) -> Iterator[Block]:
         for each in estimators(self.formula, self.gradient, set(self.steps)):
-            result, source = (self.math.name(entry.name) for entry in each.derivative.args)
-            yield Paragraph(["Wherever it exists, the true derivative of ", result, " in ", source, " is"])
-            yield Equation(self.math(each.derivative), [Line(self.math(each.true), "true")])
-            yield Paragraph(["The surrogate declares another, and the backward pass uses that:"])
-            yield Equation(self.math(each.derivative), [Line(self.math(each.declared), "declared")])
+            names = self.names(entry.name for entry in each.derivative.args)
+            yield Paragraph(say("Wherever it exists, the true derivative of {} in {} is", *names))
+            yield self.equation(each.derivative, each.true)
+            yield Paragraph(["In its place, the backward pass uses the one that the surrogate declares:"])
+            yield self.equation(each.derivative, each.declared)
 
     def moments(self) -> Iterator[Block]:
         for name in filter(lambda name: is_random(self.formula, name), self.formula.outputs):
             found = moments(self.formula, self.formula.defined[name])
             if found.mean is None:
-                yield Paragraph(["No closed form was found for the mean of ", self.math.name(name), "."])
+                yield Paragraph(say("No closed form was found for the mean of {}.", self.math.name(name)))
                 continue
-            yield Paragraph(["Over the noise, the mean of ", self.math.name(name), " is"])
-            yield Equation(self.math(Expect(found.of)), [Line(self.math(found.mean))])
+            yield Paragraph(say("Over the noise, the mean of {} is", self.math.name(name)))
+            yield self.equation(Expect(found.of), found.mean)
             if found.variance is not None:
                 yield Paragraph(["and its variance is"])
-                yield Equation(
-                    self.math(Expect(found.of**2) - Expect(found.of) ** 2), [Line(self.math(found.variance))]
-                )
+                yield self.equation(Expect(found.of**2) - Expect(found.of) ** 2, found.variance)
 
     def plots(self) -> Iterator[Block]:
+        math = self.math
         for number, graph in enumerate(graphs(self.formula), 1):
-            caption: list[Inline] = ["An entry of ", self.math.name(graph.name), " against that of "]
-            caption += [self.math.name(graph.variable)]
-            fixed = [
-                self.math.equality(self.math.name(name), self.math.number(value)) for name, value in graph.fixed.items()
-            ]
-            caption += [", at ", *listed(fixed)] if fixed else []
+            caption = say("One entry of {} as a function of {}", *self.names([graph.name, graph.variable]))
+            if fixed := [math.equality(math.name(name), math.number(value)) for name, value in graph.fixed.items()]:
+                caption += say(", at {}", fixed)
             caption += [". A dot marks the value at a jump." if graph.has_kinks else "."]
-            yield Figure(f"plots/{self.formula.name}{f'-{number}' * (number > 1)}.svg", graph.plot, caption)
+            suffix = f"-{number}" if number > 1 else ""
+            yield Figure(f"plots/{self.formula.name}{suffix}.svg", graph.plot, caption)
 
     def closed_forms(self) -> Iterator[Block]:
         forms = {each.name: closed_gradient(self.formula, each.name) for each in self.formula.inputs}
         for form in forms.values():
-            yield Equation(self.math(form.definition.head), [Line(self.math(form.definition.body))])
-        proved = [form for form in forms.values() if form.proved]
-        if proved:
-            subject = "Each is " if len(proved) > 1 else "It is "
-            if len(proved) < len(forms):
-                subject = "The others are "
-            assumes = list(dict.fromkeys(condition for form in proved for condition in form.assumes))
-            equal = " equal to the result of the chain rule, for all sizes and values"
-            yield from self.unproved([name for name, form in forms.items() if not form.proved])
-            yield Paragraph([subject, Badge("proved", "good"), equal, *forward.assuming(assumes), "."])
-        else:
-            yield from self.unproved(list(forms))
-
-    def unproved(self, names: Sequence[str]) -> Iterator[Block]:
-        if names:
-            yield Paragraph(
-                ["No closed form was proved for ", *self.names(names), ", so the chain rule's result is shown."]
-            )
+            yield self.equation(form.definition.head, form.definition.body)
+        if unproved := self.names(name for name, form in forms.items() if not form.proved):
+            yield Paragraph(say("No closed form was proved for {}, so the chain rule's result is shown.", unproved))
+        if proved := [form for form in forms.values() if form.proved]:
+            subject = "The rest is" if unproved else "Each is" if proved[1:] else "This is"
+            verdict = "{} {} equal to the result of the chain rule, for all sizes and values"
+            conditions = list(dict.fromkeys(condition for form in proved for condition in form.assumes))
+            yield Paragraph([*say(verdict, subject, Badge("proved", "good")), *forward.assuming(conditions), "."])

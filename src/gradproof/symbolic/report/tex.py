@@ -3,13 +3,14 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import sympy
 from sympy import Expr, S
 
 from ..functions import RULES, Abs, Floor
 from ..nodes import Amax, Amin, Compare, Delta, Diff, Element, Expect, Index, Literal, Mean, Reduction, Where, compare
-from .arrange import Partial, is_divisor, times, unsigned
+from .arrange import Partial, conjunction, is_divisor, times, unsigned
 from .boxes import (
     LETTER_EM,
     OPERATOR_EM,
@@ -34,7 +35,6 @@ WIDEST_EM = 28
 LOSS = Box(r"\mathcal L", 1.2 * LETTER_EM)
 RELATIONS = {"<": "<", "<=": r"\le", ">": ">", ">=": r"\ge", "==": "=", "!=": r"\ne"}
 _OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
-_MIRRORED = {">": "<", ">=": "<="}
 _OPERATORS = {"exp", "log", "tanh", "sin", "cos", "max", "min"}
 """The functions that LaTeX has a command for."""
 _FENCES = {Abs: (r"\lvert", r"\rvert"), sympy.Abs: (r"\lvert", r"\rvert"), Floor: (r"\lfloor", r"\rfloor")}
@@ -140,11 +140,13 @@ class TexPrinter:
             return boxes[0] if boxes else _number("1")
         parts = [*(tight(box, Binding.PRODUCT) for box in boxes[:-1]), tight(boxes[-1], Binding.OPEN)]
         joined = parts[:1]
-        for before, part in zip(parts, parts[1:], strict=False):
+        for before, part in pairwise(parts):
             # Side by side, 2 and 3 would be 23, and 2 and 1/2 two and a half.
             numeric = part.source[0].isdigit() or (_is_number(before) and part.source.startswith(r"\frac"))
             joined.append(part.after(r"\cdot", OPERATOR_EM) if numeric or dotted else part.after(r"\,", THIN_EM))
-        return row(joined, min(parts[-1].binding, Binding.PRODUCT))
+        # A product within a product is no better a place to break than any other.
+        flat = [inner for part in joined for inner in (part.binding == Binding.PRODUCT and part.parts) or [part]]
+        return row(flat, min(parts[-1].binding, Binding.PRODUCT))
 
     def _power(self, base: Expr, exponent: Expr) -> Box:
         below, above = self(base), self.script(exponent)
@@ -168,15 +170,19 @@ class TexPrinter:
     def _entry(self, entry: Element) -> Box:
         total = self.words.totals.get(entry.name)
         of = total or self.words.gradients.get(entry.name)
-        box = self._subscripted(self.symbols[of or entry.name], entry.subscripts)
+        box = self._subscripted(self.symbols[of or entry.name], list(map(self.words.arranged, entry.subscripts)))
         return self._derivative(LOSS, box, total=bool(total)) if of else box
 
     def _derivative(self, of: Box, by: Box, *, total: bool) -> Box:
         mark = Box(r"\mathrm d" if total else r"\partial", LETTER_EM)
-        by = by.after(mark.source, mark.width)
+
+        def marked(box: Box) -> Box:
+            # Without a gap, d and var would read as the name dvar.
+            return box.after(mark.source + r"\," * box.source.startswith(r"\mathrm"), mark.width)
+
         if of.binding >= Binding.POWER and of.height <= Height.big and of.width < WIDEST_EM:
-            return fraction(of.after(mark.source, mark.width), by)
-        return row([fraction(mark, by), fenced(of)], Binding.PRODUCT)
+            return fraction(marked(of), marked(by))
+        return row([fraction(mark, marked(by)), fenced(of)], Binding.PRODUCT)
 
     def _reduction(self, reduction: Reduction) -> Box:
         limits = self._subscripts([self._range(index, reduction.body) for index in reduction.indices])
@@ -186,7 +192,9 @@ class TexPrinter:
         body = body.after(operator.source, max(3 * LETTER_EM, SCRIPT_SCALE * limits.width) + THIN_EM)
         whole = replace(body, binding=Binding.OPEN, height=max(body.height, Height.Big))
         if isinstance(reduction, Mean):
-            return self._beside([self._quotient([], [index.size for index in reduction.indices]), whole])
+            return self._beside(
+                [self._quotient([], [self.words.arranged(index.size) for index in reduction.indices]), whole]
+            )
         return whole
 
     def _range(self, index: Index, body: Expr) -> Box:
@@ -194,15 +202,15 @@ class TexPrinter:
         return self(index) if evident else relation(self(index), "<", self.script(self.words.arranged(index.size)))
 
     def _where(self, where: Where) -> Box:
-        tests, taken, otherwise = _conjunction(where)
+        tests, taken, otherwise = conjunction(where)
         if S.Zero in (taken, otherwise) and (otherwise is S.Zero or len(tests) == 1):
             if taken is S.Zero:
                 tests, taken = [compare(tests[0].left, _OPPOSITE[tests[0].operator], tests[0].right)], otherwise
-            indicator = fenced(self._tests(tests), "[", "]").after(r"\mathbf 1", LETTER_EM)
+            indicator = fenced(self._tests(tests), "[", "]").after(r"\mathbb I", LETTER_EM)
             return indicator if taken is S.One else self._beside([indicator, self(taken)])
         cases = [(self(taken), self._tests(tests))]
         while isinstance(otherwise, Where) and len(cases) < 3:
-            tests, taken, otherwise = _conjunction(otherwise)
+            tests, taken, otherwise = conjunction(otherwise)
             cases.append((self(taken), self._tests(tests)))
         last = self(otherwise)
         width = max(last.width, *(value.width for value, _ in cases)) + max(4, *(test.width for _, test in cases)) + 3.5
@@ -214,24 +222,12 @@ class TexPrinter:
 
     def _tests(self, tests: Sequence[Compare]) -> Box:
         """All of them hold. Two that share a side form a chain."""
-        first = tests[0]
-        if len(tests) == 2 and first.left == tests[1].left and first.operator in _MIRRORED:
-            tests = [compare(first.right, _MIRRORED[first.operator], first.left), tests[1]]
         parts: list[Box] = []
         for before, test in zip([None, *tests], tests, strict=False):
             if before is None or before.right != test.left:
                 parts.append(self(test.left).after(r"\land", OPERATOR_EM) if parts else self(test.left))
             parts.append(self(test.right).after(RELATIONS[test.operator], OPERATOR_EM))
         return row(parts, Binding.TERMS)
-
-
-def _conjunction(where: Where) -> tuple[list[Compare], Expr, Expr]:
-    test, taken, otherwise = where.args
-    tests = [test]
-    while isinstance(taken, Where) and taken.args[2] == otherwise:
-        tests.append(taken.args[0])
-        taken = taken.args[1]
-    return tests, taken, otherwise
 
 
 def _number(digits: str) -> Box:

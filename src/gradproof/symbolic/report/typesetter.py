@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
+from itertools import pairwise
 from typing import Any
 
 import sympy
@@ -10,10 +11,10 @@ from sympy import Expr
 from ...document.model import Math
 from ..formula import Argument, Definition, Formula
 from ..indices import symbol_names
-from ..nodes import Element, Literal, element
+from ..nodes import Element, Literal, Where, element
 from ..notation import _Notation
 from ..reverse import Gradient
-from .arrange import Partial, minus
+from .arrange import Partial, conjunction, minus
 from .boxes import LETTER_EM, OPERATOR_EM, Binding, Box, fenced, row, scripted, tight
 from .symbols import Symbols
 from .tex import TexPrinter, relation
@@ -28,12 +29,23 @@ class _Text(_Notation):
     def _print_Symbol(self, symbol: sympy.Symbol) -> str:
         return self._words.name(symbol)
 
+    def _print_Element(self, entry: Element) -> str:
+        return super()._print_Element(element(entry.name, tuple(map(self._words.arranged, entry.subscripts))))
+
     def _print_Partial(self, partial: Partial) -> str:
         return "/".join(f"∂{self._print(entry)}" for entry in partial.args)
 
+    def _print_Where(self, where: Where) -> str:
+        tests, *branches = conjunction(where)
+        if any(before.right != test.left for before, test in pairwise(tests)):
+            return self._call("where", *where.args)
+        chain = "".join(f" {test.operator} {self._print(test.right)}" for test in tests)
+        return f"where({self._print(tests[0].left)}{chain}, {', '.join(map(self._print, branches))})"
+
     def _print_Reduction(self, node: Any) -> str:
         ranges = [
-            self._print(index) + f" in {self._print(index.size)}" * (not self._words.is_evident(index, node.body))
+            self._print(index)
+            + f" in {self._print(self._words.arranged(index.size))}" * (not self._words.is_evident(index, node.body))
             for index in node.indices
         ]
         return f"{type(node).__name__.lower()}({', '.join([*ranges, self._print(node.body)])})"

@@ -39,11 +39,9 @@ class Vocabulary:
 
     def is_evident(self, index: Index, body: Expr) -> bool:
         """Whether an index runs over a whole axis in `body`, so that its range need not be stated."""
-        sides = [delta.args for delta in body.atoms(Delta) if index in delta.args]
-        if any(all(isinstance(side, Index) and side.size == index.size for side in pair) for pair in sides):
-            return True
-        return any(
-            (index, index.size) in zip(entry.subscripts, self.arrays[entry.name].sizes, strict=True)
-            for entry in body.atoms(Element)
-            if entry.name in self.arrays
-        )
+        entries = [entry for entry in body.atoms(Element) if entry.name in self.arrays and entry.has(index)]
+        axes = [zip(entry.subscripts, self.arrays[entry.name].sizes, strict=True) for entry in entries]
+        if entries:
+            return any((index, index.size) in each for each in axes)
+        pairs = (delta.args for delta in body.atoms(Delta) if index in delta.args)
+        return any(all(isinstance(side, Index) and side.size == index.size for side in pair) for pair in pairs)

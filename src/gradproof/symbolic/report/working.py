@@ -48,14 +48,16 @@ class Desk:
         """One line, which keeps the terms apart and in the order of the line above."""
         return plus(map(self.arranged, terms))
 
-    def finish(self, working: Working, sums: Iterable[tuple[Sequence[Index], Expr]]) -> Working:
-        """Carry out each sum over its indices, add them up and simplify."""
+    def finish(
+        self, working: Working, sums: Iterable[tuple[Sequence[Index], Expr]], note: str = "rearrange"
+    ) -> Working:
+        """Carry out each sum over its indices, add them up and simplify. `note` is for when no delta goes."""
         scope = {index.name for index in free_indices(working.left)}
         split = [(indices, term) for indices, whole in sums for term in _split(indices, whole)]
         terms = [unshadowed(total(indices, term), scope) for indices, term in split]
         line = self.terms(terms)
         contracted = sum(_deltas(term) for _, term in split) > sum(map(_deltas, terms))
-        working.add(line, "" if not working.lines else "contract deltas" if contracted else "rearrange")
+        working.add(line, "" if not working.lines else "contract deltas" if contracted else note)
         collected = sympy.Add(*terms)
         simpler, identities = simplify(self.formula, collected)
         working.terms = [term for term in terms if term != 0]
