@@ -92,6 +92,10 @@ class Comparison:
         self.weigh()
         self._bias_noise += dot(self._weights, deviation / self.allowance) ** 2
 
+    def allow(self, extra: Tensor) -> None:
+        self.allowance = self.allowance + extra
+        self.weigh()
+
     def settle(self, bracket: Bracket) -> None:
         """At entries that jump, count only the distance from the values seen nearby."""
         jumps = bracket.jumps(self.allowance)

@@ -65,7 +65,7 @@ class Isolable(Protocol):
 @contextmanager
 def isolated(seed: int, *parts: Isolable | None) -> Iterator[None]:
     """Within this, passes may be run and autograd is on. Afterwards all is as it was."""
-    undo = [_snapshot(generator) for generator in (torch.default_generator, np.random, random)]
+    undo = [torch.clear_autocast_cache, *map(_snapshot, (torch.default_generator, np.random, random))]
     try:
         for part in filter(None, parts):
             part.isolate(seed, undo)
@@ -121,6 +121,7 @@ class State:
     def rewind(self, draw: int = 0, keep_modules: bool = False) -> None:
         """Prepare for a forward pass. Passes with the same `draw` see the same random numbers."""
         self.passes += 1
+        torch.clear_autocast_cache()  # It holds casts of the parameters, whose data changes between passes.
         seed = (self.seed + draw * 0x9E3779B1) % 2**32
         torch.default_generator.manual_seed(seed)
         for device in self.accelerators:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gradproof.checking.bench import Bench, Kind
+from gradproof.checking.bench import Bench, Itself, Kind
 from gradproof.checking.call import Call, LayerError, Pass, Quantity
 from gradproof.checking.compare import NOISE_RUNS, NOISE_SIGMAS, Comparison, begin, outright
 from gradproof.checking.evidence import Estimate, Reading
@@ -21,6 +21,7 @@ from gradproof.results import FORWARD, Finding
 LINEAR_ULPS, LINEAR_AMPLITUDE = 256, 2.0**-32
 """The amplitude of the noise that is scaled up or down to the working precision, in the reference's own units;
 and as it is where the layer is coarser, since it must then also part ties for certain."""
+OWN_ULPS = 1024
 SATURATED = 8
 """A value this many times smaller than is natural for the layer lies in a tail."""
 OVERFLOW_ROOM = 32
@@ -122,7 +123,25 @@ class Reference:
         comparisons = self.bench.compare(claimed, expected, Simulation(self, quantity, seeds))
         if self.bench.precision.eps > before and not all(comparison.agrees for comparison in comparisons):
             return self.compare(claimed, expected, quantity, seeds)
+        if not all(comparison.agrees for comparison in comparisons) and not self.bench.precision.is_half:
+            self._allow_own_rounding(comparisons, quantity, seeds)
         return comparisons
+
+    def _allow_own_rounding(self, comparisons: list[Comparison], quantity: Quantity, seeds: Cotangents) -> None:
+        """A correct layer may use another algorithm, which rounds where the reference is exact.
+
+        Its own scatter counts up to a limit, so that an unstable layer cannot excuse itself.
+        """
+        sizes = [peak(finite(x)) for x in (*(c.expected for c in comparisons), *seeds) if x is not None]
+        limit = OWN_ULPS * self.bench.precision.eps * max(sizes)
+        near = {
+            k: c for k, c in enumerate(comparisons) if not c.agrees and (c.error.abs() <= c.allowance + limit).all()
+        }
+        itself = Itself(self.bench, quantity, seeds)
+        samples = [found for _ in range(NOISE_RUNS if near else 0) if (found := itself.rounding())]
+        for k, comparison in near.items() if samples else ():
+            scatter = torch.stack([finite(found[k]).abs() for found in samples]).amax(0)
+            comparison.allow((NOISE_SIGMAS * scatter).clamp(max=limit))
 
     def judge(self) -> list[Reading]:
         if not self.with_forward:
