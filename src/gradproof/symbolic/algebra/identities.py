@@ -2,18 +2,20 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from sympy import Expr
 
-from ..indices import free_indices
+from ..indices import free_indices, substitute
 from ..nodes import Index
+from .budget import OutOfSteps, Unsupported, budget
 from .conditions import Condition, Conditions
-from .decide import STEPS_PER_LEMMA, Case
+from .decide import MAX_DEPTH, STEPS_PER_LEMMA, Case
 from .knowledge import Contradiction, Law
 from .linear import ANY, NONZERO, NULL, POSITIVE, Fact, Signs
 from .polynomials import TESTS, Kind, Poly, Table, multiply
 from .reductions import Algebra
-from .theory import Derivatives
+from .theory import Derivatives, Theory
 from .translate import Translator, Values
 
 
@@ -101,16 +103,66 @@ def _law(fact: Fact) -> Law:
     return Law(tuple(index for index in sorted(fact.poly.free) if index.name.startswith("@")), *fact)
 
 
-def conditions_for(derivatives: Derivatives, left: Expr, right: Expr) -> Sequence[Condition] | None:
-    """What it takes to assume for `left` to equal `right`, or None if that was not shown.
+class Outcome(NamedTuple):
+    proved: bool
+    assumes: tuple[str, ...] = ()
+    reason: str = ""
+    """Why there is no proof."""
 
-    Besides what the two sides need to be defined, what the outputs need is assumed, if it does not go without.
+
+def attempt(theory: Theory, left: Expr, right: Expr, steps: int) -> Outcome:
+    """Try to show that `left` equals `right` wherever both are defined.
+
+    What the outputs need to be defined is assumed too, but only if the proof does not go without.
     """
-    indices = free_indices(left) | free_indices(right)
+    try:
+        with budget(steps):
+            conditions, setting = _prepared(theory, left, right)
+            if not setting.equal(left, right):
+                before = setting.case
+                setting.take(conditions.of_outputs())
+                if setting.case is before or not setting.equal(left, right):
+                    return Outcome(False, reason="the two sides were not brought to the same form")
+            return Outcome(True, _listed(setting.assumed))
+    except (OutOfSteps, RecursionError):
+        return Outcome(False, reason=f"the proof was given up after {steps:,} steps")
+    except Contradiction:
+        return Outcome(False, reason="the assumptions and the conditions for the claim to be defined cannot all hold")
+    except Unsupported as error:
+        return Outcome(False, reason=str(error))
+
+
+def value_among(theory: Theory, expr: Expr, values: Sequence[Expr], steps: int) -> Expr | None:
+    """The first of the values that `expr` is shown to equal. They have no indices or conditions that it lacks."""
+    try:
+        with budget(steps):
+            setting = _prepared(theory, expr)[1]
+            setting.case = replace(setting.case, depth=MAX_DEPTH)  # most guesses are wrong, and tactics are slow
+            return next((value for value in values if setting.equal(expr, value)), None)
+    except (OutOfSteps, RecursionError, Contradiction, Unsupported):
+        return None
+
+
+def _prepared(theory: Theory, *sides: Expr) -> tuple[Conditions, Setting]:
+    derivatives, indices = Derivatives(theory), frozenset[Index]().union(*map(free_indices, sides))
     conditions, setting = Conditions(derivatives, indices), Setting(derivatives, indices)
-    setting.take(conditions.of_claim(left, right))
-    if setting.equal(left, right):
-        return setting.assumed
-    before = setting.case
-    setting.take(conditions.of_outputs())
-    return setting.assumed if setting.case is not before and setting.equal(left, right) else None
+    setting.take(conditions.of_claim(*sides))
+    return conditions, setting
+
+
+def _listed(assumed: Sequence[Condition]) -> tuple[str, ...]:
+    """Without a condition that another states for all indices, or in every branch."""
+
+    def pattern(condition: Condition) -> object:
+        blank = {index: Index("#", index.size) for index in free_indices(condition.expr)}
+        return substitute(condition.expr, blank), len(blank)
+
+    def covers(a: Condition, b: Condition) -> bool:
+        general = free_indices(a.expr) <= a.indices and pattern(a) == pattern(b)
+        return not a.guards and a.signs <= b.signs and (general or a.expr == b.expr)
+
+    kept: list[Condition] = []
+    for condition in assumed:
+        if not any(covers(each, condition) for each in kept):
+            kept = [each for each in kept if not covers(condition, each)] + [condition]
+    return tuple(dict.fromkeys(map(str, kept)))

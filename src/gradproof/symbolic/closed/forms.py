@@ -1,0 +1,127 @@
+"""What reports and refutations ask for. Nothing is returned in place of an expression unless proved equal to it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import lru_cache
+
+from sympy import Expr
+
+from ..algebra.budget import OutOfSteps, Unsupported, budget
+from ..algebra.identities import attempt
+from ..algebra.theory import Derivatives, Theory, theory_of
+from ..formula import Definition, Formula
+from ..indices import unshadowed
+from ..nodes import Element, Expect, names_in, rebuilt
+from .means import clips_scaled, without_expect
+from .shorten import Identity, Shortener
+from .terms import length
+
+STEPS_PER_FORM = 200_000
+MAX_FORMS_TRIED = 3
+MAX_WRITTEN_OUT = 1500
+"""The `length` past which a gradient is not written out in terms of the cotangents."""
+MAX_DIFFERENCE = 45
+"""The `length` past which a difference says less than the counterexample."""
+
+
+@dataclass(frozen=True)
+class ClosedForm:
+    definition: Definition
+    proved: bool
+    """False if no form was proved, and the definition is the chain rule's own."""
+    assumes: tuple[str, ...] = ()
+    identities: tuple[Identity, ...] = ()
+    """The sums that were replaced by their values."""
+
+
+def closed_gradient(formula: Formula, name: str) -> ClosedForm:
+    """The gradient for an input or a definition, in terms of the forward names and the cotangents."""
+    return _closed_gradient(theory_of(formula), name)
+
+
+@lru_cache(maxsize=256)
+def _closed_gradient(theory: Theory, name: str) -> ClosedForm:
+    raw = theory.formula.defined[theory.gradient.names[name]]
+    if (whole := _written_out(theory, raw.body)) is not None:
+        shortener = Shortener(theory)
+        whole = unshadowed(whole, [index.name for index in raw.indices])
+        for form in [*shortener.forms(whole)[:MAX_FORMS_TRIED], whole]:
+            outcome = attempt(theory, raw.head, form, STEPS_PER_FORM)
+            if outcome.proved:
+                return ClosedForm(raw.with_body(form), True, outcome.assumes, _used(shortener, form))
+    return ClosedForm(raw, False)
+
+
+def closed_form(formula: Formula, name: str) -> Expr:
+    """The body of `closed_gradient`."""
+    return closed_gradient(formula, name).definition.body
+
+
+def simplify(formula: Formula, expr: Expr) -> tuple[Expr, tuple[Identity, ...]]:
+    """A shorter form of `expr`, or `expr` itself, and the identities that removed terms. Gradients keep their names."""
+    theory = theory_of(formula)
+    shortener = Shortener(theory)
+    form = _first_proved(theory, expr, shortener.forms(expr))
+    return (expr, ()) if form is None else (form, _used(shortener, form))
+
+
+def total_derivative(formula: Formula, expr: Expr, element: Element) -> Expr:
+    """What `diff(expr, element)` stands for: the declared derivative through every definition, in forward names."""
+    derivatives = Derivatives(theory_of(formula))
+    with budget(STEPS_PER_FORM):
+        return derivatives.total(derivatives.expanded(expr), element)
+
+
+def expectation(formula: Formula, expr: Expr) -> Expr | None:
+    """The mean of `expr` over the noise, or None if no form was found. `expr` may hold `expect` itself."""
+    theory = theory_of(formula)
+    mean = without_expect(theory, Expect(expr))
+    if mean.has(Expect):
+        return None
+    forms = [clips_scaled(theory, each) for each in (*Shortener(theory).forms(mean)[:1], mean)]
+    return _first_proved(theory, Expect(expr), forms)
+
+
+def difference(formula: Formula, left: Expr, right: Expr) -> Expr | None:
+    """`left - right`, if it has a form that is short and says more than the two sides do."""
+    theory = theory_of(formula)
+    try:
+        with budget(STEPS_PER_FORM):
+            gap = without_expect(theory, Derivatives(theory).expanded(left - right))
+    except (OutOfSteps, Unsupported):
+        return None
+    # A gradient that the right side names may be best left as it is.
+    starts = dict.fromkeys(_written_out(theory, gap, kept) for kept in (names_in(right), ()))
+    forms = []
+    for start in (each for each in starts if each is not None):
+        shortener = Shortener(theory)
+        forms += [start, *shortener.forms(start)[:1]]
+        shortener.expander.everything = True
+        forms += shortener.forms(start)[:1]
+    forms = [form for form in sorted(forms, key=length) if length(form) <= MAX_DIFFERENCE and form != left - right]
+    return _first_proved(theory, left - right, forms)
+
+
+def _first_proved(theory: Theory, expr: Expr, forms: list[Expr]) -> Expr | None:
+    tried = list(dict.fromkeys(forms))[:MAX_FORMS_TRIED]
+    return next((form for form in tried if attempt(theory, expr, form, STEPS_PER_FORM).proved), None)
+
+
+def _used(shortener: Shortener, form: Expr) -> tuple[Identity, ...]:
+    return tuple((summed, value) for summed, value in shortener.identities.items() if not form.has(summed))
+
+
+def _written_out(theory: Theory, expr: Expr, kept: Collection[str] = ()) -> Expr | None:
+    """With the gradients of intermediates replaced by their definitions, or None if that is too long."""
+    for definition in reversed(theory.formula.definitions[len(theory.forward.definitions) :]):
+        if definition.name in names_in(expr) and definition.name not in kept:
+            expr = _replaced(expr, definition)
+            if length(expr) > MAX_WRITTEN_OUT:
+                return None
+    return expr
+
+
+def _replaced(expr: Expr, definition: Definition) -> Expr:
+    if isinstance(expr, Element):
+        return definition.body_at(expr.subscripts) if expr.name == definition.name else expr
+    return rebuilt(expr, lambda child: _replaced(child, definition))

@@ -1,0 +1,114 @@
+"""The search for a short form. It may guess: its callers prove what it finds."""
+
+from functools import lru_cache
+
+import sympy
+from sympy import Expr, S
+
+from ..algebra.identities import value_among
+from ..algebra.theory import Theory
+from ..indices import canonical, free_indices, unshadowed
+from ..nodes import Element, Sum, Where
+from .rules import Rule, applied, divisions, exchanged, outline, outlines, rules_of
+from .terms import Expander, Term, TooLong, factored, length
+
+MAX_REWRITES = 60
+"""Tried on one expression."""
+STEPS_PER_FACT = 12_000
+
+Identity = tuple[Expr, Expr]
+
+
+class Shortener:
+    def __init__(self, theory: Theory) -> None:
+        self.theory = theory
+        self.identities: dict[Expr, Expr] = {}
+        """The sums that were replaced by their values."""
+        gradients = theory.formula.arrays.keys() - theory.forward.arrays.keys()
+        self.expander = Expander(gradients, [each.body for each in theory.forward.definitions], self._trimmed)
+        self._rewrites = 0
+
+    def forms(self, expr: Expr) -> list[Expr]:
+        """Forms that are shorter than `expr`, the shortest first."""
+        try:
+            path = self._descent(self.expander.terms(expr))
+            flat = _flat(path[-1])
+            if (other := exchanged(flat, _rules(self.theory))) != flat:
+                path += self._descent(self.expander.terms(other))
+            forms = sorted(dict.fromkeys(map(factored, reversed(path))), key=length)
+        except (TooLong, RecursionError):
+            return []
+        scope = {index.name for index in free_indices(expr)}
+        return [unshadowed(form, scope) for form in forms if length(form) < length(expr)]
+
+    def _descent(self, terms: list[Term]) -> list[list[Term]]:
+        """Apply the rule that gains most, for as long as one does."""
+        path = [terms]
+        while options := [found for rule in _rules(self.theory) if (found := self._rewritten(rule, terms)) is not None]:
+            best = min(options, key=_cost)
+            if _cost(best) >= _cost(terms):
+                break
+            path.append(terms := best)
+        return path
+
+    def _rewritten(self, rule: Rule, terms: list[Term]) -> list[Term] | None:
+        flat = _flat(terms)
+        if outline(rule.pattern) not in outlines(flat) or self._rewrites >= MAX_REWRITES:
+            return None
+        if (changed := applied(rule, flat)) == flat:
+            return None
+        self._rewrites += 1
+        try:
+            found = self.expander.terms(changed)
+        except TooLong:
+            return None
+        return found if divisions(rule, _flat(found)) <= divisions(rule, flat) else None
+
+    def _trimmed(self, term: Term) -> Term:
+        """Without the sums whose values are known, and the tests that another factor makes idle."""
+        for base, exponent in term.powers.items():
+            if isinstance(base, Sum) and self._is_forward(base):
+                value = _value(self.theory, canonical(base))
+                if value is not None and (value or exponent > 0):
+                    self.identities.setdefault(base, value)
+                    term = term._replace(factors=term.factors / base**exponent).times(Term.of(value**exponent))
+        piecewise = [base for base, exponent in term.powers.items() if isinstance(base, Where) and exponent == 1]
+        if term.guards or piecewise:
+            named = (base**e for base, e in term.powers.items() if e > 0 and self._may_vanish(base))
+            rest = sympy.Mul(*named)
+            tests = Term(S.One, sympy.Mul(*piecewise), term.guards)
+            if rest is not S.One and _holds(self.theory, tests.times(Term(S.One, rest)).expr, rest):
+                return Term(term.number, term.factors / tests.factors)
+        return term
+
+    def _is_forward(self, expr: Expr) -> bool:
+        return not self.expander.carries(expr) and any(
+            e.name in self.theory.forward.defined for e in expr.atoms(Element)
+        )
+
+    def _may_vanish(self, base: Expr) -> bool:
+        return isinstance(base, Element) and base.name in self.theory.forward.arrays
+
+
+def _flat(terms: list[Term]) -> Expr:
+    return sympy.Add(*(term.expr for term in terms))
+
+
+def _cost(terms: list[Term]) -> int:
+    return length(factored(terms))
+
+
+@lru_cache(maxsize=16)
+def _rules(theory: Theory) -> list[Rule]:
+    return rules_of(theory.forward)
+
+
+@lru_cache(maxsize=1024)
+def _holds(theory: Theory, left: Expr, right: Expr) -> bool:
+    return value_among(theory, left, [right], STEPS_PER_FACT) is not None
+
+
+@lru_cache(maxsize=1024)
+def _value(theory: Theory, summed: Sum) -> Expr | None:
+    count = sympy.Mul(*(index.size for index in summed.indices))
+    return value_among(theory, summed, [S.Zero, S.One, count], STEPS_PER_FACT)
