@@ -8,6 +8,7 @@ from ..errors import FormulaError, UsageError
 from .build import build
 from .catalogue import list_formulas
 from .derive import derive
+from .explore import explore
 from .status import Status
 
 
@@ -32,7 +33,7 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands, commands=[build, derive, list_formulas], context_settings={"help_option_names": ["-h", "--help"]}
+    cls=_Commands, commands=[build, derive, explore, list_formulas], context_settings={"help_option_names": ["-h", "--help"]}
 )
 @click.version_option(package_name="gradproof")
 def main() -> None:

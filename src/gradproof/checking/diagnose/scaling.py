@@ -115,7 +115,7 @@ def _origin(scaling: Scaling, sizes: Sizes, other: Other | None) -> str:
     if abs(second.factor - size.factor) <= second.error + size.error:
         return ""
     names = [name for name in names if name in values and second.is_near(values[name])]
-    return f" (a factor of {names[0]})" if names else " (a factor that changes with the sizes)"
+    return f" (a factor of {names[0]})" if names else " (a factor that is not constant)"
 
 
 def _expressions(sizes: Sizes) -> Iterator[tuple[str, float]]:

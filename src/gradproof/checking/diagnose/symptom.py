@@ -99,14 +99,18 @@ def observe(report: Report, reading: Reading) -> Symptom | None:
             return None
         label = bench.output_name(evidence.index) if evidence.kind == "forward" else label
         return Symptom(report, label, evidence, [], claimed[None], evidence.expected[None], evidence.allowance[None])
-    entries = _entries(report, reading, claimed.numel())
-    count = min(max(2, -(-WANTED_VALUES // max(claimed.numel(), 1))), MAX_COTANGENTS)
-    cotangents = [bench.cotangents, bench.structured_cotangents()]
-    cotangents += [bench.as_cotangents([bench.draws.signed(y) for y in bench.outputs]) for _ in range(count - 2)]
-    claims = torch.stack([wide(bench.backward(each)[evidence.index]).detach().clone() for each in cotangents])
-    return Symptom(
-        report, label, evidence, cotangents, claims, *_truth(report, evidence.index, cotangents, entries), entries
-    )
+    entries, cotangents = _entries(report, reading, claimed.numel()), [evidence.seeds]
+    if evidence.expected is not None and evidence.allowance is not None and not isinstance(report.truth, Differences):
+        found = [Estimate(evidence.expected[None], evidence.allowance[None])]
+    else:  # Finite differences locate a failure with too coarse an allowance to fit anything.
+        found = [_truth(report, evidence.index, cotangents, entries)]
+    claims = [claimed]
+    while len(claims) * claimed.numel() < WANTED_VALUES and len(claims) < MAX_COTANGENTS:
+        cotangents.append(bench.as_cotangents([bench.draws.signed(y) for y in bench.outputs]))
+        claims.append(wide(bench.backward(cotangents[-1])[evidence.index]).detach().clone())
+        found.append(_truth(report, evidence.index, cotangents[-1:], entries))
+    expected, allowance = map(torch.cat, zip(*found, strict=True))
+    return Symptom(report, label, evidence, cotangents, torch.stack(claims), expected, allowance, entries)
 
 
 def _entries(report: Report, reading: Reading, count: int) -> list[int] | None:

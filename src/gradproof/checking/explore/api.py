@@ -3,9 +3,10 @@
 import inspect
 import itertools
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -25,12 +26,15 @@ from gradproof.checking.truth.against import as_formula
 from gradproof.errors import UsageError
 from gradproof.results import Result
 
+if TYPE_CHECKING:
+    from gradproof.symbolic.derivation import Derivation
+
 
 def explore(
     layer: Callable[..., Any],
     /,
     *args: Any,
-    shapes: str | None = None,
+    shapes: "str | Derivation | None" = None,
     inputs: Callable[..., Any] | None = None,
     sizes: Mapping[str, Any] | None = None,
     against: Any = None,
@@ -50,9 +54,10 @@ def explore(
 ) -> Result:
     """Look for values and sizes at which `check` fails, and shrink what is found.
 
-    The arguments are like the example `args`, with other sizes where `shapes` names them; or those of the formula
-    in `against`; or what `inputs` makes from `sizes`. `max_examples` bounds the draws for each dtype and device, and
-    `seconds` the whole search. `replay` checks the one draw that a failure printed. It returns and raises as `check`.
+    The arguments are like the example `args`, with other sizes where `shapes` names them; or those of a formula in
+    `against` or `shapes`; or what `inputs` makes from `sizes`. `max_examples` bounds the draws for each dtype and
+    device, and `seconds` the whole search. `replay` checks the one draw that a failure printed. It returns and raises
+    as `check` does.
 
     >>> explore(torch.tanh, torch.linspace(-2, 2, 5), shapes="N", against=torch.tanh, max_examples=10).verdict
     'pass'
@@ -62,6 +67,10 @@ def explore(
     started, here = time.monotonic(), inspect.currentframe()
     formula = as_formula(against, kwargs)
     options = Options(formula or against, seed, order, jvp, probes, {} if waive is None else waive, approx or 0.0)
+    if shapes is not None and not isinstance(shapes, str):
+        formula, shapes = as_formula(shapes, kwargs), None
+        if formula is None or args or inputs:
+            raise UsageError('shapes must be text, such as "N H, H", or with no other arguments a Derivation')
     request = Request(layer, args, kwargs, wrt, shapes, sizes, inputs, formula)
     _require_positive("max_examples", max_examples, (int,))
     _require_positive("seconds", seconds, (int, float))
@@ -78,6 +87,8 @@ def explore(
             runners = [Runner(space, options, deadline, tick) for space in spaces_for(request, setting)]
             if replay is not None:
                 result, error = replayed(runners, Draw.from_token(replay))
+                if result.passed and done + 1 < len(settings):
+                    continue
                 break
             searches.append(search := Search(*find_start(runners)))
             search.run(max_examples)
@@ -86,8 +97,9 @@ def explore(
                 break
         else:
             result, error = summarise(searches, max_examples), None
-    not_checked = result.not_checked | compiler.not_checked
-    return conclude(replace(result, not_checked=not_checked, seconds=time.monotonic() - started), error)
+    draws = Counter(trial.outcome for search in searches for trial in search.runner.trials)
+    result = replace(result, not_checked=result.not_checked | compiler.not_checked, draws=dict(draws))
+    return conclude(replace(result, seconds=time.monotonic() - started), error)
 
 
 _DEFAULTS = dict(explore.__kwdefaults__ or {})

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from gradproof.checking.explore.draw import BATCH, Draw
 from gradproof.checking.explore.sizes import SMALL_SIZES, nearest
-from gradproof.checking.explore.sources import SCALED, SHAKEN, Floats, Source
+from gradproof.checking.explore.sources import RESAMPLED, SCALED, SHAKEN, Floats, Permutation, Source
 from gradproof.checking.explore.trials import FAILED, MISMATCH, OUTSIDE, PASSED, Runner, is_same_layer
 from gradproof.errors import UsageError
 
@@ -86,7 +86,20 @@ def calibrate(runner: Runner, start: Draw) -> Ground:
         # Ordinary values are ill conditioned here, so those of the example may serve better.
         shaken = base.with_kinds({source.name: SHAKEN for source in maker.sources if isinstance(source, Floats)})
         base = shaken if runner.search(shaken, probed=True).outcome == PASSED else base
+    base = _repeats_allowed(runner, base)
     return Ground(base, _cut_down(runner, base, 0), frozenset(held))
+
+
+def _repeats_allowed(runner: Runner, base: Draw) -> Draw:
+    """An index is a permutation only by chance if the layer refuses a longer one, yet takes as many with repeats."""
+    maker = runner.space.maker
+    for k, source in enumerate(maker.sources):
+        for name, size in base.sizes.items() if isinstance(source, Permutation) else ():
+            longer = base.with_sizes({name: nearest(maker.axes[name], 2 * size)})
+            if maker.shapes(longer)[k][-1] > source.like.shape[-1] and not runner.search(longer).is_taken:
+                repeats = {source.name: RESAMPLED}
+                base = base.with_kinds(repeats) if runner.search(longer.with_kinds(repeats)).is_taken else base
+    return base
 
 
 def _takes_any_sign(runner: Runner, draw: Draw, sources: Sequence[Source]) -> bool:

@@ -15,6 +15,7 @@ from gradproof.checking.explore.sizes import nearest
 from gradproof.checking.explore.sources import Outside
 from gradproof.checking.explore.trials import Runner
 from gradproof.checking.precision import OperatorMode
+from gradproof.checking.state import isolated
 from gradproof.checking.truth.against import reference_for
 from gradproof.errors import UsageError
 
@@ -32,6 +33,8 @@ LIMIT = Cost(1025**2, 6000)
 """The most that is spent unasked: a square of scores past a block of 1024, or a short loop of 500 steps."""
 ARGUMENT_WEIGHT = 4
 """An entry of an argument costs as much as this many of an intermediate, since the check works on it too."""
+PASS_OVERHEAD, DEAR_CHECK = 30, 1500
+"""In operators: what the check adds to each pass, and what a whole check takes in about 10 ms."""
 GAUGES = (16, 64, 256, 1024)
 """The sizes at which the cost is counted."""
 STEEPEST = 4
@@ -54,7 +57,7 @@ def count(runner: Runner, draw: Draw) -> Cost | None:
     options, counter = runner.options, _Counter()
     with suppress(LayerError, Outside, UsageError), runner.space.call(draw) as call:
         for each in [call] if options.against is None else [call, reference_for(call, options.against)]:
-            with each.isolated(options.seed), counter:
+            with isolated(options.seed, each), counter:
                 run = each.forward()
                 run.backward([torch.ones_like(y) for y in run.outputs])
         return Cost(max(counter.entries, *(x.numel() for x in call.given)), counter.operators)
@@ -69,6 +72,8 @@ class CostModel:
         self.start = (count(runner, lean) if lean.sizes else None) or Cost(max(self.maker.largest(lean), 1), 1)
         # A layer that is dear at its smallest sizes still gets a few doublings.
         self.limit = Cost(*(max(most, 8 * least) for most, least in zip(LIMIT, self.start, strict=True)))
+        self.is_dear = runner.attempt(lean).passes * (self.start.operators + PASS_OVERHEAD) > DEAR_CHECK
+        """Whether a check is slow at any size, as finite differences in low precision are."""
         self.points = {name: [(max(size, 1), self.start)] for name, size in lean.sizes.items()}
         for name, points in self.points.items():
             for gauge in GAUGES:

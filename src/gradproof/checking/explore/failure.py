@@ -10,7 +10,7 @@ from gradproof.checking.explore.draw import Draw
 from gradproof.checking.explore.reproduce import Spelling, reproduce
 from gradproof.checking.explore.search import Search
 from gradproof.checking.explore.shrink import Shrinker
-from gradproof.checking.explore.sources import RANGE, SCALED, Outside
+from gradproof.checking.explore.sources import RANGE, Outside
 from gradproof.checking.explore.trials import Runner
 from gradproof.checking.explore.values import REGIONS
 from gradproof.checking.explore.when import when
@@ -26,26 +26,32 @@ def describe(search: Search, said: Spelling) -> Outcome:
     shrinker = Shrinker(search, failure)
     plain = shrinker.plainest()
     smallest = shrinker.smallest(plain)
-    notes = [*when(shrinker, plain), *_likely_causes(shrinker, plain, smallest)]
-    with runner.report(smallest, shrinker.probed) as report:
-        report.locate()
-        result, error = report.result, report.error
-        call = reproduce(said, runner.space, smallest, report.call)
-    if result.verdict != "fail":
-        smallest, result, error = failure.draw, failure.result, failure.error
-        notes = ["it does not fail every time: the layer is not repeatable"]
-    sizes: dict[str, Any] = smallest.lengths
-    return replace(result, sizes=result.sizes or sizes, notes=[*notes, f"reproduce: {call}"]), error
+    # Shrinking was hasty, so the draw that is shown is judged again in full.
+    for draw in (smallest, plain, failure.draw):
+        with runner.report(draw, shrinker.probed) as report:
+            report.locate()
+            result, error = report.result, report.error
+            call = reproduce(said, runner.space, draw, report.call)
+        if report.failures:
+            notes = [*when(shrinker, plain), *_likely_causes(shrinker, plain, draw)] if draw is smallest else []
+            break
+    else:
+        result, error, notes = failure.result, failure.error, ["it does not fail every time"]
+    sizes: dict[str, Any] = draw.lengths
+    notes.append(f"reproduce: {call}")
+    return replace(result, sizes=sizes or result.sizes, notes=notes, replay=draw.token), error
 
 
 def _likely_causes(shrinker: Shrinker, plain: Draw, smallest: Draw) -> list[str]:
     """From the well-conditioned draw: at the smallest sizes, terms vanish or coincide."""
 
     def diagnosed(draw: Draw) -> Diagnosis:
-        with shrinker.runner.report(draw, shrinker.probed) as report:
+        with shrinker.runner.report(draw, shrinker.probed, hasty=True) as report:
             report.locate()
             return Diagnosis(report, draw.lengths)
 
+    if shrinker.probed or shrinker.runner.is_late:
+        return []
     first = diagnosed(plain)
     other = shrinker.other_size(plain) if first.has_factors else None
     lines = first.lines(diagnosed(other) if other else None)
@@ -58,7 +64,7 @@ def replayed(runners: Sequence[Runner], draw: Draw) -> Outcome:
     problem = "replay is of another call: its sizes or tensors are not those of this one"
     for runner in runners:
         maker = runner.space.maker
-        known = {each.name: {*each.kinds, *["given", SCALED] * each.is_example} for each in maker.sources}
+        known = {each.name: {*each.kinds, *each.fallbacks} for each in maker.sources}
         fits = draw.sizes.keys() == maker.axes.keys() and draw.kinds.keys() == known.keys()
         if not fits or any(kind not in known[name] for name, kind in draw.kinds.items()):
             continue
@@ -69,7 +75,7 @@ def replayed(runners: Sequence[Runner], draw: Draw) -> Outcome:
                 if report.result.cause != "refused":
                     result = explain(report) if report.failures else report.result
                     sizes: dict[str, Any] = draw.lengths
-                    return replace(result, sizes=result.sizes or sizes), report.error
+                    return replace(result, sizes=sizes or result.sizes, replay=draw.token), report.error
                 problem = f"the layer refuses the draw in replay: {report.error}"
         except Outside as outside:
             problem = f"the draw in replay cannot be made: {outside}"

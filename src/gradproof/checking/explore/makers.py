@@ -13,7 +13,17 @@ from torch import Tensor
 
 from gradproof.checking.call import Slot
 from gradproof.checking.explore.draw import Draw
-from gradproof.checking.explore.sizes import MAX_ELEMENTS, Axes, Length, allowed_sizes, read_shapes, small_sizes
+from gradproof.checking.explore.sizes import (
+    MAX_ELEMENTS,
+    Axes,
+    Length,
+    allowed_sizes,
+    match_shapes,
+    names_in,
+    read_shapes,
+    shapes_at,
+    small_sizes,
+)
 from gradproof.checking.explore.sources import (
     Booleans,
     Floats,
@@ -28,6 +38,7 @@ from gradproof.checking.explore.sources import (
     is_permutation,
 )
 from gradproof.checking.explore.values import REGIONS, Array
+from gradproof.checking.prepare import argument_names
 from gradproof.checking.tensors import CPU, Tensors, is_inexact
 from gradproof.errors import UsageError
 
@@ -43,10 +54,14 @@ class Maker:
     """Makes one tensor for each source."""
 
     def __init__(
-        self, sources: Sequence[Source], axes: Axes, sizes: Mapping[str, int], shapes: Callable[[Draw], Sequence[Shape]]
+        self,
+        sources: Sequence[Source],
+        axes: Axes,
+        shapes: Callable[[Draw], Sequence[Shape]],
+        sizes: Mapping[str, int] | None = None,
     ) -> None:
         self.sources, self.axes, self.shapes = list(sources), axes, shapes
-        self.ordinary = Draw(sizes, {source.name: source.kinds[0] for source in sources})
+        self.ordinary = Draw(sizes or small_sizes(axes), {source.name: source.kinds[0] for source in sources})
         self.rules: Rules | None = None
 
     def largest(self, draw: Draw) -> int:
@@ -106,48 +121,72 @@ class Rules:
 
 def after_formula(
     formula: "Derivation",
-    dtype: torch.dtype,
-    device: torch.device,
+    like: Tensor,
     sizes: Mapping[str, Any] | None = None,
+    shapes: str | None = None,
     parameters: Sequence[Tensor] = (),
     with_noise: bool = True,
 ) -> Maker:
-    """The formula's arguments. A module's `parameters` are the last of them, and fix the sizes that they have."""
+    """The formula's arguments, in the dtype and on the device of `like`, with its own shapes unless others are given.
+
+    A module's `parameters` are the last of them, and fix the sizes that they have.
+    """
     arguments = [argument for argument in formula.arguments if with_noise or argument.kind != "noise"]
-    passed = len(arguments) - len(parameters)
-    held = dict(zip((argument.name for argument in arguments[passed:]), parameters, strict=False))
-    try:
-        if passed < 0:
-            raise ValueError(f"it has only {len(arguments)} arguments")
-        fixed = formula.sizes_of(*(held.get(argument.name) for argument in formula.arguments)) if held else {}
-    except ValueError as error:
-        listed = ", ".join(str(list(parameter.shape)) for parameter in parameters)
-        raise UsageError(f"the module's parameters ({listed}) do not fit {formula.name}: {error}") from None
-    axes = allowed_sizes([name for name in formula.size_names if name not in fixed], sizes)
+    names = [argument.name for argument in arguments]
+    lengths = [] if shapes is None else read_shapes(shapes)
+    if len(lengths) + len(parameters) > len(names):
+        count = f"{len(lengths)} shapes and {len(parameters)} parameters"
+        raise UsageError(f"the formula {formula.name} takes ({', '.join(names)}), but there are {count}")
+    held = dict(zip(names[len(names) - len(parameters) :], parameters, strict=True))
+
+    def sizes_of(known: Mapping[str, Shape]) -> dict[str, Any]:
+        arrays = {name: np.broadcast_to(0, shape) for name, shape in known.items()}
+        try:
+            return formula.sizes_of(*(arrays.get(argument.name) for argument in formula.arguments))
+        except ValueError as error:
+            listed = ", ".join(f"{name}{list(shape)}" for name, shape in known.items())
+            raise UsageError(f"the shapes ({listed}) do not fit {formula.name}: {error}") from None
+
+    fixed = {name: tuple(parameter.shape) for name, parameter in held.items()}
+    pinned = sizes_of(fixed) if fixed else {}
+    free = names_in(lengths) if lengths else [name for name in formula.size_names if name not in pinned]
+
+    def formula_sizes(draw: Draw) -> dict[str, Any]:
+        if lengths:
+            return sizes_of(fixed | dict(zip(names, shapes_at(lengths, draw.sizes), strict=False)))
+        return pinned | draw.lengths
 
     def choices(name: str, draw: Draw) -> Array:
-        end, sentinel = formula.choices(name, fixed | draw.lengths)
+        end, sentinel = formula.choices(name, formula_sizes(draw))
         return np.array([*range(end), *([] if sentinel is None else [sentinel] * math.ceil(end * SENTINEL_SHARE))])
 
     sources: list[Source] = []
-    like = torch.empty(0, dtype=dtype, device=device)
-    for argument in arguments:
-        name = argument.name
+    for name, argument in zip(names, arguments, strict=True):
         if name in held:
             sources.append(Floats(name, held[name], is_parameter=True))
         elif argument.kind == "index":
             sources.append(Labels(name, like.long(), functools.partial(choices, name), is_example=False))
         else:
             sources.append((Noise if argument.kind == "noise" else Floats)(name, like, is_example=False))
+    by_name = functools.cache(lambda items: formula.shapes(dict(items)))
 
-    @functools.cache
-    def shapes(lengths: tuple[tuple[str, Any], ...]) -> list[Shape]:
-        found = formula.shapes(fixed | dict(lengths))
-        return [found[argument.name] for argument in arguments]
+    def shapes_of(draw: Draw) -> list[Shape]:
+        return list(map(by_name(tuple(formula_sizes(draw).items())).get, names))
 
-    maker = Maker(sources, axes, small_sizes(axes), lambda draw: shapes(tuple(draw.lengths.items())))
-    maker.rules = Rules(formula, dict(enumerate(argument.name for argument in arguments)))
+    maker = Maker(sources, allowed_sizes(free, sizes), shapes_of)
+    maker.rules = Rules(formula, dict(enumerate(names)))
     return maker
+
+
+def after_shapes(
+    layer: Any, like: Tensor, sizes: Mapping[str, Any] | None, shapes: str, parameters: Mapping[str, Tensor]
+) -> Maker:
+    """Floating arguments of these shapes, and then a module's parameters."""
+    lengths = read_shapes(shapes)
+    sources = [Floats(name, like, is_example=False) for name in argument_names(layer, len(lengths))]
+    sources += [Floats(f"self.{name}", parameter, is_parameter=True) for name, parameter in parameters.items()]
+    fixed = [tuple(parameter.shape) for parameter in parameters.values()]
+    return Maker(sources, allowed_sizes(names_in(lengths), sizes), lambda draw: shapes_at(lengths, draw.sizes) + fixed)
 
 
 def after_example(slots: Sequence[Slot], shapes: str | None, sizes: Mapping[str, Any] | None) -> Maker:
@@ -155,16 +194,11 @@ def after_example(slots: Sequence[Slot], shapes: str | None, sizes: Mapping[str,
     lengths = [[Length(length) for length in slot.tensor.shape] for slot in slots]
     given: dict[str, int] = {}
     if shapes is not None:
-        named, given = read_shapes(shapes, [(slot.name, slot.tensor) for slot in slots if not slot.captured])
+        named, given = match_shapes(shapes, [(slot.name, slot.tensor) for slot in slots if not slot.captured])
         for k, found in zip((k for k, slot in enumerate(slots) if not slot.captured), named, strict=False):
             lengths[k] = found
     sources = [_source(k, slots, lengths, given) for k in range(len(slots))]
-    return Maker(
-        sources,
-        allowed_sizes(given, sizes),
-        given,
-        lambda draw: [tuple(length.at(draw.sizes) for length in each) for each in lengths],
-    )
+    return Maker(sources, allowed_sizes(given, sizes), lambda draw: shapes_at(lengths, draw.sizes), given)
 
 
 def _source(k: int, slots: Sequence[Slot], lengths: Sequence[Sequence[Length]], sizes: Mapping[str, int]) -> Source:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from gradproof.checking.explore.calibrate import Ground, calibrate
 from gradproof.checking.explore.draw import Draw
 from gradproof.checking.explore.plan import RANDOM_DRAWS, Plan
-from gradproof.checking.explore.trials import NOT_FINITE, Found, Runner, Trial
+from gradproof.checking.explore.trials import NOT_FINITE, WEAK, Found, Runner, Trial
 
 HOPELESS = ("straight-through", "not repeatable")
 """Causes that other values do not remove. Where they seem to, as outside a window, the pass is an empty one."""
@@ -46,7 +46,9 @@ class Search:
         plan = Plan(runner, ground)
         for name, size in plan.too_dear.items():
             self.left_out[f"{name} from {size}"] = "too costly; list such a size in sizes= to have it tried"
-        extra = RANDOM_DRAWS if max_examples is None else max_examples - len(runner.trials) - len(plan.sweep)
+        extra = RANDOM_DRAWS // (1 + plan.cost.is_dear)
+        if max_examples is not None:
+            extra = max_examples - len(runner.trials) - len(plan.sweep)
         for done, (draw, probed) in enumerate(itertools.chain(plan.sweep, plan.random(extra))):
             is_spent = max_examples is not None and len(runner.trials) >= max_examples
             if runner.is_late or (is_spent and done < len(plan.sweep)):
@@ -56,5 +58,5 @@ class Search:
                 return
             trial = runner.search(draw, probed)
             # A size should not go untried for one unlucky set of values.
-            if trial.outcome in (NOT_FINITE, "weak evidence") and draw.kinds == ground.base.kinds:
-                runner.search(draw.reseeded(1 << 20), probed)
+            if trial.outcome in (NOT_FINITE, WEAK) and draw.kinds == ground.base.kinds:
+                runner.search(draw.reseeded(len(plan.sweep)), probed)

@@ -11,6 +11,8 @@ from gradproof.results import FORWARD
 
 SEEDS = 3
 """A smaller tensor may lack the one bad value by chance, so a draw counts as passing only with this many seeds."""
+MAX_CHECKS, MAX_FAILURES = 400, 64
+"""Past either, the failure is reported as far as it has been narrowed. A failing check costs many passing ones."""
 
 
 class Shrinker:
@@ -22,25 +24,33 @@ class Shrinker:
         self.base = search.ground.base if search.ground else search.start.with_kinds(self.maker.ordinary.kinds)
         self.failures = [failure.draw]
         """Every draw that was seen to fail."""
+        self.passes: list[Draw] = []
+        self.checked: set[str] = set()
+
+    @property
+    def is_spent(self) -> bool:
+        return self.runner.is_late or len(self.checked) >= MAX_CHECKS or len(self.failures) > MAX_FAILURES
 
     def verdict(self, draw: Draw, needed: Faults = frozenset()) -> Draw | bool:
         """The draw, perhaps reseeded, if it fails with all `needed` faults. Otherwise whether it is known to pass."""
         clean = []
-        for step in range(0 if self.runner.is_late else SEEDS):
-            trial = self.runner.attempt(draw.reseeded(step), self.probed)
+        for step in range(0 if self.is_spent else SEEDS):
+            trial = self.runner.attempt(draw.reseeded(step), self.probed, hasty=True)
+            self.checked.add(trial.draw.token)
             if trial.faults & self.failure.faults and trial.faults >= needed:
-                self.failures.append(trial.draw)
+                self.failures += [trial.draw] * (trial.draw not in self.failures)
                 return trial.draw
             clean.append(trial.outcome == PASSED and not self._vanishes(trial))
             if trial.error:
                 break
-        return bool(clean) and all(clean)
+        if is_clean := bool(clean) and all(clean):
+            self.passes.append(draw)
+        return is_clean
 
     def is_reliable(self, draw: Draw) -> bool:
         """Whether it fails with other values of the same kinds too."""
-        return not self.runner.is_late and all(
-            self.runner.attempt(draw.reseeded(k), self.probed).faults for k in (0, 1)
-        )
+        trials = (self.runner.attempt(draw.reseeded(step), self.probed, hasty=True) for step in range(SEEDS - 1))
+        return not self.is_spent and all(trial.faults for trial in trials)
 
     def _vanishes(self, trial: Trial) -> bool:
         """Whether the gradients at fault are zero here, so that their being right says nothing."""

@@ -77,12 +77,28 @@ class Length(NamedTuple):
 _AXIS = re.compile(r"(?:([1-9][0-9]*)\*)?([^\W\d]\w*)")
 
 
-def read_shapes(text: str, tensors: Sequence[tuple[str, Tensor]]) -> tuple[list[list[Length]], dict[str, int]]:
-    """The lengths of the leading tensors, and the named sizes as they are in the example."""
+def _words(text: str) -> list[list[str]]:
     if not isinstance(text, str):
         raise UsageError(f'shapes must be text, such as "N H, H", not {text!r:.60}')
-    groups = [group.split() for group in text.split(",")]
-    if len(groups) > len(tensors):
+    return [group.split() for group in text.split(",")]
+
+
+def _length(word: str, text: str) -> Length:
+    if word.isdecimal():
+        return Length(int(word))
+    if word != "_" and (match := _AXIS.fullmatch(word)):
+        return Length(int(match[1] or 1), match[2])
+    allowed = "a name, a number or a multiple such as 2*H; with an example, also _ or ..."
+    raise UsageError(f"shapes={text!r} has {word!r}; an axis is {allowed}")
+
+
+def read_shapes(text: str) -> list[list[Length]]:
+    return [[_length(word, text) for word in words] for words in _words(text)]
+
+
+def match_shapes(text: str, tensors: Sequence[tuple[str, Tensor]]) -> tuple[list[list[Length]], dict[str, int]]:
+    """The lengths of the leading tensors, and the named sizes as they are in the example."""
+    if len(groups := _words(text)) > len(tensors):
         raise UsageError(f"shapes={text!r} describes {len(groups)} tensors, but the call has {len(tensors)}")
     found, sizes = [], dict[str, int]()
     for words, (name, tensor) in zip(groups, tensors, strict=False):
@@ -94,15 +110,18 @@ def read_shapes(text: str, tensors: Sequence[tuple[str, Tensor]]) -> tuple[list[
             raise UsageError(problem)
         lengths = []
         for word, actual in zip(words, tensor.shape, strict=True):
-            if word == "_" or word.isdecimal():
-                length = Length(actual if word == "_" else int(word))
-            elif match := _AXIS.fullmatch(word):
-                length = Length(int(match[1] or 1), match[2])
+            lengths.append(length := Length(actual) if word == "_" else _length(word, text))
+            if length.name:
                 sizes.setdefault(length.name, actual // length.factor)
-            else:
-                raise UsageError(f"shapes={text!r} has {word!r}; an axis is a name, a number, 2*NAME, _ or ...")
             if length.at(sizes) != actual:
                 raise UsageError(problem + (f" and {length.name} is {sizes[length.name]}" if length.name else ""))
-            lengths.append(length)
         found.append(lengths)
     return found, sizes
+
+
+def names_in(lengths: Sequence[Sequence[Length]]) -> list[str]:
+    return list(dict.fromkeys(length.name for each in lengths for length in each if length.name))
+
+
+def shapes_at(lengths: Sequence[Sequence[Length]], sizes: Mapping[str, int]) -> list[tuple[int, ...]]:
+    return [tuple(length.at(sizes) for length in each) for each in lengths]

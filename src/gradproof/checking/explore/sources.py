@@ -15,6 +15,7 @@ from gradproof.checking.tensors import CPU, as_real, is_inexact
 
 Shape = tuple[int, ...]
 SHAKEN, SCALED, RANGE = "shaken", "scaled", "the example's range"
+RESAMPLED = "resampled"
 MIN_PERMUTATION = 2
 
 
@@ -42,6 +43,11 @@ class Source:
     def __init__(self, name: str, like: Tensor, is_example: bool = True) -> None:
         self.name, self.like, self.is_example = name, like.detach(), is_example
         """Without an example, `like` gives only the dtype and the device."""
+
+    @property
+    def fallbacks(self) -> Sequence[str]:
+        """The kinds that are not swept, but used where the layer takes no others."""
+        return (SCALED, GIVEN) if self.is_example else ()
 
     def make(self, draw: Draw, shape: Shape, limits: Limits) -> Tensor:
         like, kind = self.like, draw.kinds[self.name]
@@ -155,7 +161,7 @@ class Booleans(Source):
 class Labels(Source):
     """Entries from a set of values: indices, class labels, sentinels."""
 
-    phrases = {"resampled": "is resampled, with repeats", "same": "repeats one value", "ends": "has only its extremes"}  # noqa: RUF012
+    phrases = {RESAMPLED: "is resampled, with repeats", "same": "repeats one value", "ends": "has only its extremes"}  # noqa: RUF012
     kinds = tuple(phrases)
 
     def __init__(self, name: str, like: Tensor, pool: Callable[[Draw], Array], is_example: bool = True) -> None:
@@ -168,14 +174,17 @@ class Labels(Source):
         if kind == GIVEN:
             return np.where(np.isin(given := self.given(shape), pool), given, pool[0])
         ends = np.array([pool.min(), pool.max(), pool[pool >= 0].min(initial=pool.max())])
-        return np.asarray(rng.choice({"resampled": pool, "same": rng.choice(pool, 1), "ends": ends}[kind], shape))
+        return np.asarray(rng.choice({RESAMPLED: pool, "same": rng.choice(pool, 1), "ends": ends}[kind], shape))
 
 
 class Permutation(Source):
-    phrases = {"shuffled": "is another permutation"}  # noqa: RUF012
-    kinds = tuple(phrases)
+    phrases = {"shuffled": "is another permutation", RESAMPLED: Labels.phrases[RESAMPLED]}  # noqa: RUF012
+    kinds = ("shuffled",)
+    fallbacks = (RESAMPLED, GIVEN)
 
     def values(self, kind: str, shape: Shape, rng: np.random.Generator, draw: Draw, limits: Limits) -> Array:
+        if kind == RESAMPLED:
+            return rng.integers(self.like.shape[-1], size=shape)
         return (self.given(shape) if kind == GIVEN else rng.random(shape)).argsort(kind="stable").argsort()
 
 

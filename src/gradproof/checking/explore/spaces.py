@@ -12,20 +12,20 @@ import torch
 from torch import Tensor, nn
 
 from gradproof.checking.explore.draw import GIVEN, Draw
-from gradproof.checking.explore.makers import Maker, Rules, after_example, after_formula
-from gradproof.checking.explore.sizes import allowed_sizes, nearest, small_sizes
+from gradproof.checking.explore.makers import Maker, Rules, after_example, after_formula, after_shapes
+from gradproof.checking.explore.sizes import allowed_sizes, nearest
 from gradproof.checking.explore.sources import Outside
 from gradproof.checking.prepare import LayerCall, prepare
-from gradproof.checking.state import State
-from gradproof.checking.tensors import CPU, is_inexact
-from gradproof.checking.truth.against import reference_for
+from gradproof.checking.state import State, isolated
+from gradproof.checking.tensors import is_inexact
+from gradproof.checking.truth.against import inputs_of, reference_for
 from gradproof.errors import UsageError
 
 if TYPE_CHECKING:
     from gradproof.symbolic.derivation import Derivation
 
 KERNEL_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
-"""With only a formula to go by, the first of these that the layer takes is used."""
+"""With no example to go by, the first of these that the layer takes is used."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,10 @@ class Request:
 
     def prepare(self, args: Sequence[Any]) -> LayerCall:
         names = [argument.name for argument in self.formula.arguments] if self.formula else ()
-        return prepare(self.layer, args, self.kwargs, self.wrt, names)
+        call = prepare(self.layer, args, self.kwargs, self.wrt, names)
+        if self.formula and self.wrt is None and not all(slot.tensor.requires_grad for slot in call.variables):
+            return prepare(self.layer, args, self.kwargs, inputs_of(call, self.formula), names)
+        return call
 
 
 @dataclass(frozen=True)
@@ -131,23 +134,38 @@ class ExampleSpace(Space):
             yield replace(self.request, kwargs=kwargs, wrt=wrt).prepare(args)
 
 
-class FormulaSpace(Space):
+class DescribedSpace(Space):
+    """There is no example: a formula or `shapes` says what the arguments are."""
+
     def __init__(self, request: Request, setting: Setting, dtype: torch.dtype, with_noise: bool) -> None:
         super().__init__(request, setting)
-        assert request.formula
-        module = _module_of(self.request.layer)
-        self.parameters = list(module.parameters()) if module else []
-        device = setting.device or (self.parameters[0].device if self.parameters else torch.get_default_device())
-        self.maker = after_formula(request.formula, dtype, device, request.sizes, self.parameters, with_noise)
-        self.inputs = {argument.name for argument in request.formula.arguments if argument.kind == "input"}
+        module, formula = _module_of(self.request.layer), request.formula
+        named: dict[str, Tensor] = dict(module.named_parameters()) if module else {}
+        self.parameters = list(named.values())
+        like = torch.empty(0, dtype=dtype, device=self.parameters[0].device if named else setting.device)
+        self.constant = {argument.name for argument in formula.arguments if argument.kind != "input"} if formula else ()
+        if formula:
+            self.maker = after_formula(formula, like, request.sizes, request.shapes, self.parameters, with_noise)
+        else:
+            self.maker = after_shapes(request.layer, like, request.sizes, request.shapes or "", named)
 
     @contextmanager
     def call(self, draw: Draw) -> Iterator[LayerCall]:
         tensors, passed = self.maker.make(draw), len(self.maker.sources) - len(self.parameters)
         pairs = zip(self.maker.sources, tensors[:passed], strict=False)
-        args = [x.requires_grad_(source.name in self.inputs) for source, x in pairs]
+        args = [x.requires_grad_(source.name not in self.constant) for source, x in pairs]
         with _holding(list(zip(self.parameters, tensors[passed:], strict=True))):
             yield self.request.prepare(args)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Within this the global generators start from the seed; after it they are as they were."""
+    device = device or torch.accelerator.current_accelerator(check_available=True)
+    generators = State([], [torch.empty(0, device=device).device])
+    with isolated(seed, generators):
+        generators.rewind()
+        yield
 
 
 class FactorySpace(Space):
@@ -173,16 +191,11 @@ class FactorySpace(Space):
             signature.bind(**dict.fromkeys(axes), **self.told)
         except TypeError:
             raise UsageError(f"inputs takes {signature}, but the sizes are ({', '.join(axes)})") from None
-        self.maker = Maker([], axes, small_sizes(axes), lambda _: [])
+        self.maker = Maker([], axes, lambda _: [])
 
     @contextmanager
     def call(self, draw: Draw) -> Iterator[LayerCall]:
-        devices = [self.setting.device or CPU]
-        if torch.accelerator.is_available():
-            devices.append(torch.empty(0, device=torch.accelerator.current_accelerator()).device)
-        generators = State([], devices)
-        with generators.isolated(draw.seed):
-            generators.rewind()
+        with seeded(draw.seed, self.setting.device):
             try:
                 made = self.factory(**draw.sizes, **self.told)
             except Exception as error:
@@ -202,16 +215,17 @@ def spaces_for(request: Request, setting: Setting) -> list[Space]:
             raise UsageError("inputs= makes the arguments, so pass neither example arguments nor shapes= with it")
         return [FactorySpace(request, setting)]
     has_tensors = any(isinstance(leaf, Tensor) for leaf in optree.tree_leaves(dict(request.kwargs or {})))
-    if request.args or has_tensors or (request.formula is None and _module_of(request.layer)):
+    is_described = request.formula is not None or request.shapes is not None
+    if request.args or has_tensors or (not is_described and _module_of(request.layer)):
         return [ExampleSpace(request, setting)]
-    if request.formula is None or request.shapes is not None:
-        raise UsageError("explore needs example arguments, or inputs=, or without shapes= a formula as against=")
+    if not is_described:
+        raise UsageError("explore needs example arguments, or shapes=, or inputs=, or a formula as against=")
     module = _module_of(request.layer)
     own = [parameter.dtype for parameter in module.parameters()][:1] if module else []
-    has_noise = any(argument.kind == "noise" for argument in request.formula.arguments)
+    has_noise = request.formula and any(argument.kind == "noise" for argument in request.formula.arguments)
     spaces: list[Space] = []
     for dtype in [setting.dtype] if setting.dtype else own or KERNEL_DTYPES:
         # A module's parameters could be mistaken for noise, so a module is first taken to draw its own.
         for with_noise in ((False,) if own else (True, False)) if has_noise else (True,):
-            spaces.append(FormulaSpace(request, setting, dtype, with_noise))
+            spaces.append(DescribedSpace(request, setting, dtype, with_noise))
     return spaces

@@ -14,6 +14,7 @@ from gradproof.checking.explore.draw import BATCH, MAX_BATCH_AXES, Draw
 from gradproof.checking.explore.makers import Maker, after_example, after_formula
 from gradproof.checking.explore.sizes import ANY_SIZE, Axes, edges
 from gradproof.checking.explore.sources import Outside
+from gradproof.checking.explore.values import tempered
 from gradproof.checking.prepare import prepare
 from gradproof.checking.truth.against import as_formula
 from gradproof.errors import UsageError
@@ -45,7 +46,7 @@ def draws(draw: st.DrawFn, base: Draw, axes: Axes, kinds: Mapping[str, Sequence[
     changed = {name: _pick(draw, options) for name, options in kinds.items() if draw(_BIT)}
     batch_axes = _pick(draw, range(MAX_BATCH_AXES + 1)) if any_rank and BATCH in axes else base.batch_axes
     seed = base.seed + _pick(draw, range(2**SEED_BITS))
-    return replace(base.with_sizes(sizes).with_kinds(changed), seed=seed, batch_axes=batch_axes)
+    return replace(base.with_sizes(sizes).with_kinds(tempered(changed)), seed=seed, batch_axes=batch_axes)
 
 
 def sample(strategy: st.SearchStrategy[T], count: int, seed: int) -> list[T]:
@@ -104,7 +105,7 @@ def formula_arguments(
     if (derivation := as_formula(formula)) is None:
         raise UsageError(f"expected a formula, not {formula!r:.60}")
     is_input = [argument.kind == "input" for argument in derivation.arguments]
-    maker = after_formula(derivation, dtype, torch.device(device), sizes)
+    maker = after_formula(derivation, torch.empty(0, dtype=dtype, device=device), sizes)
     return _made(maker, max_size, lambda tensors: tuple(map(Tensor.requires_grad_, tensors, is_input)))
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from gradproof.checking.explore.draw import BATCH, Draw
 from gradproof.checking.explore.search import Search
-from gradproof.checking.explore.trials import PASSED, REFUSED, UNCONFIRMED, Trial
+from gradproof.checking.explore.trials import PASSED, REFUSED, WEAK, Trial
 from gradproof.checking.prepare import name_of
 from gradproof.results import Finding, Result
 
@@ -78,7 +78,7 @@ def _coverage(searches: Sequence[Search]) -> list[str]:
 
 def _reasons(trials: Sequence[Trial]) -> list[str]:
     """One example of each outcome that the user can act on."""
-    first = {trial.outcome: trial for trial in reversed(trials) if trial.error or trial.outcome == UNCONFIRMED}
+    first = {trial.outcome: trial for trial in reversed(trials) if trial.outcome not in (PASSED, WEAK)}
     lines = []
     for outcome, trial in first.items():
         where = ", ".join(f"{name}={size}" for name, size in trial.draw.lengths.items())
@@ -114,7 +114,7 @@ def _doubt(search: Search, max_examples: int | None) -> Result | None:
         return witness.result
     advice = "state the layer's domain with inputs= or sizes=" if undecided else "allow more draws"
     detail = f"only {passes} of {len(trials)} draws could be judged; {advice}"
-    if undecided and not witness.error:
+    if witness.outcome == WEAK:
         detail += f"\nmostly {witness.outcome}: {witness.detail}"
     some = witness.result or next((trial.result for trial in trials if trial.result), None)
     some = some or Result(name_of(search.runner.space.request.layer), "nothing", "", "", "inconclusive")

@@ -1,9 +1,11 @@
 """Running the check on draws, and keeping count."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 from gradproof.checking.explore.draw import BATCH, Draw
 from gradproof.checking.explore.sources import Outside
@@ -13,14 +15,15 @@ from gradproof.checking.options import Options
 from gradproof.errors import UsageError
 from gradproof.results import FORWARD, Result
 
-PASSED, FAILED, REFUSED, NOT_FINITE = "passed", "failed", "refused", "not finite"
+PASSED, FAILED, REFUSED, NOT_FINITE, WEAK = "passed", "failed", "refused", "not finite", "weak evidence"
 OUTSIDE, MISMATCH, UNCONFIRMED = "outside the domain", "refused by against", "unconfirmed"
-SEEDS_PER_RUN = 2**21
+SEEDS_PER_RUN = 100_003
 """Runs with different seeds share no draw."""
 NOISE_SAMPLES = 256
 """For each draw of a layer that makes its own noise. The draws are many, so each can do with few."""
-CLEAR_MARGIN = 16
-"""Among hundreds of draws, one may exceed its allowance by chance. Below this margin, it has to do so again."""
+CLEAR_MARGIN, NARROW_MARGIN, REPEATS = 16, 2, 4
+"""Among hundreds of draws, one may exceed its allowance by chance. Below the first margin it has to do so again with
+other cotangents, and below the second with other values of its kinds, in one of this many tries."""
 
 Faults = frozenset[tuple[str, str | None]]
 """The keys of the findings that are wrong, each with the probe that showed it."""
@@ -36,6 +39,8 @@ class Trial:
     """Why there is no verdict."""
     error: Exception | None = None
     probed: bool = False
+    passes: int = 0
+    """How often the layer was called."""
 
     @property
     def is_taken(self) -> bool:
@@ -76,7 +81,7 @@ class Runner:
         """Try a draw and count it. Raises `Found` if it fails."""
         trial = self.attempt(draw, probed)
         if trial.outcome == FAILED and draw != self.space.example and not self._is_confirmed(trial):
-            detail = "a narrow failure did not repeat with other cotangents"
+            detail = "a narrow failure did not repeat"
             trial = self._seen[draw.token, probed] = replace(trial, outcome=UNCONFIRMED, detail=detail)
         if (draw.token, probed) not in self._counted:
             self._counted.add((draw.token, probed))
@@ -85,32 +90,34 @@ class Runner:
             raise Found(trial)
         return trial
 
-    def attempt(self, draw: Draw, probed: bool = False) -> Trial:
+    def attempt(self, draw: Draw, probed: bool = False, hasty: bool = False) -> Trial:
+        """Try a draw without counting it. A `hasty` failure is one that more evidence might still excuse."""
         key = (draw.token, probed)
         if key not in self._seen:
-            self._seen[key] = self._run(draw, probed, self.options.seed)
+            self._seen[key] = self._run(draw, probed, hasty=hasty)
             self.tick(self._seen[key])
         return self._seen[key]
 
     @contextmanager
-    def report(self, draw: Draw, probed: bool, seed: int | None = None) -> Iterator[Report]:
-        options = self.options if seed is None else replace(self.options, seed=seed)
+    def report(self, draw: Draw, probed: bool, **changes: Any) -> Iterator[Report]:
         if draw != self.space.example:
-            options = replace(options, samples=NOISE_SAMPLES)
+            changes["samples"] = NOISE_SAMPLES
+        if not probed:
+            changes["probes"] = []
         with self.space.call(draw) as call:
-            yield judge(call, options if probed else replace(options, probes=[]))
+            yield judge(call, replace(self.options, **changes))
 
-    def _run(self, draw: Draw, probed: bool, seed: int) -> Trial:
+    def _run(self, draw: Draw, probed: bool, **changes: Any) -> Trial:
         try:
-            with self.report(draw, probed, seed) as report:
-                result, error = report.result, report.error
+            with self.report(draw, probed, **changes) as report:
+                result, error, passes = report.result, report.error, report.call.state.passes
         except Outside as outside:
             return Trial(draw, OUTSIDE, detail=str(outside), error=outside)
         except UsageError as mismatch:
             return Trial(draw, MISMATCH, detail=str(mismatch), error=mismatch)
-        outcome = {"pass": PASSED, "fail": FAILED}.get(result.verdict) or result.cause or "weak evidence"
+        outcome = {"pass": PASSED, "fail": FAILED}.get(result.verdict) or result.cause or WEAK
         detail = next((found.detail for found in result.findings.values() if found.verdict == result.verdict), "")
-        trial = Trial(draw, outcome, result, detail, error, probed)
+        trial = Trial(draw, outcome, result, detail, error, probed, passes)
         if BATCH in draw.sizes and self.batch_axes not in (None, draw.batch_axes) and not is_same_layer(trial):
             return replace(trial, outcome=REFUSED)
         return trial
@@ -118,9 +125,12 @@ class Runner:
     def _is_confirmed(self, trial: Trial) -> bool:
         assert trial.result
         margins = [found.margin for found in trial.result.findings.values() if found.verdict == "fail"]
-        if any(margin is None or margin >= CLEAR_MARGIN for margin in margins):
+        margin = max(math.inf if margin is None else margin for margin in margins)
+        if margin >= CLEAR_MARGIN:
             return True
-        return any(self._run(trial.draw, trial.probed, self.options.seed + k).outcome == FAILED for k in (1, 2))
+        others = [trial.draw.reseeded(k) for k in range(1, REPEATS + 1)]
+        draws = others if margin < NARROW_MARGIN else [trial.draw, *others]
+        return any(self._run(draw, trial.probed, seed=self.options.seed + 1).outcome == FAILED for draw in draws)
 
 
 def is_same_layer(trial: Trial) -> bool:

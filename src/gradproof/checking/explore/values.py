@@ -1,7 +1,7 @@
 """The kinds of floating value that wake gradient bugs. To add one, add a row to `KINDS`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -118,6 +118,14 @@ KINDS = {
     "beside kinks": Kind("has values just beside kinks or round numbers", _beside_kinks),
     "positive": Kind("is positive throughout", lambda c: abs(c.normal())),
 }
+EXTREME = ("huge", "offset", "far below")
+"""One tensor at a time gets these. Two multiply to values at which sound algorithms have no digits left."""
+
+
+def tempered(kinds: Mapping[str, str]) -> dict[str, str]:
+    """The kinds, without the extreme ones after the first."""
+    extreme = [name for name, kind in kinds.items() if kind in EXTREME]
+    return {name: kind for name, kind in kinds.items() if name not in extreme[1:]}
 
 
 def fold(values: Array, bounds: Bounds) -> Array:

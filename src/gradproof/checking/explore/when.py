@@ -1,6 +1,7 @@
 """When a failure happens: the simplest condition that agrees with every size and kind of value tried."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
@@ -14,6 +15,9 @@ MAX_TESTS = 24
 """The most sizes tried to tell apart the conditions that fit the first ones."""
 MODULI = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 3, 5, 6, 7, 10, 12)
 MIN_WITNESSES = 2
+LONG = 67
+CLOSE = 1.25
+"""A threshold is given as a number only if the failures start within this factor of it."""
 
 
 class Condition(NamedTuple):
@@ -24,20 +28,48 @@ class Condition(NamedTuple):
 
 
 def when(shrinker: Shrinker, plain: Draw) -> list[str]:
-    """A line for the message, or none if the failure is there at all ordinary sizes and values."""
-    clauses = [_Axis(shrinker, plain, name).clause() for name in plain.sizes]
-    if plain.batch_axes != shrinker.base.batch_axes:
-        clauses.append(f"... is {plain.batch_axes} axes")
-    # "N is above H" and "H is below N" are one clause.
-    distinct = {frozenset(clause.replace(" below ", " above ").split()): clause for clause in reversed(clauses)}
-    sizes = [clause for clause in reversed(distinct.values()) if clause]
+    """Lines for the message; none if the failure is there at all ordinary sizes and values."""
+    values, sizes = _values(shrinker, plain), _sizes(shrinker, plain)
+    if shrinker.is_spent:  # Half of a condition on the sizes could mislead.
+        sizes = []
+    parts = [f"only when {' and '.join(sizes)}"] * bool(sizes) + [f"when {' and '.join(values)}"] * bool(values)
+    lines = [f"fails {', and '.join(parts)}"] if parts else []
+    is_guessed = values and not shrinker.maker.rules
+    return (
+        [*lines, "(if the layer is not meant for such values, state its domain with inputs=)"] if is_guessed else lines
+    )
+
+
+def _values(shrinker: Shrinker, plain: Draw) -> list[str]:
     sources = {source.name: source for source in shrinker.maker.sources}
     special = [name for name, kind in plain.kinds.items() if kind != shrinker.base.kinds[name]]
-    values = [f"{name} {sources[name].phrase(plain.kinds[name])}" for name in special]
+    phrases = {name: sources[name].phrase(plain.kinds[name]) for name in special}
     if not special and shrinker.failure.draw != shrinker.runner.space.example:
-        values = [f"{name} {sources[name].change}" for name in shrinker.needed_changes(plain)]
-    parts = [f"only when {' and '.join(sizes)}"] * bool(sizes) + [f"when {' and '.join(values)}"] * bool(values)
-    return [f"fails {', and '.join(parts)}"] if parts else []
+        phrases = {name: sources[name].change for name in shrinker.needed_changes(plain)}
+    clauses = []
+    for phrase in dict.fromkeys(phrases.values()):
+        *first, last = (name for name, each in phrases.items() if each == phrase)
+        clauses.append(f"each of {', '.join(first)} and {last} {phrase}" if first else f"{last} {phrase}")
+    return clauses
+
+
+def _sizes(shrinker: Shrinker, plain: Draw) -> list[str]:
+    axes = [_Axis(shrinker, plain, name) for name in plain.sizes]
+    clauses = [axis.clause() for axis in axes]
+    if plain.batch_axes != shrinker.base.batch_axes:
+        clauses.append(f"... is {plain.batch_axes} axes")
+    # Where one axis can make up for another, it is the number of entries that counts.
+    if any(axis.is_traded for axis in axes):
+        names = [axis.name for axis in axes if axis.is_traded or not all(axis.fails.values())]
+        passes = [draw for draw in shrinker.passes if draw.kinds == plain.kinds]
+        low, high = (
+            [math.prod(map(draw.sizes.__getitem__, names)) for draw in each] for each in (passes, shrinker.failures)
+        )
+        if len(names) > 1 and (most := max(low, default=0)) < min(high) <= CLOSE * most:
+            return [f"{'*'.join(names)} is above {most}"]
+    # "N is above H" and "H is below N" are one clause.
+    distinct = {frozenset(clause.replace(" below ", " above ").split()): clause for clause in reversed(clauses)}
+    return [clause for clause in reversed(distinct.values()) if clause]
 
 
 class _Axis:
@@ -49,6 +81,8 @@ class _Axis:
         self.others = {other: size for other, size in plain.sizes.items() if other != name}
         self.label = "the batch" if name == BATCH else name
         self.fails, self.tried = {self.own: True}, {self.own}
+        self.is_traded = False
+        """Whether a size that passed has failed beside longer other axes."""
 
     def observe(self, *wanted: int) -> None:
         for size in (nearest(self.options, each) for each in wanted):
@@ -97,6 +131,11 @@ class _Axis:
         failing = [size for size, failed in self.fails.items() if failed]
         if "multiple" in condition.text and min(len(failing), len(self.fails) - len(failing)) < MIN_WITNESSES:
             return False
+        passing = [size for size, failed in self.fails.items() if not failed and not condition.holds(size)]
+        for other, size in self.others.items() if passing else ():
+            edge = min(passing, key=lambda each: abs(each - self.own))
+            longer = nearest(shrinker.maker.axes[other], max(2 * size, LONG // (1 + self.own // LONG)))
+            self.is_traded |= bool(shrinker.failing(plain.with_sizes({name: edge, other: longer})))
         is_firm = shrinker.is_reliable(plain.with_sizes({name: min(failing)}))
         return is_firm and all(condition.holds(draw.sizes[name]) for draw in shrinker.failures)
 

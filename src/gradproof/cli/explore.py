@@ -1,0 +1,130 @@
+"""`gradproof explore`."""
+
+import ast
+import importlib
+import importlib.util
+import operator
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import click
+
+from ..errors import GradientError, Inconclusive, UsageError
+from .status import Status
+
+STATUSES = {"pass": Status.HOLDS, "fail": Status.WRONG, "inconclusive": Status.UNSURE}
+TARGET = re.compile(r"(.+\.py|[\w.]+):([\w.]+)")
+SIZES = re.compile(r"(\d{1,12})-(\d{1,12})|\d{1,12}(,\d{1,12})*")
+
+
+@click.command()
+@click.argument("target", metavar="FILE_OR_MODULE:LAYER")
+@click.option("--shapes", help='The shapes of the floating arguments, such as "N H, H".')
+@click.option("--against", help="A catalogue name, a .grad file, or FILE_OR_MODULE:NAME of a plain PyTorch version.")
+@click.option("--inputs", metavar="FILE_OR_MODULE:NAME", help="A function from sizes to arguments.")
+@click.option("--size", "sizes", multiple=True, metavar="NAME=SIZES", help="Allowed sizes: N=64, N=32,64 or N=2-64.")
+@click.option("--dtype", "dtypes", multiple=True, help="Default: the widest that the layer takes.")
+@click.option("--device", "devices", multiple=True, help="Default: cpu, or where a module's parameters are.")
+@click.option("--kwarg", "kwargs", multiple=True, metavar="NAME=VALUE", help="A keyword argument for the layer.")
+@click.option("--wrt", multiple=True, metavar="NAME", help="Check only these gradients.")
+@click.option("--order", type=click.IntRange(1, 2), default=1, help="2 also checks the double backward.")
+@click.option("--jvp", is_flag=True, help="Also check forward mode.")
+@click.option("--waive", multiple=True, metavar="PROBE=WHY", help="Skip a probe.")
+@click.option("--approx", type=float, help="The relative error of a known approximation.")
+@click.option("--seed", type=int, default=0, help="The same seed gives the same run.")
+@click.option("--max-examples", type=int, help="The most draws for each dtype and device.")
+@click.option("--seconds", type=float, help="Stop after this long.")
+@click.option("--replay", help="Check only the draw that a failure printed.")
+@click.pass_context
+def explore(context: click.Context, target: str, **given: Any) -> None:
+    """Look for sizes and values at which a layer's gradient is wrong.
+
+    LAYER is a function, an autograd.Function, a module, or a module class that takes no arguments. Say what it takes
+    with --shapes, --inputs, or a formula as --against.
+    """
+    is_plain = bool(TARGET.fullmatch(given["against"] or ""))
+    if given["shapes"] is None and not given["inputs"] and (is_plain or not given["against"]):
+        raise UsageError('say what the layer takes: --shapes "N H, H", --inputs FILE:FUNCTION, or --against FORMULA')
+    options = {name: value for name, value in given.items() if value not in (None, ())}
+    options["sizes"] = {name: _sizes(text) for name, text in _pairs("--size", given["sizes"]).items()}
+    options["kwargs"] = {name: _literal(text) for name, text in _pairs("--kwarg", given["kwargs"]).items()}
+    options["waive"] = _pairs("--waive", given["waive"])
+    layer = _load(target)
+    options |= {name: _load(given[name]) for name in ["inputs"] * bool(given["inputs"]) + ["against"] * is_plain}
+
+    from ..checking.explore import api
+
+    try:
+        result = api.explore(layer, **options)
+    except (GradientError, Inconclusive) as error:
+        result = error.result
+    again = f"reproduce: the same command with --replay {shlex.quote(result.replay)}"
+    click.echo(replace(result, notes=[again if note.startswith("reproduce:") else note for note in result.notes]))
+    context.exit(STATUSES[result.verdict])
+
+
+def _pairs(option: str, texts: Sequence[str]) -> dict[str, str]:
+    if bad := [text for text in texts if "=" not in text]:
+        raise UsageError(f"{option} takes NAME=VALUE, not {bad[0]!r}")
+    return dict(text.split("=", 1) for text in texts)
+
+
+def _sizes(text: str) -> Sequence[int]:
+    if not (match := SIZES.fullmatch(text.replace(" ", ""))):
+        raise UsageError(f"--size takes sizes such as 64, 32,64 or 2-64, not {text!r}")
+    return range(int(match[1]), int(match[2]) + 1) if match[1] else list(map(int, text.split(",")))
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+def _load(target: str) -> Any:
+    if not (match := TARGET.fullmatch(target)):
+        raise UsageError(f"expected FILE_OR_MODULE:NAME, such as layers.py:FusedNorm, not {target!r}")
+    place, name = match.groups()
+    if place.endswith(".py") and not Path(place).is_file():
+        raise UsageError(f"there is no file {place}")
+    try:
+        module = _import(place)
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"importing {place} raised {type(error).__name__}: {error}") from None
+    try:
+        found = operator.attrgetter(name)(module)
+    except AttributeError:
+        raise UsageError(f"{place} has no {name}") from None
+    if not (isinstance(found, type) and hasattr(found, "named_parameters")):
+        return found
+
+    from ..checking.explore.spaces import seeded
+
+    try:
+        with seeded(0):
+            return found()
+    except Exception as error:
+        raise UsageError(f"{name}() raised {type(error).__name__}: {error}; name an instance instead") from None
+
+
+def _import(place: str) -> ModuleType:
+    """As Python would find it when run from here, or when running that file."""
+    path = Path(place).resolve()
+    sys.path.insert(0, str(path.parent if place.endswith(".py") else Path.cwd()))
+    if not place.endswith(".py"):
+        return importlib.import_module(place)
+    # A file may share its name with a module that is already loaded.
+    name = path.stem if getattr(sys.modules.get(path.stem), "__file__", str(path)) == str(path) else str(path)
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]

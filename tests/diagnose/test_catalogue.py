@@ -1,0 +1,28 @@
+import pytest
+import torch
+
+import gradproof as gp
+from gradproof.catalogue import catalogue
+from gradproof.checking.explore.makers import after_formula
+from tests.diagnose.mutants import mutants
+
+
+def points(formula):
+    """Well-conditioned arguments; then larger ones, which reach the branches past a threshold."""
+    maker = after_formula(formula, torch.empty(0, dtype=torch.float64))
+    first = maker.sources[0].name
+    draws = [maker.ordinary, maker.ordinary.with_kinds({first: "large"} if "large" in maker.sources[0].kinds else {})]
+    return [maker.make(draw) for draw in draws]
+
+
+@pytest.mark.parametrize("name", catalogue())
+def test_each_term_dropped_doubled_or_negated_fails_and_is_named(name):
+    for mutant in mutants(name):
+        arguments = next((point for point in points(mutant.formula) if mutant.changes(point)), None)
+        if arguments is None:
+            # Such a term is zero by an identity: the sum of deviations from the mean.
+            assert "mu[" in mutant.term.text
+            continue
+        with pytest.raises(gp.GradientError) as caught:
+            gp.check(mutant.layer, *arguments, against=mutant.formula, wrt=[mutant.name], probes=[])
+        assert mutant.judge(caught.value.result) == "right", f"{mutant.factor} x {mutant.term.text}\n{caught.value}"
