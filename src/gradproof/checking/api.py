@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from gradproof import settings
 from gradproof.checking.diagnose.api import Diagnosis
 from gradproof.checking.judge import Report, judge
 from gradproof.checking.options import Options
@@ -24,7 +25,7 @@ def check(
     probes: Sequence[str] | None = None,
     waive: Mapping[str, str] | None = None,
     approx: float | None = None,
-    seed: int = 0,
+    seed: int | None = None,
 ) -> Result:
     """Judge the gradients of `layer(*args, **kwargs)` at these values, in their own dtype, with no tolerances.
 
@@ -38,6 +39,7 @@ def check(
     """
     __tracebackhide__ = True
     formula = as_formula(against, kwargs)
+    seed = settings.active.seed if seed is None else seed
     options = Options(formula or against, seed, order, jvp, probes, {} if waive is None else waive, approx or 0.0)
     names = [argument.name for argument in formula.arguments] if formula else ()
     call = prepare(layer, args, kwargs, wrt, names)

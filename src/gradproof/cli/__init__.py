@@ -7,6 +7,7 @@ import click
 from ..errors import FormulaError, UsageError
 from .build import build
 from .catalogue import list_formulas
+from .check import check
 from .derive import derive
 from .explore import explore
 from .status import Status
@@ -33,7 +34,9 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands, commands=[build, derive, explore, list_formulas], context_settings={"help_option_names": ["-h", "--help"]}
+    cls=_Commands,
+    commands=[build, check, derive, explore, list_formulas],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="gradproof")
 def main() -> None:
