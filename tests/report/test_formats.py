@@ -95,6 +95,12 @@ def test_markdown_keeps_to_what_github_renders(source):
     assert "```text" not in text
 
 
+def test_markdown_on_its_own_refers_to_no_plot():
+    text = gp.derive("relu").report("markdown")
+    assert "Plots" not in text
+    assert ".svg" not in text
+
+
 def test_a_build_marks_its_files_and_leaves_no_link_dangling(tmp_path):
     for name in "index", "readme":
         (tmp_path / f"{name}.grad").write_text("input x[N]\noutput y[i] = abs(x[i])")

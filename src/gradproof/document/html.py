@@ -1,5 +1,6 @@
 """HTML with MathML: no script, and nothing to fetch."""
 
+import re
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from html import escape
@@ -35,6 +36,8 @@ PHONE_EM = 14
 """Wider mathematics is set in pieces, between which the browser breaks lines."""
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
+_INFIX = re.compile(r"([-+<>=]|\\(le|ge|ne|in|land|cdot|times)) ")
+_RAISED_BRACKET = re.compile(r"\\[Bb]igg?r ?(?:[)\]]|\\[a-z]+ )(?=\^)")
 _CONVERTER = LatexToMathML()
 
 
@@ -119,12 +122,16 @@ def _pieces(tex: Tex, style: str = r"\displaystyle ") -> str:
     if tex.parts and tex.width > PHONE_EM:
         return f'<span class="pieces">{"".join(_pieces(part, style) for part in tex.parts)}</span>'
     # An empty group stands in for the neighbouring piece, so that a sign or comma keeps its spacing.
-    before, after = tex.source.startswith(("+ ", "- ")), tex.source.endswith(",")
+    before, after = bool(_INFIX.match(tex.source)), tex.source.endswith(",")
     return _mathml(style + "{}" * before + tex.source + "{}" * after)
 
 
 @lru_cache(maxsize=1024)
 def _mathml(source: str) -> str:
+    # A font's prime is small and raised already. As a superscript, Chromium would make a speck of it.
+    source = source.replace("'", r"\text{′}")
+    # Nor does it stretch a bracket that is the base of a power, unless the bracket stands in a row.
+    source = _RAISED_BRACKET.sub(r"{\g<0>{}}", source)
     return _CONVERTER.convert_with_local_state(source, displaystyle=False)
 
 

@@ -1,5 +1,6 @@
 """LaTeX for pdflatex. The body defines no macro, reads no file and needs only amsmath and amssymb."""
 
+import math
 import re
 from itertools import pairwise
 
@@ -24,7 +25,7 @@ from .model import (
     Text,
     printable,
 )
-from .pictures import Axis, Panel, Plot
+from .pictures import Axis, Panel, Plot, Point
 
 PAGE_EM = 44
 """The text is 47 em wide; the rest allows for the error of the estimates."""
@@ -32,6 +33,8 @@ LONGEST_LINE = 1000
 """In characters of text. TeX reads a line of source whole, into a buffer of fixed size."""
 LEFT, BOTTOM, FRAME_WIDTH, FRAME_HEIGHT = 24, 14, 110, 75
 """Of a panel, in points."""
+DOT_SPACING, MAX_DOTS = 0.4, 4000
+"""TeX draws a curve as dots, and holds all those of a page in its memory."""
 
 _PREAMBLE = rf"""% {MARK}. Do not edit.
 \documentclass{{article}}
@@ -103,8 +106,11 @@ def _inline(inline: Inline) -> str:
 
 
 def _panel(axis: Axis, panel: Panel) -> str:
+    def scaled(x: float, y: float) -> Point:
+        return axis.fraction(x) * FRAME_WIDTH, panel.y.fraction(y) * FRAME_HEIGHT
+
     def at(x: float, y: float) -> str:
-        return f"({axis.fraction(x) * FRAME_WIDTH:.1f},{panel.y.fraction(y) * FRAME_HEIGHT:.1f})"
+        return "({:.1f},{:.1f})".format(*scaled(x, y))
 
     lines = [
         rf"\put(0,0){{\framebox({FRAME_WIDTH},{FRAME_HEIGHT}){{}}}}",
@@ -116,9 +122,12 @@ def _panel(axis: Axis, panel: Panel) -> str:
         lines.append(rf"\put{at(axis.low, y)}{{\makebox(0,0)[r]{{\scriptsize ${y:g}$\ }}\line(1,0){{3}}}}")
     lines.append(r"\linethickness{1pt}")
     # Without further packages, a curve is the only way to draw a segment of any slope.
-    for (x0, y0), (x1, y1) in (segment for curve in panel.curves for segment in pairwise(curve)):
-        if at(x0, y0) != at(x1, y1):
-            lines.append(rf"\qbezier{at(x0, y0)}{at((x0 + x1) / 2, (y0 + y1) / 2)}{at(x1, y1)}")
+    segments = [segment for curve in panel.curves for segment in pairwise(curve)]
+    lengths = [math.dist(scaled(*start), scaled(*end)) for start, end in segments]
+    spacing = max(DOT_SPACING, sum(lengths) / MAX_DOTS)
+    for ((x0, y0), (x1, y1)), length in zip(segments, lengths, strict=True):
+        middle = at((x0 + x1) / 2, (y0 + y1) / 2)
+        lines.append(rf"\qbezier[{1 + int(length / spacing)}]{at(x0, y0)}{middle}{at(x1, y1)}")
     lines += [rf"\put{at(x, y)}{{\circle*{{4}}}}" for x, y in panel.dots]
     size = f"({FRAME_WIDTH + LEFT + 8},{FRAME_HEIGHT + 2 * BOTTOM + 4})(-{LEFT},-{BOTTOM})"
     return _environment("picture", lines, size)

@@ -44,19 +44,23 @@ def broken(tex: Tex, width: float, indent: float) -> list[str]:
     rows: list[list[str]] = [[]]
     used = 0.0
 
-    def place(part: Tex) -> None:
+    def place(part: Tex, follows_split: bool = False) -> bool:
+        """Returns whether the part was split. A term that is, shares no row with the terms around it."""
         nonlocal used
-        if used + part.width > width:
-            splits = part.parts and (indent + part.width > width or used < SHORTEST_ROW * width)
-            if rows[-1] and (not splits or used > (1 - SHORTEST_ROW) * width):
-                rows.append([])
-                used = indent
-            if splits:
-                for inner in part.parts:
-                    place(inner)
-                return
-        rows[-1].append(part.source)
-        used += part.width
+        overflows, is_term = used + part.width > width, part.source.startswith(("+ ", "- "))
+        splits = overflows and bool(part.parts) and (indent + part.width > width or used < SHORTEST_ROW * width)
+        moves = overflows and (not splits or used > (1 - SHORTEST_ROW) * width)
+        if rows[-1] and (moves or (is_term and (splits or follows_split))):
+            rows.append([])
+            used = indent
+        if splits:
+            was_split = False
+            for inner in part.parts:
+                was_split = place(inner, was_split)
+        else:
+            rows[-1].append(part.source)
+            used += part.width
+        return splits
 
     place(tex)
     return [" ".join(row) for row in rows]

@@ -5,6 +5,8 @@ backslashes and underscores as Markdown. Neither is put in a link, in emphasis o
 """
 
 import re
+from collections.abc import Sequence
+from itertools import zip_longest
 from urllib.parse import quote
 
 from ..generated import MARK
@@ -25,6 +27,7 @@ from .model import (
     Paragraph,
     Table,
     Text,
+    plain,
     printable,
 )
 from .plaintext import equation_rows
@@ -41,7 +44,7 @@ _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "$": "<span>$
 
 def markdown(document: Document, *, figures: bool = True) -> str:
     """Without `figures`, the page refers to no other file."""
-    blocks = [block for block in document.blocks if figures or not isinstance(block, Figure)]
+    blocks = document.blocks if figures else _without_figures(document.blocks)
     # A first pass learns the prices; if the page is over its budget, the dearest expressions become text.
     writer = _Writer(EXPRESSION_BUDGET)
     parts = list(map(writer.block, blocks))
@@ -51,6 +54,12 @@ def markdown(document: Document, *, figures: bool = True) -> str:
             dearest = prices.pop()
         parts = list(map(_Writer(dearest - 1).block, blocks))
     return "\n\n".join([f"<!-- {MARK}. Do not edit. -->", f"# {_escaped(document.title)}", *parts]) + "\n"
+
+
+def _without_figures(blocks: Sequence[Block]) -> list[Block]:
+    """Nor the headings that stand right above one."""
+    pairs = zip_longest(blocks, blocks[1:])
+    return [a for a, b in pairs if not isinstance(a, Figure) and not (isinstance(a, Heading) and isinstance(b, Figure))]
 
 
 def _escaped(text: str) -> str:
@@ -95,7 +104,7 @@ class _Writer:
             case Listing(text):
                 return _listing(text.splitlines())
             case Figure(path, _, caption):
-                return f"![Figure]({quote(path)})\n\n{self.text(caption)}"
+                return f"![{_escaped(plain(caption))}]({quote(path)})\n\n{self.text(caption)}"
         return self.equation(block)
 
     def equation(self, equation: Equation) -> str:

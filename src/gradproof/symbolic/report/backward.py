@@ -48,11 +48,12 @@ def steps_by_source(gradient: Gradient, inputs: set[str]) -> dict[str, list[Step
 def local_derivative(desk: Desk, name: str, source: Element) -> Working:
     """The derivative of the definition `name` in one entry that it reads."""
     reader = primed(desk.formula.defined[name], source)
-    found = paths(reader.body, [source.name], symbol_names(source, reader.head) | desk.formula.names)
+    scope = symbol_names(*source.subscripts, *reader.indices)
+    found = paths(reader.body, [source.name], scope | desk.formula.names)
     found.sort(key=lambda path: path.slope.could_extract_minus_sign())
     working = Working(Partial(reader.head, source))
     if any(path.bound for path in found):
-        working.add(desk.terms(unshadowed(Sum(path.term(source), *path.bound), ()) for path in found))
+        working.add(desk.terms(unshadowed(Sum(path.term(source), *path.bound), scope) for path in found))
     return desk.finish(working, [(path.bound, path.term(source)) for path in found])
 
 

@@ -52,11 +52,14 @@ def prose(passage: Passage) -> Iterator[Block]:
 
 def definitions(formula: Formula, passages: Sequence[Passage], math: Typesetter) -> Iterator[Block]:
     declared: list[Text] = []
+    axes = list(_axes(formula, math))
     for passage in passages:
         first = passage.items[0] if passage.items else None
         if declared and (passage.prose or isinstance(first, Definition)):
             yield Bullets(declared)
-            declared = []
+            if axes:
+                yield Paragraph(axes)
+            declared, axes = [], []
         yield from prose(passage)
         if isinstance(first, Definition):
             yield from _definition(first, math)
@@ -65,7 +68,7 @@ def definitions(formula: Formula, passages: Sequence[Passage], math: Typesetter)
     declared.append(_labelled("Output{s}: ", [math.declared(formula.defined[name]) for name in formula.outputs]))
     declared += [say("The sizes must satisfy {}", math(test)) for test in formula.requirements]
     yield Bullets(declared)
-    if notes := list(_notation(formula, math)):
+    if notes := [*axes, *_special_forms(formula)]:
         yield Paragraph(notes)
 
 
@@ -91,13 +94,16 @@ def _definition(definition: Definition, math: Typesetter) -> Iterator[Block]:
         yield Paragraph(say("for {}.", [math(compare(index, "<", index.size)) for index in unclear]))
 
 
-def _notation(formula: Formula, math: Typesetter) -> Iterator[Inline]:
+def _axes(formula: Formula, math: Typesetter) -> Iterator[Inline]:
     arrays = formula.arrays.values()
     if any(BATCH in array.sizes for array in arrays):
         names = math(Index(BATCH.name, BATCH)), math(BATCH), Code("...")
         yield from say("The index {} runs over all {} entries of the axes that {} stands for. ", *names)
     if any(count > 1 for array in arrays for count in array.axes):
         yield "Sizes in brackets share one axis of the array. "
+
+
+def _special_forms(formula: Formula) -> Iterator[Inline]:
     if any(each.body.has(Surrogate) for each in formula.definitions):
         yield "A surrogate has the value of its first argument and the gradient of its second. "
     if any(each.body.has(Stop) for each in formula.definitions):

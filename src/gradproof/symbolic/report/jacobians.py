@@ -69,14 +69,17 @@ def route(desk: Desk, gradient: Gradient, fork: Fork) -> Route | None:
     derivatives = []
     for definition in brackets.definitions:
         definition = primed(definition, source)
-        scope = symbol_names(source, definition.head) | desk.formula.names
-        found = paths(definition.body, {source.name, *known}, scope)
+        scope = symbol_names(*source.subscripts, *definition.indices)
+        found = paths(definition.body, {source.name, *known}, scope | desk.formula.names)
         found.sort(key=lambda path: path.slope.could_extract_minus_sign())
-        chained = [unshadowed(total(path.bound, _weighted(path, Diff(path.entry, source))), ()) for path in found]
-        inserted = [unshadowed(total(path.bound, _weighted(path, Kept(derivative(path.entry)))), ()) for path in found]
-        working = Working(Diff(desk.arranged(brackets.opened(definition.head)), source, evaluate=False))
-        working.add(desk.terms(map(brackets.opened, chained)), "chain rule")
-        working.add(desk.terms(map(brackets.opened, inserted)), "substitute")
+        working = Working(Diff(desk.arranged(brackets.opened(definition.head)), source))
+        factors = {
+            "chain rule": [Diff(path.entry, source) for path in found],
+            "substitute": [Kept(derivative(path.entry)) for path in found],
+        }
+        for note, inner in factors.items():
+            terms = (total(path.bound, _weighted(path, factor)) for path, factor in zip(found, inner, strict=True))
+            working.add(desk.terms(unshadowed(brackets.opened(term), scope) for term in terms), note)
         desk.finish(working, [(path.bound, brackets.opened(_weighted(path, derivative(path.entry)))) for path in found])
         if length(working.lines[-1][0]) > MAX_LENGTH:
             return None

@@ -134,7 +134,9 @@ def _panel(title: str, xs: Any, ys: Any, kinks: Sequence[float]) -> Panel:
     runs = np.split(np.arange(len(xs)), np.flatnonzero(breaks) + 1)
     curves = [_thinned(points[run[0] : run[-1] + 1], BEND * height) for run in runs if len(run) > 1]
     beside = np.pad(breaks, (1, 0)) | np.pad(breaks, (0, 1))
-    return Panel(title, axis, curves, [points[n] for n in np.flatnonzero(beside & visible & np.isin(xs, kinks))])
+    dots = [points[n] for n in np.flatnonzero(beside & visible & np.isin(xs, kinks))]
+    # Only a few steps of a staircase are known as kinks, and dots on those alone would single them out.
+    return Panel(title, axis, curves, dots if len(dots) >= len(curves) - 1 else [])
 
 
 def _heights(values: Any) -> Axis:

@@ -22,19 +22,19 @@ _DECORATED = re.compile(rf"({_LETTER})(?:_?(hat|bar|tilde))?(?:_?([0-9]+)|_([A-Z
 
 
 class Symbols:
-    def __init__(self, names: Iterable[str], arrays: Iterable[str]) -> None:
+    def __init__(self, names: Iterable[str], arrays: Iterable[str], *, has_pi: bool = True) -> None:
         """Where two names would look alike, the earlier keeps the look. `arrays` are those that take subscripts."""
         self._arrays = set(arrays)
         self._boxes: dict[str, Box] = {}
-        self._used = {r"\delta", r"\pi"}
+        self._used = {r"\delta", r"\pi"} if has_pi else {r"\delta"}
         for name in names:
             self[name]
 
     def __getitem__(self, name: str) -> Box:
         if name not in self._boxes:
             numbered = (upright(f"{name[:LONGEST_NAME]}…{n}") for n in count(1))
-            options = [_decorated(name, name in self._arrays), upright(name) if name.isascii() else None]
-            options = [*options, None if name in _LETTERS else upright(name)] if len(name) <= LONGEST_NAME else []
+            spelled = upright(GREEK.get(name, name))
+            options = [_decorated(name, name in self._arrays), spelled] if len(name) <= LONGEST_NAME else []
             free = (box for group in (options, numbered) for box in group if box and box.source not in self._used)
             self._boxes[name] = next(free)
             self._used.add(self._boxes[name].source)

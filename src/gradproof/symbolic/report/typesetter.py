@@ -59,7 +59,7 @@ class Typesetter:
         self.arranged = self.words.arranged
         names = [*formula.arrays, *sorted(formula.names | symbol_names(*(each.head for each in formula.definitions)))]
         arrays = [name for name, array in formula.arrays.items() if array.sizes]
-        self._tex = TexPrinter(self.words, Symbols(names, arrays))
+        self._tex = TexPrinter(self.words, Symbols(names, arrays, has_pi=self.words.has_pi))
         self._text = _Text(self.words)
 
     def written(self, expr: Expr) -> Math:

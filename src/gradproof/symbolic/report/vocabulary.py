@@ -30,6 +30,8 @@ class Vocabulary:
         heads = [each.head for each in formula.definitions]
         claims = [side for claim in formula.claims for side in claim.written]
         taken = {*formula.names, *symbol_names(*bodies, *heads, *claims, *formula.assumptions)}
+        self.has_pi = any(each.has(sympy.pi, sympy.erf) for each in (*bodies, *claims, *formula.assumptions))
+        """Whether the number can appear, so that no array may look like it."""
         letters = chain(BATCH_LETTERS, (f"b{n}" for n in count(1)))
         self.batch = next(letter for letter in letters if not {letter, letter.upper()} & taken)
 

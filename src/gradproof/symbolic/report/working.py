@@ -1,5 +1,6 @@
 """A calculation line by line, and the moves that lead from one line to the next."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -7,6 +8,7 @@ from itertools import islice
 import sympy
 from sympy import Expr
 
+from ..algebra.theory import evaluated
 from ..closed import length, simplify
 from ..formula import Definition, Formula
 from ..indices import free_indices, substitute, symbol_names, unshadowed
@@ -57,8 +59,11 @@ class Desk:
         terms = [unshadowed(total(indices, term), scope) for indices, term in split]
         line = self.terms(terms)
         contracted = sum(_deltas(term) for _, term in split) > sum(map(_deltas, terms))
-        working.add(line, "" if not working.lines else "contract deltas" if contracted else note)
         collected = sympy.Add(*terms)
+        if not working.lines:
+            working.add(line)
+        elif _parts(working.lines[-1][0]) != _parts(line) or evaluated(working.lines[-1][0]) != collected:
+            working.add(line, "contract deltas" if contracted else note)
         simpler, identities = simplify(self.formula, collected)
         working.terms = [term for term in terms if term != 0]
         if identities or length(simpler) <= WORTH_A_LINE * length(sympy.Add(*working.terms, evaluate=False)):
@@ -75,6 +80,11 @@ def primed(definition: Definition, target: Element) -> Definition:
     indices = tuple(renamed.get(index, index) for index in definition.indices)
     body = unshadowed(substitute(definition.body, renamed), clashes | symbol_names(*indices))
     return replace(definition, indices=indices, body=body, written=None)
+
+
+def _parts(line: Expr) -> Counter[Expr]:
+    """The same for lines that differ only in order."""
+    return Counter(part for part in sympy.preorder_traversal(line) if not part.args)
 
 
 def _deltas(line: Expr) -> int:
