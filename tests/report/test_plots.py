@@ -48,6 +48,11 @@ def test_poles_and_undefined_stretches_stay_within_the_frame(body):
         assert all(panel.y.low <= y <= panel.y.high for curve in panel.curves for _, y in curve)
 
 
+def test_a_fixed_argument_keeps_to_its_domain():
+    found = panels("input x[N], a\nassume 0 < a < 1\noutput y[i] = a * x[i]")
+    assert_draws(found["true derivative"], lambda x: 0.5)
+
+
 def test_the_window_keeps_to_the_domain():
     (figure,) = gp.derive("input x[N]\nassume x > 20\noutput y[i] = log(x[i] - 20)").document.figures
     assert figure.picture.x.low == 20

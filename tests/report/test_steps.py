@@ -99,6 +99,11 @@ def test_a_binarizer_has_both_derivatives_and_its_moments():
     assert moments == ["clip(w[b], -1, 1)", "1 - clip(w[b], -1, 1)^2"]
 
 
+def test_a_straight_through_estimator_written_with_stop_has_both_derivatives():
+    document = gp.derive("input x[N]\noutput y[i] = x[i] + stop(round(x[i]) - x[i])").document
+    assert [line for _, line in equations(document, "True and declared derivatives")] == ["0", "delta(i, i')"]
+
+
 def test_a_refuted_claim_comes_with_its_counterexample():
     derivation = gp.derive("input x[N]\noutput y[i] = x[i]^2\nclaim dx[i] = x[i] * dy[i]\nclaim y[i] = x[i] * x[i]")
     text = prose(derivation.document, "Claims")

@@ -8,7 +8,7 @@ from sympy import Expr
 from ..algebra.budget import OutOfSteps, Unsupported
 from ..closed import expectation, simplify, total_derivative
 from ..formula import Definition, Formula
-from ..nodes import Diff, Element, Stop, Surrogate, names_in, rebuilt
+from ..nodes import Diff, Element, Expect, Stop, Surrogate, names_in, rebuilt
 from ..reverse import Gradient
 from .working import primed
 
@@ -39,18 +39,19 @@ def truthful(formula: Formula) -> Formula:
 
 
 def estimators(formula: Formula, gradient: Gradient, moving: set[str]) -> Iterator[Estimator]:
-    """One for each array that a stand-in reads."""
+    """One for each array that a stand-in or a stop reads."""
     true = truthful(formula)
     for step in reversed(gradient.steps):
         definition, source = formula.defined[step.result.name], step.source
-        stand_ins = (names_in(each.args[1]) for each in definition.body.atoms(Surrogate))
+        stand_ins = (names_in(each.args[-1]) for each in definition.body.atoms(Stop, Surrogate))
         if source.name in moving and any(source.name in names for names in stand_ins):
             head = primed(definition, source).head
             try:
                 slopes = [simplify(each, total_derivative(each, head, source))[0] for each in (true, formula)]
             except (OutOfSteps, Unsupported):
                 continue
-            yield Estimator(Diff(head, source), *slopes)
+            if slopes[0] != slopes[1]:
+                yield Estimator(Diff(head, source), *slopes)
 
 
 def is_random(formula: Formula, name: str) -> bool:
@@ -58,7 +59,10 @@ def is_random(formula: Formula, name: str) -> bool:
     return any(each.kind == "noise" and each.name in needed for each in formula.arguments)
 
 
+def variance(expr: Expr) -> Expr:
+    return Expect(expr**2) - Expect(expr) ** 2
+
+
 def moments(formula: Formula, definition: Definition) -> Moments:
     head = definition.head
-    mean, square = expectation(formula, head), expectation(formula, head**2)
-    return Moments(head, mean, None if mean is None or square is None else simplify(formula, square - mean**2)[0])
+    return Moments(head, expectation(formula, head), expectation(formula, variance(head)))

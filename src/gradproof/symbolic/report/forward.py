@@ -128,8 +128,8 @@ def assuming(conditions: Sequence[str]) -> Text:
 
 def _objections(proof: Proof) -> Iterator[Block]:
     if found := proof.counterexample:
-        sides = f"the left side is {found.left} and the right side is {found.right}."
-        yield Paragraph(["At ", Code(found.point), f", {sides}"] if found.point else [sides.capitalize()])
+        point = say("Counterexample: {}. ", Code(found.point)) if found.point else []
+        yield Paragraph([*point, f"The left side is {found.left} and the right side is {found.right}."])
     if proof.difference:
         yield Paragraph(["Left minus right is ", Code(proof.difference), "."])
     if proof.reason:

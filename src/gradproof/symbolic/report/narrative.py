@@ -26,7 +26,7 @@ from ..prove import Proof
 from ..reverse import Gradient
 from . import forward
 from .backward import link, steps_by_source
-from .estimators import estimators, is_random, moments
+from .estimators import estimators, is_random, moments, variance
 from .jacobians import forks, route
 from .plots import graphs
 from .typesetter import Typesetter
@@ -142,7 +142,7 @@ class _Writer:
             names = self.names(entry.name for entry in each.derivative.args)
             yield Paragraph(say("Wherever it exists, the true derivative of {} in {} is", *names))
             yield self.equation(each.derivative, each.true)
-            yield Paragraph(["In its place, the backward pass uses the one that the surrogate declares:"])
+            yield Paragraph(["In its place, the backward pass uses the one that the formula declares:"])
             yield self.equation(each.derivative, each.declared)
 
     def moments(self) -> Iterator[Block]:
@@ -155,7 +155,7 @@ class _Writer:
             yield self.equation(Expect(found.of), found.mean)
             if found.variance is not None:
                 yield Paragraph(["and its variance is"])
-                yield self.equation(Expect(found.of**2) - Expect(found.of) ** 2, found.variance)
+                yield self.equation(variance(found.of), found.variance)
 
     def plots(self) -> Iterator[Block]:
         math = self.math

@@ -15,12 +15,10 @@ from ..emit.function import default_of
 from ..emit.module import Emitter
 from ..formula import Argument, Definition, Formula
 from ..indices import fresh_name
-from ..nodes import BATCH, Element, Index, Surrogate, element, rebuilt
+from ..nodes import BATCH, Element, Index, Surrogate, element, names_in, rebuilt
 from .estimators import is_random, moments, truthful
 
 MAX_PLOTS = 6
-SCALAR, NOISE = 1.0, 0.5
-"""The values of the other arguments."""
 HALF_WIDTH, NEAR_HALF_WIDTH, FARTHEST_KINK = 4, 2, 10
 """The window is 4 to each side; with kinks off zero it ends just past the outermost one, unless that is far away."""
 SAMPLES = 801
@@ -85,8 +83,9 @@ def _flat(expr: Expr) -> Expr:
 
 def _graph(formula: Formula, definition: Definition, flat: Formula) -> Graph:
     variable, *others = (each.name for each in flat.arguments)
-    fixed = {each.name: NOISE if each.kind == "noise" else SCALAR for each in formula.arguments if each.name in others}
-    bounds = domain(formula, variable, {each.name: default_of(each) for each in formula.constants} | fixed)
+    constants = {each.name: default_of(each) for each in formula.constants}
+    fixed = {name: _typical(domain(formula, name, constants)) for name in others}
+    bounds = domain(formula, variable, constants | fixed)
     axis = _window(bounds)
     kinks = [kink for kink in bounds.kinks if axis.low < kink < axis.high]
     # Rounded, the grid meets the kinks rather than passing them by a hair.
@@ -104,12 +103,21 @@ def _graph(formula: Formula, definition: Definition, flat: Formula) -> Graph:
     if is_random(formula, definition.name):
         found = moments(formula, definition)
         for title, body in ("mean", found.mean), ("variance", found.variance):
-            if body is not None:
+            if body is not None and names_in(body) <= flat.arrays.keys():
                 moment = Definition(fresh_name(title, flat.names), (_ENTRY,), _flat(body), (1,))
                 extended = replace(flat, definitions=(*flat.definitions, moment), outputs=(moment.name,))
                 series[title] = run(extended, "forward")
     panels = [_panel(title, grid, values, kinks) for title, values in series.items()]
     return Graph(definition.name, variable, fixed, bool(kinks), Plot(axis, panels))
+
+
+def _typical(bounds: Domain) -> float:
+    """A value for an argument that is held fixed: 1 if it may be that, and for noise a half."""
+    if bounds.low < 1 < bounds.high:
+        return 1.0
+    if math.isfinite(bounds.high - bounds.low):
+        return (bounds.low + bounds.high) / 2
+    return bounds.low + 1 if math.isfinite(bounds.low) else bounds.high - 1
 
 
 def _window(bounds: Domain) -> Axis:
