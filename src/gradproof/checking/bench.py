@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -45,6 +45,8 @@ class Bench:
         self.call, self.approx, self.draws = call, approx, Draws(seed)
         self.not_checked: dict[str, str] = {}
         self.hasty = False
+        self.judge_at: Callable[[Tensors], list[Reading]] = lambda _: []
+        """The readings of the same source of truth at other values."""
         self.output_names: Sequence[str] = ()
         self.first: Pass = call.forward()
         self.outputs = [y.clone() for y in self.first.outputs]

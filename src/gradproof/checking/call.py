@@ -1,10 +1,11 @@
 """A layer with its arguments, as a function from real tensors to real tensors that is safe to call many times."""
 
+import copy
 import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import optree
 import torch
@@ -115,6 +116,12 @@ class Call:
         self.given = [slot.tensor.detach() for slot in slots]
         self.point = [as_real(x) for slot, x in zip(slots, self.given, strict=True) if slot.varies]
 
+    def at(self, point: Tensors) -> Self:
+        """The same call with other values of its variables."""
+        moved = copy.copy(self)
+        moved.point = point
+        return moved
+
     def isolate(self, seed: int, undo: Undo) -> None:
         """Prepare for passes. `undo` gets what puts the user's tensors, modules and generators back as they were."""
         self.state.isolate(seed, undo)
@@ -145,20 +152,20 @@ class Call:
             value = as_native(values[k], given) if slot.varies else given
             wanted = slot.varies and k not in frozen
             if slot.captured and follow_on:
-                leaf = copy = slot.tensor
+                leaf = passed = slot.tensor
             elif slot.captured:
-                leaf = copy = _hold(slot.tensor, _copy(value, given), wanted, next(_versions))
+                leaf = passed = _hold(slot.tensor, _copy(value, given), wanted, next(_versions))
             else:
                 leaf = (value.clone() if value.is_inference() else value.detach()).requires_grad_(wanted)
                 # The copy is no leaf, so the layer may work on it in place.
-                copy = arrange(position, leaf) if arrange else _copy(leaf, given)
-                torch._C._autograd._unsafe_set_version_counter((copy,), (next(_versions),))
+                passed = arrange(position, leaf) if arrange else _copy(leaf, given)
+                torch._C._autograd._unsafe_set_version_counter((passed,), (next(_versions),))
             if slot.varies:
                 leaves.append(leaf)
                 if tangents is not None and (tangent := tangents[k]) is not None:
                     with torch.no_grad():
-                        copy.copy_(forward_ad.make_dual(value, as_native(tangent, given).clone()))
-            fed.append(copy)
+                        passed.copy_(forward_ad.make_dual(value, as_native(tangent, given).clone()))
+            fed.append(passed)
         return self.run(leaves, fed, draw, follow_on)
 
     def run(self, leaves: Tensors, fed: Tensors, draw: int = 0, follow_on: bool = False) -> Pass:

@@ -27,6 +27,8 @@ MAX_BIAS_LIMIT = 0.5
 """Beyond this the tensor is mostly noise, and has no common factor to speak of."""
 # Rounded constants bias a correct kernel by up to this share of its outright allowance.
 BIAS_SHARE = 3 / 8
+SHARED_ERROR = 1 / 8
+"""The share of each entry's allowance that may be systematic, and so does not average out."""
 # A sum of n terms gains an error of about sqrt(n) / 4 units, unless it is accumulated in a wider type.
 SUM_GROWTH = 0.25
 
@@ -68,6 +70,15 @@ class Comparison:
         return self.margin <= 1 and not is_biased and self.whole
 
     @property
+    def is_hopeless(self) -> bool:
+        """Whether a better estimate of the noise could not explain the error."""
+        if not self.margin < HOPELESS:
+            return True
+        return self._runs >= 2 * FEW_RUNS and (
+            abs(self.bias) > 2 * self.bias_limit or self.margin > math.sqrt(HOPELESS)
+        )
+
+    @property
     def resolution(self) -> float:
         """The smallest error, relative to the whole tensor, that would have been seen."""
         best = peak(finite(self.expected) / self.allowance)
@@ -77,12 +88,15 @@ class Comparison:
         """Test each entry, then the common factor of all, which shows errors far below the noise of one entry."""
         scaled = self.error / self.allowance
         self.margin = peak(scaled)
-        signal = finite(self.expected / self.allowance)
+        signal = (self.expected / self.allowance).nan_to_num_(0.0, 0.0, 0.0)
         if 0 < (strength := dot(signal, signal)) < math.inf:
             self._weights = signal / strength
             self.bias = dot(self._weights, finite(scaled))
             amplified = NOISE_SIGMAS * math.sqrt(self._bias_noise / max(self._runs, 1))
-            self.bias_limit = BIAS_SHARE * self.unit + self.approx + max(2 / math.sqrt(strength), amplified)
+            shared = SHARED_ERROR * signal.abs_().sum().item() / strength
+            self.bias_limit = max(BIAS_SHARE * self.unit + self.approx, shared) + max(
+                2 / math.sqrt(strength), amplified
+            )
 
     def add_noise(self, deviation: Tensor) -> None:
         deviation = finite(deviation)
@@ -167,7 +181,7 @@ def compare(
     if _agree(comparisons) or (precision.measure() and _agree(comparisons := start())):
         return comparisons
     for run in range(NOISE_RUNS):
-        if run == FEW_RUNS and not any(c.margin < HOPELESS and not c.agrees for c in comparisons):
+        if run and run % FEW_RUNS == 0 and all(c.agrees or c.is_hopeless for c in comparisons):
             break
         if (deviations := oracle.rounding()) is None:
             continue

@@ -9,6 +9,10 @@ def is_present(name: str) -> bool:
     return bool(backend.is_available() and (device.index or 0) < backend.device_count())
 
 
+def gpu_names() -> list[str]:
+    return [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+
+
 def dtype_named(name: str) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, name)
     return dtype

@@ -3,6 +3,7 @@
 import time
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from gradproof.checking.bench import Bench
 from gradproof.checking.call import Call, GradientCall, LayerError
@@ -12,7 +13,7 @@ from gradproof.checking.prepare import LayerCall
 from gradproof.checking.probes import PROBES, is_refusal
 from gradproof.checking.state import isolated
 from gradproof.checking.tangent import judge_tangents
-from gradproof.checking.tensors import all_finite, dtype_name
+from gradproof.checking.tensors import Tensors, all_finite, dtype_name, wide
 from gradproof.checking.truth.against import ReferenceCall, reference_for
 from gradproof.checking.truth.base import Truth
 from gradproof.checking.truth.differences import Differences
@@ -127,6 +128,7 @@ def _judge(report: Report) -> None:
     # A gradient that is not finite has nothing for a probe to agree with.
     if report.failures or not all(map(all_finite, bench.gradients)):
         return
+    bench.judge_at = partial(_judge_at, report)
     _probe(report, bench)
     if any(reading.finding.verdict != "pass" for reading in report.readings.values()):
         return
@@ -153,6 +155,17 @@ def _first_order(report: Report, bench: Bench) -> None:
     report.truth = sampled = Sampled(bench, reference, reference.fixed)
     sampled.samples = report.options.samples
     report.add(sampled.judge())
+
+
+def _judge_at(report: Report, point: Tensors) -> list[Reading]:
+    reference, options = report.reference, report.options
+    if isinstance(report.truth, Sampled):
+        return []
+    bench = Bench(report.call.at(point), options.seed, options.approx)
+    bench.take_gradients(twice=False)
+    if reference is None:
+        return Differences(bench).judge()
+    return Reference(bench, reference.at([wide(x) for x in point]), reference.fixed).judge()
 
 
 def _probe(report: Report, bench: Bench) -> None:

@@ -16,6 +16,7 @@ from gradproof.checking.tensors import Draws, Tensors, dot, finite, norm, wide
 
 RANDOM_NEIGHBOURS, FEW_NEIGHBOURS = 48, 8
 WHOLE_SIGMAS = 6
+MANY_ENTRIES = 2**14
 # Entries still outside their range are pushed on, one at a time. One that stays outside is a witness; if this many
 # in a row come inside, the rest are taken to be of the same kind, as in a tie among thousands.
 PUSHES = 6
@@ -73,9 +74,13 @@ def lies_among_neighbours(
 ) -> tuple[list[Bracket], bool]:
     """The range of each entry nearby, and whether the claim is possible as a whole."""
     search = _Search(claimed, expected, allowances, around)
-    for count in range(1, RANDOM_NEIGHBOURS + 1):
-        search.visit(search.random_moves(), at_random=True)
-        if count % FEW_NEIGHBOURS == 0 and (search.worst() is None or (around.is_exact and not search.jumps())):
+    outside = math.inf
+    for _ in range(0, RANDOM_NEIGHBOURS, FEW_NEIGHBOURS):
+        for _ in range(FEW_NEIGHBOURS):
+            search.visit(search.random_moves(), at_random=True)
+        before, outside = outside, search.count_outside()
+        # Kinks that more neighbours would show do not leave this many entries outside, round after round.
+        if not outside or outside > max(MANY_ENTRIES, 0.8 * before) or (around.is_exact and not search.jumps()):
             break
     for bracket, start in zip(search.brackets, expected, strict=True):
         bracket.include(start)
@@ -115,6 +120,10 @@ class _Search:
                     found, furthest = (k, int(position)), ratio.item()
         return found
 
+    def count_outside(self) -> int:
+        triples = zip(self.brackets, self.claimed, self.allowances, strict=True)
+        return sum(int((bracket.ratio(claimed, allowance) > 1).sum()) for bracket, claimed, allowance in triples)
+
     def push_outliers(self) -> bool:
         """True if every entry is inside its range, or is taken to be."""
         for _ in range(PUSHES):
@@ -131,8 +140,8 @@ class _Search:
             bracket.include(claimed)
         return True
 
-    def jumps(self) -> bool:
-        return any(bracket.jumps(a).any() for bracket, a in zip(self.brackets, self.allowances, strict=True))
+    def jumps(self) -> int:
+        return sum(int(bracket.jumps(a).sum()) for bracket, a in zip(self.brackets, self.allowances, strict=True))
 
     def is_possible_whole(self) -> bool:
         return all(map(self._is_possible_along, self.directions, self.slopes))
@@ -142,23 +151,14 @@ class _Search:
         slack = math.hypot(*(norm(finite(a * d)) for a, d in zip(self.allowances, direction, strict=True)))
         if len(slopes) < FEW_NEIGHBOURS // 2 or abs(claim - statistics.median(slopes)) <= slack + _spread(slopes) / 2:
             return True
-        # Kinks that this direction does cross have their extreme slopes along it.
-        ends = []
-        for sign in (1, -1):
-            pairs = zip(direction, self.random_moves(), strict=True)
-            if (found := self.visit([sign * PUSH * d.sign() + move for d, move in pairs])) is not None:
-                ends.append(_along(found, direction))
-        if self.around.is_exact and ends and min(ends) - slack <= claim <= max(ends) + slack:
-            return True
         for _ in range(RANDOM_NEIGHBOURS - len(slopes)):
             self.visit(self.random_moves(), at_random=True)
         middle = statistics.median(slopes)
         # In half precision a few neighbours are still tied, and so repeat the claim.
         nearest = sorted(slopes, key=lambda slope: abs(slope - middle))[: len(slopes) * 5 // 6]
         spread = _spread(slopes) if self.around.is_exact else min(_spread(slopes), 1.5 * _spread(nearest))
-        lowest = min([middle - WHOLE_SIGMAS * spread, *(end - spread for end in ends)])
-        highest = max([middle + WHOLE_SIGMAS * spread, *(end + spread for end in ends)])
-        return lowest - slack <= claim <= highest + slack
+        # Of n kinks that this direction does cross, all may be taken to one side: that is sqrt(n) deviations.
+        return abs(claim - middle) <= slack + spread * max(WHOLE_SIGMAS, 2 * math.sqrt(self.jumps()))
 
 
 def _spread(slopes: list[float]) -> float:

@@ -1,8 +1,9 @@
 """The precision that a layer works in, which can be lower than its dtype."""
 
+import sys
 from collections.abc import Iterable
-from contextlib import nullcontext, suppress
-from typing import Any
+from contextlib import ExitStack, nullcontext, suppress
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -14,6 +15,8 @@ from gradproof.checking.tensors import Draws, Tensors, dtype_name, finite, narro
 aten = torch.ops.aten
 MATRIX_PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.addbmm}
 SINGLE_EPS, TF32_EPS = 2.0**-23, 2.0**-10
+OVERFLOW_ROOM = 32
+"""A result within this factor of the largest number of its dtype may overflow on the way."""
 STEP_ULPS = 32
 SAMPLE = 1024
 """The entries of each output that are looked at."""
@@ -27,6 +30,19 @@ class OperatorMode(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._stances: list[ExitStack] = []
+
+    def __enter__(self) -> Self:
+        self._stances.append(ExitStack())
+        # Compiled code that meets a mode would stay eager for good.
+        if len(self._stances) == 1 and "torch._dynamo" in sys.modules:
+            self._stances[0].enter_context(torch.compiler.set_stance("force_eager"))
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        with self._stances.pop():
+            super().__exit__(*error)  # type: ignore[no-untyped-call]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

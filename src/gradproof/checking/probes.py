@@ -16,6 +16,7 @@ from gradproof.checking.bench import Bench, Kind
 from gradproof.checking.call import Call, LayerError, Pass, WrongShape, overlaps
 from gradproof.checking.evidence import Reading
 from gradproof.checking.layouts import Layout, layouts_of
+from gradproof.checking.precision import OVERFLOW_ROOM
 from gradproof.checking.tensors import Cotangents, Tensors, as_native, as_real, identical, narrow, peak, wide
 from gradproof.results import FORWARD, Finding
 
@@ -23,8 +24,6 @@ Failures = Iterator[Reading]
 PROBES: dict[str, Callable[[Bench], Failures]] = {}
 
 LOSS_SCALE, SMALL_SCALE = 2.0**16, 2.0**-24
-HEADROOM = 32
-"""A loss scale leaves the cotangents and gradients at least this factor below overflow."""
 MAX_SUBSETS = 4
 """Of more inputs or outputs than this, a sample is singled out, so that the cost stays bounded."""
 REFUSAL = re.compile(r"not (yet |currently )?(implemented|supported)|unsupported|(must|to) be contiguous", re.I)
@@ -170,7 +169,7 @@ def grad_output_scale(bench: Bench) -> Failures:
     peaks = [1.0, *map(peak, bench.gradients)]
     largest, smallest = max(peaks), min(filter(None, peaks))
     loss_scale = LOSS_SCALE
-    while loss_scale > 1 and loss_scale * largest * HEADROOM > precision.max:
+    while loss_scale > 1 and loss_scale * largest * OVERFLOW_ROOM > precision.max:
         loss_scale /= 2
     # Powers of two change no rounding, short of underflow.
     underflows = smallest * SMALL_SCALE * precision.eps**2 < precision.tiny
@@ -256,6 +255,7 @@ def interleaved_calls(bench: Bench) -> Failures:
         other.backward([v if v is None else -v for v in bench.cotangents])
         yield from _changed(bench, "after the backward pass of a second call", gradients)
     yield from _after_update(bench)
+    yield from _with_new_weights(bench)
 
 
 def _shrunk(bench: Bench, x: Tensor) -> Tensor:
@@ -292,3 +292,21 @@ def _after_update(bench: Bench) -> Failures:
     run, when = call.run(before.leaves, before.fed), "after an update in place"
     yield from _differences(bench, when, "forward", run.outputs, bench.outputs)
     yield from _changed(bench, when, run.backward(bench.cotangents))
+
+
+def _with_new_weights(bench: Bench) -> Failures:
+    """A cache that is filled once and never again agrees with itself, so only the truth can show that it is stale."""
+    call = bench.call
+    if not any(slot.captured for slot in call.variables) or all(
+        type(module).__module__.startswith("torch.nn.") for module in call.state.modules
+    ):
+        return
+    point = [x * 0.75 if slot.captured else x for slot, x in zip(call.variables, call.point, strict=True)]
+    try:
+        readings = bench.judge_at(point)
+    except LayerError:
+        return
+    for found in readings:
+        if found.failed:
+            detail = f"after the parameters are updated to 0.75 of their values: {found.finding.detail}"
+            yield Reading(found.key, replace(found.finding, detail=detail))

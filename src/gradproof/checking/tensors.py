@@ -126,6 +126,11 @@ def _pool(device: torch.device) -> Tensor:
     return (uniform + torch.copysign(torch.full_like(uniform, 0.5), uniform)).to(device)
 
 
+@functools.cache
+def _uniform_pool(device: torch.device) -> Tensor:
+    return 2 * _pool(device) - _pool(device).sign()
+
+
 class Draws:
     """Seeded random float64 tensors that touch no global generator. They are shared: never write to one."""
 
@@ -134,16 +139,17 @@ class Draws:
 
     def signed(self, like: Tensor) -> Tensor:
         """Random signs with magnitudes in [0.5, 1], so that no entry goes untested."""
-        pool, count = _pool(wide_device(like.device)), like.numel()
-        if count <= POOL:
-            return pool.as_strided(like.shape, dense_strides(like.shape), self.random.getrandbits(OFFSET_BITS))
-        starts = [self.random.randrange(OFFSETS) for _ in range(0, count, POOL)]
-        return torch.cat([pool[start : start + POOL] for start in starts])[:count].view(like.shape)
+        return self._from(_pool(wide_device(like.device)), like)
 
     def uniform(self, like: Tensor) -> Tensor:
         """Uniform in [-1, 1]."""
-        signed = self.signed(like)
-        return 2 * signed - signed.sign()
+        return self._from(_uniform_pool(wide_device(like.device)), like)
+
+    def _from(self, pool: Tensor, like: Tensor) -> Tensor:
+        if (count := like.numel()) <= POOL:
+            return pool.as_strided(like.shape, dense_strides(like.shape), self.random.getrandbits(OFFSET_BITS))
+        starts = [self.random.getrandbits(OFFSET_BITS) for _ in range(0, count, POOL)]
+        return torch.cat([pool[start : start + POOL] for start in starts])[:count].view(like.shape)
 
     def by_value(self, values: Sequence[Tensor]) -> Tensors:
         """Like `signed`, but equal values get equal draws, within a tensor and across them."""

@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gradproof.checking.bench import Bench, Itself
+from gradproof.checking.bench import HALF_STEPS, Bench, Itself
 from gradproof.checking.call import Call
 from gradproof.checking.compare import Comparison
 from gradproof.checking.evidence import Reading
-from gradproof.checking.tensors import Cotangents, Tensors
+from gradproof.checking.tensors import Cotangents, Tensors, dot, finite, wide
 
 STEEP = 1.2
 HALVINGS, QUARTERINGS = 12, 24
@@ -50,7 +50,8 @@ def _judge(bench: Bench, cotangents: Cotangents, claimed: Tensors) -> tuple[dict
 def _is_a_limit(itself: Itself, index: int, comparison: Comparison) -> bool:
     """Whether the gradient tends to the claim at each wrong entry, on a scale finer than that of the neighbours.
 
-    So it does beside a pole, for x^1.5 at 0, and for x / max(|x|, 1e-12) at 0. A wrong value is reached in one jump.
+    So it does beside a pole, for x^1.5 at 0, and for x / max(|x|, 1e-12) at 0. A claim that is reached in one jump
+    needs the forward pass to bear it out.
     """
     open_entries = ~(comparison.error.abs() <= comparison.allowance)
     shrinks = [2.0**-k for k in range(HALVINGS)] + [2.0**-HALVINGS / 4**k for k in range(QUARTERINGS)]
@@ -65,7 +66,23 @@ def _is_a_limit(itself: Itself, index: int, comparison: Comparison) -> bool:
             before = now
         if not open_entries.any():
             return True
-    return False
+    return any(_is_borne_out(itself, index, comparison, open_entries, shrink) for shrink in shrinks)
+
+
+def _is_borne_out(itself: Itself, index: int, comparison: Comparison, entries: Tensor, shrink: float) -> bool:
+    """Whether the output moves as claimed on both sides, for a step this small in these entries alone."""
+    bench, outputs = itself.bench, Itself(itself.bench, Call.values)
+    steps = [torch.zeros_like(unit) for unit in itself.units]
+    for sign in (1, -1):
+        steps[index] = sign * shrink * HALF_STEPS * comparison.claimed.sign() * entries
+        if (moved := outputs.at(steps, ())) is None:
+            return False
+        triples = zip(itself.seeds, moved, bench.outputs, strict=True)
+        observed = sum(dot(wide(v), finite(after - wide(before))) for v, after, before in triples if v is not None)
+        predicted = dot(comparison.claimed, steps[index] * itself.units[index])
+        if not abs(observed - predicted) < abs(predicted) / 16:
+            return False
+    return True
 
 
 def _nears(further: Tensor, nearer: Tensor, claimed: Tensor) -> Tensor:

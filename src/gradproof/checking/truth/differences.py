@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gradproof.checking.bench import Bench
-from gradproof.checking.call import LayerError
+from gradproof.checking.call import Call, LayerError
 from gradproof.checking.compare import outright
 from gradproof.checking.evidence import Estimate, Evidence, Reading, bounded, located
 from gradproof.checking.tensors import (
@@ -22,6 +22,7 @@ from gradproof.checking.tensors import (
     dot,
     finite,
     identical,
+    narrow,
     norm,
     peak,
     typical,
@@ -31,6 +32,7 @@ from gradproof.checking.truth.continuity import impossible_at_the_point
 from gradproof.checking.truth.entries import Entries
 from gradproof.checking.truth.line import Measurement
 from gradproof.checking.truth.search import POLICY, Search
+from gradproof.checking.truth.tails import tail_slack
 from gradproof.results import Finding
 
 DOUBLED = 0.5
@@ -131,11 +133,13 @@ class Differences:
         searches = [scattered] if is_zero or scattered.mismatch else [scattered, self._aligned(index)]
         # Half precision has no step to spare between its own rounding and a quantiser's.
         mismatch = searches[-1].mismatch
+        matches = [found for search in searches for found in search.matches]
         if bench.precision.is_half and (tread := searches[-1].on_a_tread()) is not None:
-            if tread.is_flat and abs(tread.predicted) > max(tread.noise / 2, 4 * abs(tread.observed)):
-                return self._at_the_point(index) or self._straight_through(index)
-            if mismatch:
+            if is_zero and mismatch:
                 return self._at_the_point(index) or self._conclude(index, [tread], is_zero)
+            is_unseen = mismatch or not any(found.resolution < DOUBLED for found in matches)
+            if not is_zero and (is_unseen or abs(tread.predicted) > max(tread.noise / 2, 2 * abs(tread.observed))):
+                return self._at_the_point(index) or self._straight_through(index)
         if mismatch and not mismatch.is_flat:
             return self._mismatch(index, mismatch)
         is_noise = is_zero and bool(claimed.any())
@@ -143,7 +147,7 @@ class Differences:
             return reading
         if mismatch:
             return bench.passed(index, 0.0, None) if self._is_negligible(index) else self._straight_through(index)
-        return self._conclude(index, [found for search in searches for found in search.matches], is_zero)
+        return self._conclude(index, matches, is_zero)
 
     def _straight_through(self, index: int) -> Reading:
         detail = (
@@ -162,7 +166,7 @@ class Differences:
         return search
 
     def _conclude(self, index: int, matches: list[Measurement], is_zero: bool) -> Reading:
-        bench, label = self.bench, self.bench.label(index)
+        bench = self.bench
         if not matches:
             detail = f"no step in {bench.call.variables[index].name} gives finite, consistent outputs; pass against="
             return bench.undecided(index, "weak evidence", detail)
@@ -172,8 +176,12 @@ class Differences:
             return bench.passed(index, margin, resolution)
         if (is_zero or self._is_negligible(index)) and any(map(self._is_calm, matches)):
             return bench.passed(index, margin, None)
-        detail = f"in {bench.precision.name}, finite differences could not have seen a doubled {label}; pass against="
-        return bench.undecided(index, "weak evidence", detail)
+        return self._weak(index)
+
+    def _weak(self, index: int) -> Reading:
+        precision, label = self.bench.precision.name, self.bench.label(index)
+        detail = f"in {precision}, finite differences could not have seen a doubled {label}; pass against="
+        return self.bench.undecided(index, "weak evidence", detail)
 
     def _is_zero(self, index: int) -> bool:
         """Whether the claimed gradient is zero, or only the rounding of terms that cancel."""
@@ -204,10 +212,18 @@ class Differences:
         limit = 16 if self.bench.precision.is_half else ROUGH_ZERO
         return found.weighted(found.trace.noise) <= limit * (found.weighted(found.trace.rounding) + terms)
 
+    def _tail_slack(self, index: int, claimed: Tensor) -> Tensor:
+        bench = self.bench
+        cotangents = [v if v is None else narrow(bench.draws.signed(v), v) for v in bench.cotangents]
+        return tail_slack(bench, bench.call, Call.gradients, cotangents, index, claimed)
+
     def _mismatch(self, index: int, found: Measurement) -> Reading:
         bench, label, name = self.bench, self.bench.label(index), self.bench.call.variables[index].name
-        self._mismatches[index] = found
         claimed = wide(bench.backward(found.cotangents)[index]).clone()
+        in_tail = self._tail_slack(index, claimed) * found.line.step.abs()
+        if abs(found.residual) <= found.allowance + 8 * min(in_tail.sum().item(), 2 * norm(in_tail)) and claimed.any():
+            return self._weak(index)
+        self._mismatches[index] = found
         missing = index in bench.missing
         predicted, observed, slack = (
             x / found.line.length / 8 for x in (found.predicted, found.observed, found.allowance)
@@ -232,6 +248,7 @@ class Differences:
                 continue
             claim = claimed.reshape(-1)[position].item()
             slack = (ENTRY_POLICY + 4 * outright(self.bench.precision)) * (abs(claim) + typical(claimed))
+            slack += self._tail_slack(index, claimed).reshape(-1)[position].item()
             if entries.refutes(position, self.bench.cotangents, claim, slack) and entries.is_steady(position):
                 return self._wrong_entries(index, self.bench.cotangents, [position])
         return None

@@ -10,15 +10,15 @@ from torch import Tensor
 from gradproof.checking.bench import Bench, Itself
 from gradproof.checking.call import Call, LayerError
 from gradproof.checking.evidence import Estimate
+from gradproof.checking.precision import OVERFLOW_ROOM
 from gradproof.checking.tensors import Cotangents, dot, finite, narrow, norm, peak, typical, ulp, wide
 from gradproof.checking.truth.line import Line, Measurement, Scale
 from gradproof.checking.truth.search import plan_for
 
 FEW_ENTRIES, FEW_VALUES = 128, 2**20
 """Every entry of a variable is estimated if it has this few, and they times the largest tensor are this few."""
-GROWTH = 1.05
-"""A slope that grows by this much each time the step shrinks is taken to be infinite."""
-ROOM = 32
+SHRINKS = 24
+"""How often the step is quartered to see whether a slope is infinite."""
 STEADY_NEIGHBOURS = 16
 
 
@@ -131,25 +131,22 @@ class Entries:
         slope = moved / taken
         return (slope, 2 * bench.precision.eps * noise / abs(taken)) if math.isfinite(slope) else None
 
-    def _steps(self, position: int) -> tuple[float, float]:
-        """The size of an entry, and the smallest step that it can take."""
-        value = finite(self.x).reshape(-1)[position].abs()
-        size = value.item() or typical(self.x) or 1.0
-        return size, ulp(value, self.bench.precision.dtype).item()
-
     def tame_slope(self, position: int, cotangents: Cotangents) -> tuple[float, float] | None:
         """The slope beside an entry, roughly. None if it grows without bound or comes near overflow."""
-        precision = self.bench.precision
-        size, smallest = self._steps(position)
-        ratio = 4 if precision.is_half else precision.eps ** (-1 / 5)
-        steps = [max(size / 16 / ratio**k, smallest) for k in range(3)]
-        found = None
+        precision, found = self.bench.precision, None
+        value = finite(self.x).reshape(-1)[position].abs()
+        size, smallest = value.item() or typical(self.x) or 1.0, ulp(value, precision.dtype).item()
+        steps = [step for k in range(2, SHRINKS) if (step := size / 4**k) >= smallest]
         for sign in (1, -1):
             slopes = [slope for step in steps if (slope := self.one_sided(position, cotangents, sign * step))]
-            if len(slopes) < len(steps):
+            if not slopes:
                 continue
-            grows = all(abs(b) - noise > GROWTH * abs(a) for (a, _), (b, noise) in itertools.pairwise(slopes))
-            if grows or max(abs(slope) for slope, _ in slopes) * ROOM > precision.max:
+            clear = [(slope, noise) for slope, noise in slopes if abs(slope) > 32 * noise] or slopes[:1]
+            # The rises of a slope that converges shrink with the step. Those of log(x) stay, and those of 1/x grow.
+            rises = [abs(b) - abs(a) for (a, _), (b, _) in itertools.pairwise(clear[-3:])]
+            slope, noise = clear[-1]
+            grows = len(rises) == 2 and rises[1] > 0.7 * rises[0] > 0 and rises[1] > max(abs(slope) / 64, 2 * noise)
+            if grows or (abs(slope) + noise) * OVERFLOW_ROOM > precision.max:
                 return None
-            found = (slopes[1][0], abs(slopes[1][0] - slopes[0][0]) + slopes[1][1] + precision.tiny)
+            found = (slope, noise + abs(sum(rises)) + precision.tiny)
         return found

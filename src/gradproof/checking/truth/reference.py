@@ -9,12 +9,13 @@ from torch import Tensor
 
 from gradproof.checking.bench import Bench, Itself, Kind
 from gradproof.checking.call import Call, LayerError, Pass, Quantity
-from gradproof.checking.compare import NOISE_RUNS, NOISE_SIGMAS, Comparison, begin, outright
+from gradproof.checking.compare import NOISE_RUNS, NOISE_SIGMAS, Comparison, begin
 from gradproof.checking.evidence import Estimate, Reading
-from gradproof.checking.precision import Precision
+from gradproof.checking.precision import OVERFLOW_ROOM, Precision
 from gradproof.checking.tensors import Cotangents, Tensors, all_finite, dot, finite, norm, peak, typical, wide
 from gradproof.checking.truth.differences import DOUBLED, Differences
 from gradproof.checking.truth.rounding import Rounding
+from gradproof.checking.truth.tails import tail_slack
 from gradproof.errors import UsageError
 from gradproof.results import FORWARD, Finding
 
@@ -22,10 +23,7 @@ LINEAR_ULPS, LINEAR_AMPLITUDE = 256, 2.0**-32
 """The amplitude of the noise that is scaled up or down to the working precision, in the reference's own units;
 and as it is where the layer is coarser, since it must then also part ties for certain."""
 OWN_ULPS = 1024
-SATURATED = 8
-"""A value this many times smaller than is natural for the layer lies in a tail."""
-OVERFLOW_ROOM = 32
-"""A result this close to the largest number of its dtype may overflow on the way."""
+"""The most of a layer's own scatter that counts, in units of the largest values involved."""
 
 
 class Simulation:
@@ -132,7 +130,9 @@ class Reference:
 
         Its own scatter counts up to a limit, so that an unstable layer cannot excuse itself.
         """
-        sizes = [peak(finite(x)) for x in (*(c.expected for c in comparisons), *seeds) if x is not None]
+        sizes = [
+            peak(finite(x)) for x in (*(c.expected for c in comparisons), *(seeds or self.call.point)) if x is not None
+        ]
         limit = OWN_ULPS * self.bench.precision.eps * max(sizes)
         near = {
             k: c for k, c in enumerate(comparisons) if not c.agrees and (c.error.abs() <= c.allowance + limit).all()
@@ -141,7 +141,7 @@ class Reference:
         samples = [found for _ in range(NOISE_RUNS if near else 0) if (found := itself.rounding())]
         for k, comparison in near.items() if samples else ():
             scatter = torch.stack([finite(found[k]).abs() for found in samples]).amax(0)
-            comparison.allow((NOISE_SIGMAS * scatter).clamp(max=limit))
+            comparison.allow((NOISE_SIGMAS * scatter.clamp(min=typical(scatter))).clamp(max=limit))
 
     def judge(self) -> list[Reading]:
         if not self.with_forward:
@@ -162,24 +162,7 @@ class Reference:
         return Reading(FORWARD, Finding(FORWARD, "pass", margin=max(min(c.margin, 1.0) for c in comparisons)))
 
     def _is_in_a_tail(self, comparison: Comparison, quantity: Quantity, seeds: Cotangents, index: int) -> bool:
-        """Whether the error is only the rounding of what the layer gives for arguments near one.
-
-        `exp(x) - 1` near zero, or `y * (1 - y)` from a stored output near one, are accurate only in that sense.
-        """
-        draws = [self.bench.draws.signed(x) for x in self.call.point]
-        unit = [draw.copysign(x).where(x != 0, draw) for draw, x in zip(draws, self.call.point, strict=True)]
-        try:
-            natural = typical(quantity(self.call, unit, widened(seeds))[index])
-        except LayerError:
-            return False
-        size = comparison.expected.abs()
-        if quantity is Call.gradients:
-            # A gradient that merely falls as 1/x is not saturated, and nor is one at small arguments.
-            if max(peak(finite(x)) for x in self.call.point) <= 1:
-                return False
-            size = size * max(typical(self.call.point[index]), 1.0)
-        most = outright(self.bench.precision) * natural
-        slack = (comparison.expected.abs() / SATURATED**2).clamp(max=most).where(size > natural / SATURATED, most)
+        slack = tail_slack(self.bench, self.call, quantity, widened(seeds), index, comparison.expected)
         return comparison.margin > 1 and bool((comparison.error.abs() <= comparison.allowance + slack).all())
 
     def _overflows(self, comparisons: Sequence[Comparison]) -> bool:

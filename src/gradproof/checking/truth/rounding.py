@@ -59,11 +59,13 @@ class Rounding(OperatorMode):
             return value
         # Zeros and infinities stay: they come from masks. A value that has saturated at one rounds no further.
         size = value.abs()
-        size = torch.minimum(size + self.precision.tiny * size.sign(), (size - 1).abs_() / self.precision.eps)
-        size.nan_to_num_(0.0, 0.0)
+        if self.precision.dtype == torch.float16:
+            size.add_(size.sign(), alpha=self.precision.tiny)
+        size.clamp_(max=(size - 1).abs_().div_(self.precision.eps)).nan_to_num_(0.0, 0.0)
         if self.exact_in is not None:
             size *= value != value.to(self.exact_in)
-        return value.clone().addcmul_(size, self.draws.uniform(value).to(value), value=self.amplitude)
+        disturbed = torch.empty_like(value)
+        return torch.addcmul(value, size, self.draws.uniform(value).to(value), value=self.amplitude, out=disturbed)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         treatment, kwargs = _treatment(func), kwargs or {}
