@@ -110,14 +110,11 @@ class Case:
         bounds = [algebra.rebuild(fact.poly) for fact in algebra.facts if fact.poly.whole and fact.signs != NULL]
         bounds += [atom.poly for atom in sorted(poly.inside) if atom.whole and atom.free <= poly.free]
         bounds += [algebra.rebuild(index.arg) - index.poly for index in sorted(poly.free)]
-        for gap in (bound + offset for bound in bounds if bound.atoms for offset in (0, -1, 1)):
-            if algebra.signs(gap) == NULL and not self._tried(gap, (NULL,)) and not gap.atoms & self._tests(gap):
+        bounds = [bound for bound in bounds if bound.atoms and all(atom.kind not in TESTS for atom in bound.atoms)]
+        for gap in (bound + offset for bound in bounds for offset in (0, -1, 1)):
+            if algebra.signs(gap) == NULL and not self._tried(gap, (NULL,)):
                 return [Fact(gap, NULL)]
         return []
-
-    @staticmethod
-    def _tests(poly: Poly) -> set[Atom]:
-        return {atom for atom in poly.atoms if atom.kind in TESTS}
 
     def _by_tactics(self, poly: Poly) -> bool:
         if (aligned := self._common_angles(poly)) is not None:
@@ -131,7 +128,17 @@ class Case:
         for part in summed if len(summed) > 1 else [poly]:
             if any(self.within(steps_left() // 2, summand) for summand in self._summands(part)):
                 return True
-        return False
+        attained = self._attained(poly)
+        return attained is not None and self._in_each([Fact(attained, NULL)], poly)
+
+    def _attained(self, poly: Poly) -> Poly | None:
+        """A maximum less its body at a new index: zero, if that index is where the maximum lies."""
+        for atom in sorted(poly.inside):
+            filled = all(self.algebra.signs(index.arg) == POSITIVE for index in atom.bound)
+            known = any(atom in fact.poly.atoms and fact.signs == NULL for fact in self.algebra.facts)
+            if atom.kind is Kind.AMAX and atom.free <= poly.free and filled and not known:
+                return atom.poly - self.algebra.rebuild(atom.arg, {i: self._fresh(i.arg) for i in atom.bound})
+        return None
 
     def _common_angles(self, poly: Poly) -> Algebra | None:
         """Write the sines and cosines of x and x / 2 in terms of the smaller angle."""
@@ -179,30 +186,18 @@ class Case:
         """Ways of writing `poly` as one sum over a new index. It is zero if any of these summands is."""
         algebra = self.algebra
         sums = sorted(atom for atom in poly.atoms if atom.kind is Kind.SUM)
+        entries = [(atom, entry) for atom in sums for entry in sorted(atom.arg.inside) if entry.kind is Kind.ENTRY]
+        # An axis that is read at a shifted subscript, or only in part, is gone through by its own position.
         shifted = [
             (entry.name, axis)
-            for atom in sums
-            for entry in sorted(atom.arg.inside)
-            if entry.kind is Kind.ENTRY
+            for atom, entry in entries
             for axis, subscript in enumerate(entry.args)
-            if subscript.atom is None and subscript.free & set(atom.bound)
+            if subscript.free & set(atom.bound) and (subscript.atom is None or _is_partial(subscript.atom))
         ]
-        sizes = [index.arg for atom in sums for index in _piecewise(atom.bound, atom.arg)]
-        partial = len({index.arg for atom in sums for index in atom.bound}) > 1 and any(
-            len(index.arg.terms) > 1 for atom in sums for index in atom.bound
-        )
-        if partial:
-            shifted += [
-                (entry.name, axis)
-                for atom in sums
-                for entry in sorted(atom.arg.inside)
-                if entry.kind is Kind.ENTRY
-                for axis, subscript in enumerate(entry.args)
-                if subscript.atom in atom.bound and len(subscript.atom.arg.terms) > 1
-            ]
         for name, axis in dict.fromkeys(shifted):
             at = self._fresh(None)
             yield self._spread(poly, at, _subscripts(name, axis), algebra.test(at, NULL))
+        sizes = [index.arg for atom in sums for index in _piecewise(atom.bound, atom.arg)]
         for size in dict.fromkeys(sizes):
             if algebra.signs(size) == POSITIVE:
                 yield self._spread(poly, self._fresh(size), _indices_of(size), algebra.power(size, -1))
@@ -223,6 +218,10 @@ class Case:
                         placed += [rest * algebra.total(indices, body * algebra.test(at - mark, NULL))] * int(exponent)
             parts.append(add(placed) * ratio(c, len(placed)) if placed else single(term) * evenly * c)
         return add(parts)
+
+
+def _is_partial(subscript: Atom) -> bool:
+    return subscript.kind is Kind.INDEX and len(subscript.arg.terms) > 1
 
 
 def _arrays(poly: Poly) -> set[str]:

@@ -13,6 +13,8 @@ MAX_FACTORED_TERMS = 24
 MAX_FACTORED_DEGREE = 24
 """Of all atoms together. SymPy's factoring cannot be stopped, so it gets only what it finishes at once."""
 
+Factors = list[tuple[Poly, Number]]
+
 
 def without_content(poly: Poly) -> tuple[dict[Atom, Number], Poly]:
     """Powers and a polynomial whose product is `poly`. The latter has no denominator and no common atom."""
@@ -39,7 +41,7 @@ def primitive(poly: Poly) -> tuple[Number, Poly]:
     return scale, poly * ratio(1, scale)
 
 
-def factored(table: Table, poly: Poly) -> tuple[Number, list[tuple[Poly, Number]]]:
+def factored(table: Table, poly: Poly) -> tuple[Number, Factors]:
     """A number, and atoms or primitive polynomials with their exponents, whose product is `poly`."""
     if poly not in table.factored:
         content, rest = without_content(poly)
@@ -51,8 +53,22 @@ def factored(table: Table, poly: Poly) -> tuple[Number, list[tuple[Poly, Number]
                 scale, factor = primitive(factor)
                 number *= scale**exponent
                 factors += [(factor, exponent)] * bool(factor.atoms)
-        table.factored[poly] = number, factors if number else []
+        table.factored[poly] = _with_cosines(table, number, factors) if number else (0, [])
     return table.factored[poly]
+
+
+def _with_cosines(table: Table, number: Number, factors: Factors) -> tuple[Number, Factors]:
+    """The normal form writes a squared cosine as `-(sin - 1) * (sin + 1)`."""
+    powers: dict[Poly, Number] = {}
+    for factor, exponent in factors:
+        powers[factor] = powers.get(factor, 0) + exponent
+    for sine in sorted({atom for factor in powers for atom in factor.atoms if atom.kind is Kind.SIN}):
+        sides = sine.poly - 1, sine.poly + 1
+        if pairs := int(min(powers.get(side, 0) for side in sides)):
+            cosine = table.atom(Kind.COS, sine.arg).poly
+            powers |= {side: powers[side] - pairs for side in sides} | {cosine: powers.get(cosine, 0) + 2 * pairs}
+            number *= (-1) ** pairs
+    return number, [(factor, exponent) for factor, exponent in powers.items() if exponent]
 
 
 def _irreducibles(poly: Poly) -> list[tuple[Poly, int]]:
@@ -79,7 +95,7 @@ def quotient(term: Monomial, divisor: Monomial) -> dict[Atom, Number] | None:
     powers = dict(term)
     if any(powers.get(atom, 0) < exponent for atom, exponent in divisor):
         return None
-    return powers | {atom: powers[atom] - exponent for atom, exponent in divisor}
+    return powers | {atom: powers.get(atom, 0) - exponent for atom, exponent in divisor}
 
 
 def _lowered(term: Monomial, poly: Poly, value: Poly, prefer: frozenset[Atom]) -> Poly | None:

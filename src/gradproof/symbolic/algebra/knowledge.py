@@ -97,6 +97,11 @@ class Knowledge(ABC):
         atom, value = solved
         bounds = [*self.implied, *self._bounds(atom), Fact(atom.poly, self.signs(atom.poly))]
         case = replace(self, facts=(*self.facts, fact), rules={**self.rules, atom: value})
+        if atom.kind is Kind.SUM and not value and self.signs(atom.arg) <= NONNEGATIVE and len(atom.arg.atoms) == 1:
+            # Squares that add up to zero are each zero.
+            (squared,) = atom.arg.atoms
+            law = Law(atom.bound, squared.arg if squared.kind is Kind.GROUP else squared.poly, NULL)
+            case = replace(case, laws=tuple(dict.fromkeys([*self.laws, law])))
         return replace(case, implied=tuple(Fact(case.rebuild(poly), signs) for poly, signs in bounds))
 
     def _solved(self, zero: Poly) -> tuple[Atom, Poly] | None:
@@ -193,7 +198,8 @@ class Knowledge(ABC):
             case Kind.ENTRY if atom.name in self.table.ranges:
                 return [Fact(value, NONNEGATIVE), Fact(self.rebuild(self.table.ranges[atom.name]) - value, POSITIVE)]
             case Kind.ENTRY if atom.name in self.table.noise:
-                return [Fact(value, NONNEGATIVE), Fact(1 - value, POSITIVE)]
+                # Inside `expect`, where the name has a prime, zero has no weight.
+                return [Fact(value, POSITIVE if atom.name.endswith("'") else NONNEGATIVE), Fact(1 - value, POSITIVE)]
             case Kind.REAL if atom.name == "pi":
                 return [Fact(value - PI_BOUNDS[0], POSITIVE), Fact(PI_BOUNDS[1] - value, POSITIVE)]
             case Kind.POSITIVE | Kind.ZERO:
@@ -201,7 +207,7 @@ class Knowledge(ABC):
             case Kind.SIN | Kind.COS | Kind.ERF:
                 return [Fact(1 + value * side, POSITIVE if atom.kind is Kind.ERF else NONNEGATIVE) for side in (1, -1)]
             case Kind.EXP:
-                return [Fact(value - 1, self.signs(atom.arg))]
+                return [Fact(value - 1, self.signs(atom.arg)), Fact(value - 1 - atom.arg, NONNEGATIVE)]
             case Kind.FLOOR:
                 return [Fact(atom.arg - value, NONNEGATIVE), Fact(value + 1 - atom.arg, POSITIVE)]
             case Kind.ROUND:
@@ -239,5 +245,5 @@ class Knowledge(ABC):
         elif scaled and len(fact.poly.terms) > 1:
             for each in filter(None, fact.poly.terms):
                 if (powers := quotient(term, each)) is not None:
-                    factor = tuple((atom, exponent) for atom, exponent in powers.items() if exponent)
+                    factor = tuple(sorted((atom, exponent) for atom, exponent in powers.items() if exponent))
                     yield Fact(fact.poly * single(factor), sign_product([fact.signs, self._term_signs(factor)]))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from fractions import Fraction
-from math import floor
+from math import floor, lcm
 
 from sympy import factorint
 
@@ -31,6 +31,8 @@ from .polynomials import (
 MAX_PRIME = 1000
 """Larger factors of a number stay together."""
 MAX_MULTIPLE_ANGLE = 12
+MAX_RAISED = 4
+"""The highest power to which the sides of a test are raised, to rid it of roots or logarithms."""
 HALF = Fraction(1, 2)
 _SIGNED_AS_ARGUMENT = (Kind.GROUP, Kind.RECIPROCAL, Kind.ERF)
 
@@ -118,12 +120,17 @@ class Scalars(Knowledge):
         atom = factor.atom
         if atom is not None and atom.kind in _SIGNED_AS_ARGUMENT:
             return atom.arg
-        if atom is not None and atom.kind is Kind.LOG and self.signs(atom.arg) <= NONZERO:
-            return self.absolute(atom.arg) - 1
-        if len(factor.terms) == 2 and factor.atoms and all(each.kind is Kind.EXP for each in factor.atoms):
-            (low, a), (high, b) = sorted(factor.terms.items(), key=lambda item: item[1])
-            if a == -b:
-                return self.log(single(high)) - self.log(single(low))
+        logs = [(single(term).atom, c) for term, c in factor.terms.items() if any(a.kind is Kind.LOG for a, _ in term)]
+        if logs and all(log and abs(c) <= MAX_RAISED and self.signs(log.arg) <= NONZERO for log, c in logs):
+            return self.exp(factor) - 1
+        if len(factor.terms) != 2:
+            return None
+        (low, a), (high, b) = sorted(factor.terms.items(), key=lambda item: item[1])
+        if a == -b and all(each.kind is Kind.EXP for each in factor.atoms):
+            return self.log(single(high)) - self.log(single(low))
+        roots = lcm(*(exponent.denominator for each, exponent in (*low, *high) if each.kind is not Kind.EXP))
+        if 1 < roots <= MAX_RAISED and a < 0 < b and all(self.signs(single(t)) <= NONNEGATIVE for t in (low, high)):
+            return (single(high) * b) ** roots - (single(low) * -a) ** roots
         return None
 
     def power(self, base: Poly, exponent: Number) -> Poly:

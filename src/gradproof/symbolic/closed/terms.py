@@ -151,7 +151,7 @@ def _merged_exponentials(factors: Expr) -> Expr:
         if 1 / (1 + grows) in parts:
             parts = [*(part for part in parts if part not in (grows, 1 / (1 + grows))), Sigmoid(grows.args[0])]
     exponents = [part.args[0] for part in parts if isinstance(part, sympy.exp)]
-    if len(exponents) > 1:
+    if len(exponents) > 1 and any(t.as_coeff_Mul()[0] < 0 for each in exponents for t in sympy.Add.make_args(each)):
         parts = [*(part for part in parts if not isinstance(part, sympy.exp)), sympy.exp(sympy.Add(*exponents))]
     return product(*parts)
 

@@ -43,6 +43,8 @@ class Search:
         self.trials = 0
         self.defined = False
         """Whether the claim was seen to be defined, at a point that the assumptions allow."""
+        self.admitted = False
+        """Whether the assumptions held at a point where the claim was beyond the evaluator."""
         self.obstacle: str | None = None
         """Why it was not, at some point."""
         self.unreal: Counterexample | None = None
@@ -58,6 +60,10 @@ class Search:
         sizes += [each.choices.size for each in self.formula.arguments if each.choices]
         sizes += [constant.symbol for constant in self.formula.constants if constant.symbol.is_integer]
         self._sizes = sorted(sympy.Tuple(*sizes).free_symbols, key=str)
+
+    @property
+    def nowhere_defined(self) -> bool:
+        return self.obstacle is not None and not (self.defined or self.admitted)
 
     def run(self, trials: int, steps: int) -> Counterexample | None:
         """Try further points, until there have been `trials` of them or the steps are spent."""
@@ -103,6 +109,7 @@ class Search:
         return Point(symbols, draw)
 
     def _evaluator(self, point: Point, digits: int = SEARCH_DIGITS) -> Evaluator:
+        spend(6)
         return Evaluator(self.derivatives, point, arithmetic(digits + self._extra))
 
     def _trial(self) -> Counterexample | None:
@@ -167,6 +174,9 @@ class Search:
                 if undefined.gap and not self.unreal:
                     self.unreal = self._continued(evaluator, at)
                 continue
+            except Unsupported:
+                self.admitted = True
+                raise
             self.defined = defined = True
             if differs and (found := self._confirmed(evaluator.point, at, continued=False)):
                 return found
@@ -226,9 +236,9 @@ class Search:
             before = store[knob]
             for value in self._settings(point, gap, store, knob, start):
                 store[knob] = value
-                if self._allowed(knob, value, evaluator) and (now := self._gap(point, gap)) is not None:
-                    if evaluator.sign(now) in gap.wanted:
-                        return True
+                now = self._gap(point, gap) if self._allowed(knob, value) else None
+                if now is not None and evaluator.sign(now) in gap.wanted:
+                    return True
             store[knob] = before
         return False
 
@@ -260,7 +270,7 @@ class Search:
         around = [(rough if n == 0 else root) + side * step for n, step in enumerate(steps) for side in (1, -1)]
         return [rough, root, Fraction(0)] if gap.wanted == NULL else [*around, -before, rough]
 
-    def _allowed(self, knob: Cell | Expr, value: Fraction, evaluator: Evaluator) -> bool:
+    def _allowed(self, knob: Cell | Expr, value: Fraction) -> bool:
         if isinstance(knob, tuple):
             return knob[0] not in self.derivatives.theory.noise or 0 <= value < 1
         return value > 0 or any(each.symbol == knob and each.default <= 0 for each in self.formula.constants)

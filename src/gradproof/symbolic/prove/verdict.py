@@ -16,7 +16,7 @@ FIRST_LOOK = 3, 6_000
 """Trials and steps. Most false claims fail at the first points tried, long before the algebra would give up."""
 SECOND_LOOK = 12, 15_000
 """After a proof that assumes something: is the claim defined anywhere, and is the assumption harmless?"""
-FULL_SEARCH = 400, 300_000
+FULL_SEARCH = 400, 120_000
 
 
 def prove(formula: Formula, claim: Claim) -> Proof:
@@ -40,9 +40,9 @@ def _verdict(formula: Formula, claim: Claim, proof: Proof) -> Proof:
     proved, assumes, reason = attempt(derivatives.theory, *claim.written, PROOF_STEPS)
     if assumes and (found := search.run(*SECOND_LOOK)):
         return _refuted(formula, claim, proof, found)
-    if (not proved or (search.obstacle and not search.defined)) and (found := search.run(*FULL_SEARCH)):
+    if (not proved or search.nowhere_defined) and (found := search.run(*FULL_SEARCH)):
         return _refuted(formula, claim, proof, found)
-    if search.obstacle and not search.defined:
+    if search.nowhere_defined:
         return replace(proof, reason=f"no point was found at which the claim is defined: {search.obstacle}")
     if not proved:
         return replace(proof, reason=reason + "; no counterexample was found" * search.defined)
