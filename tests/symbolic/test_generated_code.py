@@ -110,3 +110,32 @@ def test_the_torch_layer_keeps_dtype_and_device_and_may_be_written_to(dtype):
         output = gp.derive("causal_attention").apply(q, q, q)
         output.mul_(2).sum().backward()
     assert (output.dtype, output.device, q.grad.dtype) == (dtype, q.device, dtype)
+
+
+def test_a_derivative_that_was_not_derived_is_an_error_and_never_zero():
+    layer, x = gp.derive("input x\noutput y = x^4").apply, torch.tensor(2.0, requires_grad=True)
+
+    def slope(x):
+        return torch.func.jvp(layer, (x,), (torch.ones(()),))[1]
+
+    (first,) = torch.autograd.grad(layer(x), x, create_graph=True)
+    (second,) = torch.autograd.grad(first, x, create_graph=True)
+    assert (first, second, slope(x), torch.func.jacrev(layer)(x)) == (32, 48, 32, 32)
+    for further in (
+        lambda: torch.autograd.grad(second + x, x),
+        lambda: torch.func.grad(slope)(x),
+        lambda: torch.func.jvp(slope, (x,), (x,)),
+    ):
+        with pytest.raises(NotImplementedError, match="no further derivative"):
+            further()
+
+
+def test_a_segment_softmax_builds_no_table_of_segments_by_entries():
+    derivation = gp.derive("""
+        input s[E], w[N]
+        index t[E] in N
+        z[n] = sum(e, delta(n, t[e]) * exp(s[e]))
+        output y[e] = exp(s[e]) / z[t[e]] * w[t[e]] + sum(n, where(t[e] == n, w[n], 0))""")
+    arguments = np.ones(2000), np.ones(2000), np.ones(2000), np.arange(2000)
+    derivation.backward(*arguments)
+    assert peak_bytes(derivation.backward, *arguments) < 30 * 2000 * 8

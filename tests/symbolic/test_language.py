@@ -57,6 +57,22 @@ FEATURES = {
         "input a[N, D], b[M, D]\noutput y[n, m] = sum(d, (a[n, d] - b[m, d])^2)",
         lambda a, b: (a[:, None] - b).square().sum(2),
     ),
+    "a strided size": (
+        "input x[T]\noutput y[t in floor(T / 2)] = x[2 * t] * sum(k in min(T, 2), x[k])",
+        lambda x: x[:2:2] * x[:2].sum(),
+    ),
+    "two lists of indices": (
+        "input x[N], w[M]\nindex s[E] in N, t[E] in M\noutput y[m] = w[m] * sum(e, where(t[e] == m, x[s[e]]^2, 0))",
+        lambda x, w, s, t: w * torch.zeros_like(w).index_add(0, t, x[s] ** 2),
+    ),
+    "a maximum over pairs": (
+        "input x[N, C], w[C]\noutput y[i] = amin(j, sum(c, x[i, c] * w[c] * x[j, c]) - x[i, 0] - x[j, 0] + 0.3)",
+        lambda x, w: ((x * w) @ x.T - x[:, :1] - x[:, 0] + 0.3).amin(1),
+    ),
+    "a test for the maximum": (
+        "input x[N]\noutput y[i] = sum(j, where(x[i] * 0.7 * x[j] * x[0] == amax(a, x[i] * 0.7 * x[a] * x[0]), x[j], 0))",
+        lambda x: x[(x[:, None] * x * x[0]).argmax(1)],
+    ),
     "stop": ("input x[N]\noutput y[i] = x[i]^2 * stop(x[i])", lambda x: x**2 * x.detach()),
     "learned bounds": ("input x[N], a, b\noutput y[i] = clip(x[i], -a^2, b^2)", lambda x, a, b: x.clamp(-(a**2), b**2)),
     "python's and sympy's names": (
@@ -158,6 +174,28 @@ def test_constants_are_keywords_with_defaults():
     assert [(y.item(), y.dtype) for y in found] == [(value, np.float32) for value in (2, 3, 4)]
     with pytest.raises(gp.UsageError, match="no constant eps; it has lambda"):
         gp.derive(text, eps=1)
+
+
+@pytest.mark.parametrize(
+    ("body", "x", "m", "expected"),
+    [
+        ("x + (1 - m) * -1e30", 1.25, 1, 1.25),
+        ("log(1 - m + 1e-8) + x", 0, 1, math.log(1e-8)),
+        ("x + (m - 1e9)", 1, 1e9, 1),
+        ("(x - m) / 3 + 1", 1e6 + 1, 1e6, 4 / 3),
+        ("(x / m)^4", 1e12, 1e12, 1),
+        ("x * sum(i in 64, where(i == 63, i^12, 0))", 1, 1, 63.0**12),
+    ],
+)
+def test_float32_rounds_as_the_formula_is_written(body, x, m, expected):
+    found = gp.derive(f"input x, m\noutput y = {body}").forward(np.float32(x), np.float32(m))
+    np.testing.assert_allclose(found, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("exponent", [0, 1, 2])
+def test_a_constant_exponent_has_finite_slopes_at_zero(exponent):
+    derivation = gp.derive("input x[N]\nconst g = 2\noutput y[i] = x[i]^g", g=exponent)
+    assert_agrees(derivation, lambda x: x**exponent, [torch.tensor([0, 2], dtype=torch.float64)])
 
 
 def test_relaxed_has_the_value_and_the_declared_slope():

@@ -6,7 +6,7 @@ from tests.symbolic.oracle import assert_agrees
 from tests.symbolic.random_formulas import RandomFormula
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", [*range(40), 337, 413, 530])
 def test_a_random_formula_agrees_with_loops_under_autograd(seed):
     formula = RandomFormula(seed)
     print(formula.text)

@@ -19,6 +19,15 @@ def softplus(x):
 
 
 NAIVE = {
+    "r[n] = 1 / sum(c, exp(x[n, c]))\noutput y[n, c] = exp(x[n, c]) * r[n]": lambda x: x.softmax(1),
+    "output y[n, c] = exp(x[n, c] + 1001) / max(sum(j, exp(x[n, j] + 1001)), 1e-9)": lambda x: x.softmax(1),
+    "p[n, c] = 1 / (1 + exp(-x[n, c]))\noutput y[n, c] = log(1 - p[n, c])": lambda x: -softplus(x),
+    "output y[n] = log(sum(c, (1 - delta(n, c)) * exp(x[n, c])))": lambda x: x.where(
+        torch.eye(4, 3) == 0, -math.inf
+    ).logsumexp(1),
+    "output y[g in 2] = log(sum(n, c, delta(g, floor(n / 2)) * exp(2 * g * x[n, c] + x[n, c] - 3000 * g)))": (
+        lambda x: (x.view(2, 6) * torch.tensor([[1], [3]]) - torch.tensor([[0], [3000]])).logsumexp(1)
+    ),
     "output y[n, c] = exp(x[n, c]) / sum(j, exp(x[n, j]))": lambda x: x.softmax(1),
     "e[n, c] = exp(x[n, c] / 2)\nz[n] = sum(c, e[n, c])\nr[n] = 1 / z[n]\noutput y[n, c] = e[n, c] * r[n]": lambda x: (
         x / 2
@@ -53,6 +62,11 @@ def test_softplus_keeps_its_relative_accuracy_in_the_left_tail():
     np.testing.assert_allclose(
         [derivation.forward(-100.0), *derivation.backward(1.0, -100.0)], math.exp(-100), rtol=1e-14
     )
+
+
+def test_log_softmax_subtracts_the_shift_first():
+    found = gp.derive("log_softmax").forward(np.full((2, 2), [[1e5], [-1e9]], np.float32))
+    np.testing.assert_allclose(found, -math.log(2), rtol=1e-6)
 
 
 def test_a_row_masked_with_minus_infinity_has_logsumexp_minus_infinity():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import sympy
 from sympy import Expr, S
@@ -13,43 +14,60 @@ class Sigmoid(Node):
     pass
 
 
-class Abs(Node):
-    pass
+class _Exact(Node):
+    """Evaluated on exact numbers, so that a size such as `floor(T / 2)` becomes a number when T does."""
+
+    exact: ClassVar[Callable[..., Any]]
+
+    @classmethod
+    def fold(cls, *args: Any) -> Expr | None:
+        return cls.exact(*args) if all(arg.is_Rational for arg in args) else None
+
+
+class Abs(_Exact):
+    exact = sympy.Abs
 
 
 class Sign(Node):
     pass
 
 
-class Floor(Node):
-    pass
+class Floor(_Exact):
+    exact = sympy.floor
 
 
 class Round(Node):
     """To the nearest integer; halves go to the even one."""
 
 
-class Max(Node):
-    pass
+class Max(_Exact):
+    exact = max
 
 
-class Min(Node):
-    pass
+class Min(_Exact):
+    exact = min
 
 
-class Clip(Node):
+class Clip(_Exact):
     """`Clip(x, low, high)` is `Min(Max(x, low), high)`, with the whole gradient to x on the closed interval."""
+
+    exact = staticmethod(lambda x, low, high: min(max(x, low), high))
 
 
 class LogAddExp(Node):
-    """`log(exp(a) + exp(b))`. Not in the language: `stabilise` writes it."""
+    """`log(exp(a) + exp(b))`."""
 
 
 class Shift(Node):
     """What `stabilise` subtracts from exponents: its argument, or 0 if that is not finite. It has no gradient."""
 
 
-INTERNAL = (LogAddExp, Shift)
+class Power(Node):
+    """A power whose exponent has no gradient. Unlike SymPy's, its slope is 0 wherever the exponent is, also at 0^0."""
+
+
+INTERNAL = (LogAddExp, Shift, Power)
+"""Not in the language: only code generation has these."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +93,10 @@ def _clip_slopes(x: Expr, low: Expr, high: Expr) -> tuple[Expr, ...]:
         Where(compare(x, "<", low), Where(compare(low, "<=", high), 1, 0), 0),
         Where(compare(Max(x, low), ">", high), 1, 0),
     )
+
+
+def _power_slopes(base: Expr, exponent: Expr) -> tuple[Expr, ...]:
+    return Where(compare(exponent, "!=", 0), exponent * Power(base, exponent - 1), 0), S.Zero
 
 
 def _flat(u: Expr) -> tuple[Expr, ...]:
@@ -107,5 +129,6 @@ RULES: dict[type, Rule] = {
     Min: Rule("min", 2, lambda a, b: (_share(b, a), _share(a, b)), "np.minimum", "torch.minimum", _at_tie),
     Clip: Rule("clip", 3, _clip_slopes, "np.clip", "torch.clamp", lambda x, low, high: (x - low, x - high)),
     LogAddExp: Rule("logaddexp", 2, lambda a, b: (Sigmoid(a - b), Sigmoid(b - a)), "np.logaddexp", "torch.logaddexp"),
+    Power: Rule("power", 2, _power_slopes, "np.power", "torch.pow"),
     Shift: Rule("shift", 1, _flat, "_finite", "_finite"),
 }

@@ -6,6 +6,7 @@ own. To SymPy's algebra each is an opaque factor. Only `indices.substitute` may 
 
 import operator
 from collections.abc import Callable
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any, Self, cast
 
@@ -50,6 +51,10 @@ class Choices(_Ranged):
 
 class Literal(Symbol):
     """A number with the digits that its author typed. Only as-written expressions hold one."""
+
+    @property
+    def value(self) -> Expr:
+        return sympy.Rational(*Decimal(self.name).as_integer_ratio())
 
 
 class Node(Expr):
@@ -192,6 +197,10 @@ class Where(Node):
         if test.left.is_Rational and test.right.is_Rational:
             return taken if COMPARISONS[test.operator](test.left, test.right) else otherwise
         return None
+
+
+class Chain(Node):
+    """A sum to be added from left to right, in brackets that SymPy cannot open. Only code generation has these."""
 
 
 class Stop(Node):

@@ -75,10 +75,16 @@ class _Notation(StrPrinter):
         return f"({text})" if loose else text
 
     def _print_Add(self, add: Expr, order: Any = None) -> str:
-        terms = [f"({self._print(term)})" if term.is_Add else self._print(term) for term in self._as_ordered_terms(add)]
+        terms = [self._term(term) for term in self._as_ordered_terms(add)]
         if self.order != "none":
             terms.sort(key=lambda term: term.startswith("-"))
-        return terms[0] + "".join(f" - {term[1:]}" if term[0] == "-" else f" + {term}" for term in terms[1:])
+        return _joined(terms)
+
+    def _print_Chain(self, chain: Node) -> str:
+        return f"({_joined([self._term(term) for term in chain.args])})"
+
+    def _term(self, term: Expr) -> str:
+        return f"({self._print(term)})" if term.is_Add else str(self._print(term))
 
     def _print_Mul(self, product: Expr) -> str:
         if self.order == "none":
@@ -112,6 +118,10 @@ class _Notation(StrPrinter):
         if _is_reciprocal(power):
             return f"1 / {self._tight(power.base**-power.exp, 'Div')}"
         return f"{self._tight(power.base, 'Pow')}^{self._tight(power.exp, 'Pow')}"
+
+
+def _joined(terms: list[str]) -> str:
+    return terms[0] + "".join(f" - {term[1:]}" if term[0] == "-" else f" + {term}" for term in terms[1:])
 
 
 def _is_reciprocal(factor: Expr) -> bool:

@@ -6,7 +6,8 @@ from sympy import Expr
 
 from .formula import Formula
 from .indices import fresh_name
-from .nodes import Element, Stop, Surrogate, element, names_in, rebuilt
+from .nodes import Chain, Element, Stop, Surrogate, element, names_in, rebuilt
+from .numerics.arrange import arranged, grouped
 
 
 def relaxed(formula: Formula) -> Formula:
@@ -14,6 +15,7 @@ def relaxed(formula: Formula) -> Formula:
 
     The result takes the arguments, then the inputs at the point.
     """
+    formula = arranged(formula)
     at_point: dict[str, str] = {}
     for array in formula.differentiable:
         at_point[array.name] = fresh_name(f"{array.name}_at_point", {*formula.names, *at_point.values()})
@@ -28,8 +30,7 @@ def relaxed(formula: Formula) -> Formula:
             return frozen(expr.args[0])
         if isinstance(expr, Surrogate):
             value, stand_in = expr.args
-            # The wrapper keeps the difference together, so that at the point it is exactly zero.
-            return frozen(value) + Surrogate(*[moving(stand_in) - frozen(stand_in)] * 2)
+            return Chain(grouped(moving(stand_in)), -grouped(frozen(stand_in)), frozen(value))
         return rebuilt(expr, moving)
 
     return replace(
@@ -39,8 +40,11 @@ def relaxed(formula: Formula) -> Formula:
             *(replace(each, name=at_point[each.name], kind="data") for each in formula.inputs),
         ),
         definitions=(
-            *(replace(each.with_body(frozen(each.body)), name=at_point[each.name]) for each in formula.definitions),
-            *(each.with_body(moving(each.body)) for each in formula.definitions),
+            *(
+                replace(each, name=at_point[each.name], body=frozen(each.body), written=None)
+                for each in formula.definitions
+            ),
+            *(replace(each, body=moving(each.body), written=None) for each in formula.definitions),
         ),
     )
 

@@ -8,7 +8,7 @@ from sympy import Expr, S
 
 from .functions import RULES
 from .indices import free_indices, rebound
-from .nodes import Delta, Element, Index, Reduction, Stop, Sum, Surrogate, Where, compare, names_in
+from .nodes import Chain, Delta, Element, Index, Reduction, Stop, Sum, Surrogate, Where, compare, names_in
 from .sums import Guard, guarded, product, total, unguarded
 
 
@@ -70,7 +70,7 @@ def _walk(expr: Expr, names: Collection[str], scope: set[str]) -> Iterator[Path]
 
 def _slope(expr: Expr, position: int, scope: set[str]) -> Expr:
     """The derivative of one operation in one of its arguments."""
-    if isinstance(expr, (sympy.Add, Sum)):
+    if isinstance(expr, (sympy.Add, Chain, Sum)):
         return S.One
     if expr.is_Mul:
         return product(*expr.args[:position], *expr.args[position + 1 :])

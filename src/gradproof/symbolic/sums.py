@@ -6,7 +6,7 @@ from typing import NamedTuple
 import sympy
 from sympy import Expr, S
 
-from .indices import free_indices, in_range, substitute
+from .indices import free_indices, in_range, is_integral, substitute
 from .nodes import Compare, Delta, Index, Sum, Where, compare, names_in
 
 
@@ -60,10 +60,11 @@ def total(indices: Sequence[Index], term: Expr) -> Expr:
     """
     remaining = list(indices)
     guards, value = unguarded(term)
-    while solved := _solve_a_delta(remaining, value):
+    while remaining and (solved := solve_for_an_index(remaining, guarded(guards, value))):
         index, solution, limits = solved
         remaining.remove(index)
         guards, value = unguarded(substitute(guarded([*limits, *guards], value), {index: solution}))
+        guards = [guard for guard in guards if not (is_match(guard) and guard.test.left == guard.test.right)]
 
     used = free_indices(guarded(guards, value))
     count = sympy.Mul(*(index.size for index in remaining if index not in used))
@@ -90,13 +91,19 @@ def is_finite(expr: Expr) -> bool:
     return not names_in(expr) and bool(expr.is_Rational or expr.is_real)
 
 
-def _solve_a_delta(indices: Sequence[Index], term: Expr) -> tuple[Index, Expr, list[Guard]] | None:
+def is_match(guard: Guard) -> bool:
+    """Whether the guard says what a delta says: that two integers are equal."""
+    test = guard.test
+    return test.operator == ("==" if guard.holds else "!=") and is_integral(test.left) and is_integral(test.right)
+
+
+def solve_for_an_index(indices: Sequence[Index], term: Expr) -> tuple[Index, Expr, list[Guard]] | None:
     """An index that a delta fixes, its value, and the guards that keep that value within the index's size."""
+    guards, value = unguarded(term)
+    matches = [factor.args for factor in sympy.Mul.make_args(value) if isinstance(factor, Delta)]
     fallback = None
-    for delta in sympy.Mul.make_args(term):
-        if not isinstance(delta, Delta):
-            continue
-        gap = delta.args[0] - delta.args[1]
+    for sides in matches + [(guard.test.left, guard.test.right) for guard in guards if is_match(guard)]:
+        gap = sides[0] - sides[1]
         for index in indices:
             sign = gap.coeff(index)
             solution = index - sign * gap
@@ -105,7 +112,7 @@ def _solve_a_delta(indices: Sequence[Index], term: Expr) -> tuple[Index, Expr, l
             if in_range(solution, index.size):
                 return index, solution, []
             # Solving `j = 2*t + k` for k would pair every j with every t; left alone, it is a scatter.
-            if index in delta.args and fallback is None:
+            if index in sides and fallback is None:
                 limits = compare(solution, ">=", 0), compare(solution, "<", index.size)
                 needed = limits[1:] if solution.is_nonnegative else limits
                 fallback = index, solution, [Guard(test, True) for test in needed]

@@ -7,9 +7,11 @@ _TEMPLATE = '''\
 class Function(torch.autograd.Function):
     """Takes the arguments, then the constants."""
 
+    generate_vmap_rule = True
+
     @staticmethod
     def forward(*given: Any) -> Any:
-        return forward(*given[:{arguments}], **_constants(given[{arguments}:]))
+        return _detached(forward(*given[:{arguments}], **_constants(given[{arguments}:])))
 
     @staticmethod
     def setup_context(ctx: Any, given: Any, output: Any) -> None:
@@ -24,15 +26,17 @@ class Function(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        return jvp({tangents}, *ctx.saved_tensors, **_constants(ctx.constants))
+        return _last(jvp, _constants(ctx.constants), {tangents}, *ctx.saved_tensors)
 
 
 class Backward(torch.autograd.Function):
     """`backward`, made differentiable. Takes the cotangents, the arguments, then the constants."""
 
+    generate_vmap_rule = True
+
     @staticmethod
     def forward(*given: Any) -> Any:
-        return backward(*given[:{tensors}], **_constants(given[{tensors}:]))
+        return _detached(backward(*given[:{tensors}], **_constants(given[{tensors}:])))
 
     @staticmethod
     def setup_context(ctx: Any, given: Any, output: Any) -> None:
@@ -40,9 +44,8 @@ class Backward(torch.autograd.Function):
         ctx.constants = given[{tensors}:]
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *cotangents: Any) -> Any:
-        found = double_backward(*cotangents, *ctx.saved_tensors, **_constants(ctx.constants))
+        found = _last(double_backward, _constants(ctx.constants), *cotangents, *ctx.saved_tensors)
         gradients = found[{outputs}:]
         return *found[:{outputs}], {gradients}
 
@@ -52,7 +55,7 @@ def _constants(values: Any) -> dict[str, Any]:
 
 
 {signature}
-    """The layer, for autograd. The functions above record no history of their own."""
+    """The layer, for autograd. Differentiating `forward` itself would ignore stop and surrogate."""
     return Function.apply({passed})  # type: ignore[no-untyped-call]'''
 
 

@@ -9,8 +9,31 @@ from .program import Program, Signed, Value, by_age
 
 def contracted(program: Program, factors: Sequence[Signed], summed: Collection[Index], masks: Sequence[Value]) -> Value:
     """Sum the product of real factors, counted where all masks are true. Every summed index is an axis of one."""
-    if masks:
-        factors = _masked(program, factors, masks)
+    if not masks:
+        return _product_summed(program, factors, summed)
+    values = [*(factor.value for factor in factors), *masks]
+    everything = {index for value in values for index in value.axes}
+    if any(set(value.axes) == everything for value in values):
+        whole = program.folded("*", factors) if factors else program.number("1")
+        return program.reduced("sum", program.kept(conjunction(program, masks), whole), summed)
+
+    # The whole product would be too large. Each factor loses the entries that no branch taken reads.
+    operands = [program.folded("*", [factor]) for factor in factors]
+    # A factor that shares no axis with a mask cannot be cleaned by it, so the result is.
+    late = [mask for mask in masks if any(set(mask.axes).isdisjoint(value.axes) for value in operands)]
+    for mask in masks:
+        for n, value in enumerate(operands):
+            if set(mask.axes) & set(value.axes):
+                operands[n] = program.kept(program.reduced("any", mask, set(mask.axes) - set(value.axes)), value)
+        if not any(set(mask.axes) <= set(value.axes) for value in operands):
+            operands.append(program.cast(mask))
+    result = _product_summed(program, list(map(Signed, operands)), summed)
+    for mask in late:
+        result = program.kept(program.reduced("any", mask, summed), result)
+    return result
+
+
+def _product_summed(program: Program, factors: Sequence[Signed], summed: Collection[Index]) -> Value:
     outside = [factor for factor in factors if not any(index in summed for index in factor.value.axes)]
     groups: dict[frozenset[Index], list[Signed]] = {}
     for factor in sorted(factors, key=lambda factor: by_age(factor.value)):
@@ -24,28 +47,12 @@ def contracted(program: Program, factors: Sequence[Signed], summed: Collection[I
     while len(operands) > 2 and (nested := _nested_pair(operands)):
         for value in nested:
             operands.remove(value)
-        operands.append(program.arithmetic("*", *nested))
+        own = [i for i in nested[1].axes if i in summed and not any(i in value.axes for value in operands)]
+        operands.append(_summed_together(program, list(nested), own) if own else program.arithmetic("*", *nested))
     remaining = {index for value in operands for index in value.axes if index in summed}
     if remaining:
         operands = [_summed_together(program, operands, remaining)]
     return program.folded("*", [*outside, *map(Signed, operands)])
-
-
-def _masked(program: Program, factors: Sequence[Signed], masks: Sequence[Value]) -> list[Signed]:
-    values = [*(factor.value for factor in factors), *masks]
-    everything = {index for value in values for index in value.axes}
-    if any(set(value.axes) == everything for value in values):
-        whole = program.folded("*", factors) if factors else program.number("1")
-        return [Signed(program.kept(conjunction(program, masks), whole))]
-    # The whole product would be too large. Each factor loses the entries that no branch taken reads.
-    operands = [program.folded("*", [factor]) for factor in factors]
-    for mask in masks:
-        for n, value in enumerate(operands):
-            if set(mask.axes) & set(value.axes):
-                operands[n] = program.kept(program.reduced("any", mask, set(mask.axes) - set(value.axes)), value)
-        if not any(mask.axes and set(mask.axes) <= set(value.axes) for value in operands):
-            operands.append(program.cast(mask))
-    return list(map(Signed, operands))
 
 
 def conjunction(program: Program, masks: Sequence[Value]) -> Value:

@@ -6,8 +6,10 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 
 from sympy import Expr
+from sympy.printing.str import StrPrinter
 
 from ..formula import Argument, Constant, Definition, Formula
+from ..functions import RULES, Clip, Floor
 from ..nodes import BATCH, Compare, names_in
 from ..notation import show, show_definition
 from .lower import Lowering
@@ -101,11 +103,32 @@ def _literal(value: Axis) -> str:
     return f"({', '.join(map(_literal, value))})" if isinstance(value, tuple) else json.dumps(value, ensure_ascii=False)
 
 
+class _SizePrinter(StrPrinter):
+    """An expression in sizes, as Python on ints."""
+
+    printmethod = "_size"
+
+    def __init__(self, names: Names) -> None:
+        super().__init__()
+        self.names = names
+
+    def _print_Symbol(self, symbol: Expr) -> str:
+        return self.names[symbol.name]
+
+    def _print_Node(self, node: Expr) -> str:
+        if isinstance(node, Floor):
+            return "(({}) // ({}))".format(*map(self._print, node.args[0].as_numer_denom()))
+        template = "min(max({}, {}), {})" if isinstance(node, Clip) else f"{RULES[type(node)].name}({{all}})"
+        return template.format(*map(self._print, node.args), all=self.stringify(node.args, ", "))
+
+    _print_Max = _print_Min = _print_Abs = _print_Node
+
+
 def _prologue(formula: Formula, names: Names, used: set[str]) -> Iterator[str]:
     """Check the arguments against each other, and name the sizes."""
 
     def python(expr: Expr) -> str:
-        return str(expr.xreplace({symbol: type(BATCH)(names[symbol.name]) for symbol in expr.free_symbols}))
+        return str(_SizePrinter(names).doprint(expr))
 
     def entry(argument: Argument) -> str:
         name = names[argument.name]

@@ -8,8 +8,8 @@ from sympy import Expr, S
 from ..formula import Definition, Formula
 from ..functions import RULES, Floor
 from ..indices import free_indices, in_range, is_integral, substitute
-from ..nodes import Compare, Delta, Element, Index, Reduction, Stop, Sum, Surrogate, Where, compare
-from ..sums import Guard, guarded, product, total, unguarded
+from ..nodes import Amax, Chain, Compare, Delta, Element, Index, Reduction, Stop, Sum, Surrogate, Where, compare
+from ..sums import Guard, guarded, is_match, product, solve_for_an_index, total, unguarded
 from .contract import conjunction, contracted
 from .program import Op, Program, Signed, Value
 
@@ -39,7 +39,8 @@ class Lowering:
 
     def real(self, expr: Expr) -> Value:
         """A real array, or a Python number."""
-        value = self._lowered(expr, is_integral(expr))
+        # Integer arithmetic only where it is needed to be exact: it would wrap round where a float does not.
+        value = self._lowered(expr, isinstance(expr, Floor) and is_integral(expr))
         return value if value.op.type == "number" else self.program.cast(value)
 
     def integer(self, expr: Expr) -> Value:
@@ -71,7 +72,9 @@ class Lowering:
         if isinstance(expr, Sum):
             return self._sum(expr.indices, expr.body)
         if isinstance(expr, Reduction):
-            return program.reduced(type(expr).__name__.lower(), self._array(expr.body), expr.indices)
+            return self._extreme(expr)
+        if isinstance(expr, Chain):
+            return program.chained([self._term(term) for term in expr.args])
         if expr.is_Add:
             return self._add(expr, integral)
         if isinstance(expr, Where) and S.Zero not in expr.args[1:]:
@@ -89,21 +92,17 @@ class Lowering:
         return program.elementwise(RULES[type(expr)].name, "integer" if integral else "real", *arrays)
 
     def _add(self, add: Expr, integral: bool) -> Value:
-        coefficients = {abs(term.as_coeff_Mul()[0]) for term in add.args}
-        if len(coefficients) == 1 and (scale := coefficients.pop()) != 1 and scale.is_Rational:
-            # SymPy multiplies (x - mu) / 3 out, which would round before it cancels.
-            return self._operand(product(scale, sympy.Add(*(term / scale for term in add.args))), integral)
         scattered = [term for term in add.args if _is_scatter(term)]
-        terms = []
-        for term in add.args:
-            coefficient, rest = term.as_coeff_Mul()
-            if term not in scattered:
-                terms.append(Signed(self._operand(product(abs(coefficient), rest), integral), bool(coefficient < 0)))
+        terms = [self._term(term, integral) for term in add.args if term not in scattered]
         value = self.program.folded("+", terms) if terms else None
         for term in scattered:
             value = self._sum((), term, onto=value)
         assert value is not None
         return value
+
+    def _term(self, term: Expr, integral: bool = False) -> Signed:
+        coefficient, rest = term.as_coeff_Mul()
+        return Signed(self._operand(product(abs(coefficient), rest), integral), bool(coefficient < 0))
 
     def _factors(self, term: Expr, integral: bool = False) -> list[Signed]:
         number, rest = sympy.sift(sympy.Mul.make_args(term), lambda factor: bool(factor.is_number), binary=True)
@@ -144,28 +143,16 @@ class Lowering:
         program = self.program
         if term.is_Add and not any(free_indices(term) <= free_indices(entry) for entry in term.atoms(Element)):
             return self.real(sympy.Add(*(Sum(part, *indices) for part in term.args)))
-        simplified = total(indices, term) if term.has(Delta) and indices else None
-        if simplified is not None and not any(set(indices) <= set(each.indices) for each in simplified.atoms(Sum)):
-            return self._onto(onto, self.real(simplified))
+        if solve_for_an_index(indices, term):
+            return self._onto(onto, self.real(total(indices, term)))
+        if isinstance(term, Sum) and not indices:
+            return self._sum(term.indices, term.body, onto)
         guards, value = unguarded(term)
-        factors = list(sympy.Mul.make_args(value))
-        inner = [factor for factor in factors if isinstance(factor, Sum) and _is_scatter(factor)]
-        if onto is not None and not indices and not guards and len(inner) == 1 and len(factors) == 1:
-            return self._sum(inner[0].indices, inner[0].body, onto)
-        targets: dict[Index, Expr] = {}
-        for delta in [factor for factor in factors if isinstance(factor, Delta)]:
-            factors.remove(delta)
-            a, b = delta.args
-            used = free_indices(sympy.Tuple(*targets, *targets.values()))
-            for target, source in (a, b), (b, a):
-                is_free = isinstance(target, Index) and target not in (*indices, *used, *free_indices(source))
-                if is_free and free_indices(source).isdisjoint(targets):
-                    targets[target] = source
-                    break
-            else:
-                guards.append(Guard(compare(a, "==", b), True))
+        deltas, factors = sympy.sift(sympy.Mul.make_args(value), lambda f: isinstance(f, Delta), binary=True)
+        matches = [Guard(compare(delta.args[0], "==", delta.args[1]), True) for delta in deltas]
+        targets, guards = _targets(indices, matches, guards)
         if targets:
-            return self._scatter(targets, indices, substitute(guarded(guards, product(*factors)), targets), onto)
+            return self._scatter(Sum, targets, indices, substitute(guarded(guards, product(*factors)), targets), onto)
         masks, items = self._masks(guards), self._factors(product(*factors))
         present = {index for each in (*masks, *(item.value for item in items)) for index in each.axes}
         counts = [Signed(self.real(index.size)) for index in indices if index not in present]
@@ -176,12 +163,28 @@ class Lowering:
     def _onto(self, onto: Value | None, value: Value) -> Value:
         return value if onto is None else self.program.arithmetic("+", onto, value)
 
-    def _scatter(self, targets: Mapping[Index, Expr], summed: Sequence[Index], term: Expr, onto: Value | None) -> Value:
-        """Add `term` to the entry that `targets` names, for every value of the summed indices."""
+    def _extreme(self, extreme: Reduction) -> Value:
+        body = extreme.body
+        if isinstance(extreme, Amax) and isinstance(body, Where) and body.args[2] is S.NegativeInfinity:
+            targets, _ = _targets(extreme.indices, [], [Guard(body.args[0], True)])
+            if targets:
+                return self._scatter(Amax, targets, extreme.indices, substitute(body.args[1], targets), None)
+        return self.program.reduced(type(extreme).__name__.lower(), self._array(body), extreme.indices)
+
+    def _scatter(
+        self,
+        how: type[Reduction],
+        targets: Mapping[Index, Expr],
+        summed: Sequence[Index],
+        term: Expr,
+        onto: Value | None,
+    ) -> Value:
+        """Reduce `term` into the entry that `targets` names, over every value of the summed indices."""
         program = self.program
+        kind, empty = ("scatter", S.Zero) if how is Sum else ("scatter max", S.NegativeInfinity)
         subscripts = {target: self._array(source, True) for target, source in targets.items()}
         sources = program.joint_axes(list(subscripts.values()))
-        values = self._array(Sum(term, *(index for index in summed if index not in sources)))
+        values = self._array(how(term, *(index for index in summed if index not in sources)))
         subscripts |= {index: self.integer(index) for index in sources if index not in summed}
         rest = [index for index in values.axes if index not in sources]
         axes = [*program.laid_out(subscripts), *rest]
@@ -189,10 +192,10 @@ class Lowering:
             base, onto = program.aligned(onto, axes), None
         else:
             shape = [self.integer(index.size).op for index in axes]
-            base = program.op("copy", [program.number("0").op, *shape], "real", [index.size for index in axes])
+            base = program.op("copy", [self.real(empty).op, *shape], "real", [index.size for index in axes])
         places = [program.aligned(subscripts[index], sources) for index in axes if index in subscripts]
         return self._onto(
-            onto, program.value("scatter", [base, program.aligned(values, [*sources, *rest]), *places], "real", axes)
+            onto, program.value(kind, [base, program.aligned(values, [*sources, *rest]), *places], "real", axes)
         )
 
     def _element(self, entry: Element) -> Value:
@@ -223,6 +226,27 @@ class Lowering:
         sources = program.joint_axes(places)
         operands = [view, *(program.aligned(place, sources) for place in places)]
         return program.value("gather", operands, op.type, [*sources, *(subscripts[n] for n in plain)])
+
+
+def _targets(
+    summed: Sequence[Index], deltas: list[Guard], guards: list[Guard]
+) -> tuple[dict[Index, Expr], list[Guard]]:
+    """The free indices that the matches pin to one value each, and the guards that are left."""
+    targets: dict[Index, Expr] = {}
+    left = []
+    for guard in [*deltas, *guards]:
+        sides = guard.test.left, guard.test.right
+        # Outside a sum, a test is cheaper as the mask that it was written as.
+        can_pin = guard in deltas or (is_match(guard) and not free_indices(guard.test).isdisjoint(summed))
+        used = free_indices(sympy.Tuple(*targets, *targets.values()))
+        for target, source in (sides, sides[::-1]) if can_pin else ():
+            is_free = isinstance(target, Index) and target not in (*summed, *used, *free_indices(source))
+            if is_free and free_indices(source).isdisjoint(targets):
+                targets[target] = source
+                break
+        else:
+            left.append(guard)
+    return targets, left
 
 
 def _is_scatter(term: Expr) -> bool:

@@ -11,8 +11,9 @@ from typing import Any
 
 from ...generated import MARK
 from ..formula import Formula
+from ..numerics.arrange import arranged
+from ..numerics.stabilise import stabilised
 from ..reverse import Gradient, forward_mode, reverse, second_order
-from ..stabilise import stabilised
 from .autograd import autograd_source
 from .function import function_source, python_names
 from .spellings import Target
@@ -47,7 +48,7 @@ class Emitter:
 
     @cached_property
     def _stable(self) -> Formula:
-        return stabilised(self.formula)
+        return stabilised(arranged(self.formula))
 
     @cached_property
     def _gradient(self) -> Gradient:
@@ -78,7 +79,7 @@ class Emitter:
         parts += [autograd_source(self.formula)] * (target == "torch")
         # The name comes from a file name, which may hold anything.
         title = re.sub(r"[^\w .-]", "_", self.formula.name)
-        docstring = f'"""{MARK} from the formula {title}. Do not edit."""'
+        docstring = f'"""{MARK} from the formula {title}. Do not edit."""\n\n# ruff: noqa: E501\n# fmt: off'
         return "\n\n".join([docstring, _standalone(parts, target)]) + "\n"
 
     def load(self, target: Target) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from ..indices import fresh_name
 from ..nodes import BATCH
 
 _TAKEN = frozenset([*keyword.kwlist, "np", "scipy", "torch", "math", "call", "ctx", "Array", "Function", "Backward"])
-_TAKEN |= {"forward", "backward", "jvp", "double_backward"}
+_TAKEN |= {"forward", "backward", "jvp", "double_backward", "min", "max", "abs"}
 COMMENT_WIDTH = 114
 
 

@@ -61,7 +61,7 @@ def _is_rescaling(definition: Definition) -> bool:
     factors = sympy.Mul.make_args(definition.body)
     large, small = sympy.sift(factors, lambda f: len(free_indices(f)) == len(definition.indices), binary=True)
     if len(large) != 1:
-        return not large
+        return not large and not definition.body.has(Where)
     is_shared = large[0].is_Add and not large[0].has(Reduction, Where) and any(each.has(Element) for each in small)
     return isinstance(large[0], Element) or bool(is_shared)
 

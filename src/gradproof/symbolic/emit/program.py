@@ -40,11 +40,7 @@ class Signed(NamedTuple):
 
 
 class Program:
-    """Makes operations. Asking twice for the same gives the same `Op`, whatever its indices are called.
-
-    No choice here depends on index names. The gradient of a maximum relies on that: it tests a recomputed value
-    for equality.
-    """
+    """Makes operations. Asking twice for the same gives the same `Op`, whatever its indices are called."""
 
     def __init__(self, layouts: Iterable[tuple[Expr, ...]]) -> None:
         self.layouts = list(dict.fromkeys(layouts))
@@ -122,8 +118,12 @@ class Program:
                 pending[hosts[-1]] = self._joined(operator, pending[hosts[-1]], item)
             else:
                 large.insert(0, item)
-        result = large[0]
-        for item in large[1:]:
+        return self.chained(large, operator)
+
+    def chained(self, items: Sequence[Signed], operator: Literal["+", "*"] = "+") -> Value:
+        """Add or multiply the items from left to right."""
+        result = items[0]
+        for item in items[1:]:
             result = self._joined(operator, result, item)
         if not result.inverted:
             return result.value

@@ -74,5 +74,6 @@ SPELLINGS: dict[str, Spelling] = {
     "contract": Spelling('np.einsum("{path}", {all}, optimize=True)', 'torch.einsum("{path}", {all})', "summed"),
     "take": Spelling("np.take({0}, {1}, axis={axis})", "{0}[{skipped}{1}]", "picked", needs=(ATOM,)),
     "gather": Spelling("_gather({all})", noun="picked"),
+    "scatter max": Spelling("_scatter({all}, how=np.maximum)", "_scatter_max({all})", "largest"),
     "scatter": Spelling("_scatter({all})", noun="scattered", into="_scatter({all}, out={out})"),
 }

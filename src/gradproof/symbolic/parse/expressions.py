@@ -1,7 +1,7 @@
 """Syntax trees to SymPy expressions: first as written, then evaluated. Nothing here runs the user's text."""
 
+import math
 from collections.abc import Iterable
-from decimal import Decimal
 from itertools import islice, pairwise
 
 import sympy
@@ -26,7 +26,7 @@ from .scope import (
 from .syntax import MAX_STATEMENT_TOKENS, SPLIT_HINT, Syntax
 
 MAX_EXPONENT = 1000
-MAX_NUMBER_BITS = 1023
+MAX_NUMBER_BITS = 1200
 """Numbers are exact, so `9^9^9` would take hours; and generated code must hold each in a float."""
 MAX_NUMBER_LENGTH = 100
 MAX_FACTORS = 24
@@ -66,7 +66,7 @@ def written(node: Syntax, scope: Scope, *, subscript: bool = False) -> Expr:
 def evaluated(expr: Expr, at: Syntax, scope: Scope) -> Expr:
     """The as-written expression in SymPy's normal form."""
     if isinstance(expr, Literal):
-        return sympy.Rational(*Decimal(expr.name).as_integer_ratio())
+        return expr.value
     if not expr.args:
         return expr
     args = [evaluated(arg, at, scope) for arg in expr.args]
@@ -80,9 +80,13 @@ def evaluated(expr: Expr, at: Syntax, scope: Scope) -> Expr:
     if value.is_Mul and len(value.args) > MAX_FACTORS:
         raise scope.source.error(at, f"a product has more than {MAX_FACTORS} factors", SPLIT_HINT)
     for number in (value, *value.args):
-        if number.is_Rational and max(number.p.bit_length(), number.q.bit_length()) > MAX_NUMBER_BITS:
+        if number.is_Rational and not _fits_a_float(number):
             raise scope.source.error(at, "a number is too large, too small or too long for a float")
     return value
+
+
+def _fits_a_float(number: Expr) -> bool:
+    return max(number.p.bit_length(), number.q.bit_length()) <= MAX_NUMBER_BITS and bool(abs(number) < 2**1024)
 
 
 def _is_not_real(part: Expr) -> bool:
@@ -123,7 +127,7 @@ def binders(items: Iterable[Syntax], scope: Scope) -> dict[Token, Expr | None]:
 
 def _number(digits: Token, scope: Scope) -> Expr:
     exponent = digits.lower().partition("e")[2]
-    if len(digits) > MAX_NUMBER_LENGTH or abs(int(exponent or 0)) > 300 or float(digits) > 1e305:
+    if len(digits) > MAX_NUMBER_LENGTH or abs(int(exponent or 0)) > 308 or math.isinf(float(digits)):
         raise scope.source.error(digits, "this number is too large, too small or too long for a float")
     return Literal(str(digits))
 
@@ -177,6 +181,9 @@ def _call(name: Token, parts: list[Syntax], scope: Scope) -> Expr:
     if len(parts) != arity:
         hint = f"To reduce over an index, use a{name}." if name in ("max", "min") else ""
         raise scope.source.error(name, f"{name} takes {arity} argument{'s' * (arity > 1)}, not {len(parts)}", hint)
+    first = bare_name(parts[0])
+    if name in ("max", "min") and first and first not in scope.indices and not scope.means_a_value(first):
+        raise scope.source.error(name, f"{name} compares two values", f"To reduce over an index, use a{name}.")
     if name in ("diff", "expect") and not scope.in_claim:
         raise scope.source.error(name, f"{name} can be used only in a claim")
     if name == "where":

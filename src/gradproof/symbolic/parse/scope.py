@@ -56,7 +56,7 @@ class Scope:
             size = replace(self, indices=indices)._partner_size(name, bodies)
             if size is None:
                 self._explain_entries(name, bodies, {*sizes, *indices})
-                hint = f"Use it as a subscript, or state its size: {name} in N."
+                hint = f"Use it as a whole subscript, or state its size where it is introduced: {name} in N."
                 raise self.source.error(name, f"index {name} has no size", hint)
             indices[str(name)] = Index(str(name), size)
         explicit = {str(name) for name, size in sizes.items() if size is not None}
@@ -139,6 +139,9 @@ class Scope:
     def unknown(self, name: Token) -> FormulaError:
         if name in CALLABLE:
             return self.source.error(name, f"{name} is a function", f"Call it: {name}(...).")
+        if name in ("inf", "oo"):
+            hint = "To mask a softmax, write where(test, exp(s[i]), 0), or use a number such as -1e30."
+            return self.source.error(name, "a formula has no infinity", hint)
         if name.startswith("d") and name[1:] in self.arrays:
             why = f"{name[1:]} has no gradient" if self.in_claim else "a gradient can be named only in a claim"
             return self.source.error(name, f"unknown name {name}: {why}")
@@ -146,8 +149,9 @@ class Scope:
         return self.source.error(name, f"unknown name {name}", hint or "A name must be declared before it is used.")
 
     def two_sizes(self, at: Syntax, what: str, first: Expr, second: Expr) -> FormulaError:
+        hint = "If it is meant to cover a part of this axis, state its size where it is introduced: i in N."
         sizes = ["..." if size == BATCH else show(size) for size in (first, second)]
-        return self.source.error(at, f"{what} has two sizes: {sizes[0]}, and here {sizes[1]}")
+        return self.source.error(at, f"{what} has two sizes: {sizes[0]}, and here {sizes[1]}", hint)
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -87,7 +87,7 @@ class _Reader:
 
     def read(self, name: str) -> Formula:
         # Constants come first, since one may be a size, and claims last, since they may name anything.
-        stages = {"constants": 0, "declaration": 1, "choices": 1, "definition": 1, "assumptions": 2, "claim": 2}
+        stages = {"constants": 0, "declaration": 1, "index_list": 1, "definition": 1, "assumptions": 2, "claim": 2}
         order = sorted(range(len(self.statements)), key=lambda n: stages[self.statements[n].data])
         read = {n: tuple(self._statement(self.statements[n])) for n in order}
         items = [item for n in sorted(read) for item in read[n]]
@@ -117,8 +117,8 @@ class _Reader:
                 return [self._constant(part) for part in parts]
             case "declaration":
                 return [self._argument(head, cast(Kind, str(node.children[0]))) for head in parts]
-            case "choices":
-                return list(self._index_arguments(parts))
+            case "index_list":
+                return [argument for part in parts for argument in self._index_arguments(subtrees(part))]
             case "assumptions":
                 return [test for part in parts for test in self._assumption(part)]
             case "definition":
@@ -129,7 +129,7 @@ class _Reader:
         """The names that stand in a size, where a constant must be a positive whole number."""
         sizes = []
         for statement in self.statements:
-            if statement.data in ("declaration", "choices"):
+            if statement.data in ("declaration", "index_list"):
                 sizes += subtrees(statement)
             sizes += [subtrees(binder)[0] for binder in statement.find_data("binder")]
             sizes += [part for entry in statement.find_data("entry") for part in subtrees(entry)]

@@ -19,6 +19,7 @@ KEYWORDS = frozenset(["input", "data", "index", "noise", "const", "assume", "out
 SPLIT_HINT = "Give a part of it a definition of its own."
 _CLOSERS = {"(": ")", "[": "]"}
 _LOOKALIKES = {"−": "-", "–": "-", "×": "*", "·": "*", "÷": "/", "≤": "<=", "≥": ">=", "≠": "!=", "…": "...", "²": "^2"}
+_LOOKALIKES["%"] = "i - n * floor(i / n)"
 _GRAMMAR = Lark.open("grammar.lark", rel_to=__file__, parser="lalr", lexer="basic", propagate_positions=True)
 
 Syntax = Tree[Token]
@@ -127,6 +128,10 @@ def _unexpected(source: Source, token: Token, previous: Token | None, expected: 
     hint = ""
     if token.value == "==" and "EQUAL" in expected:
         hint = "A definition takes a single =."
+    elif token.value in ("and", "or"):
+        hint = "Chain the tests, as in 0 < x < 1, or nest one where in another."
+    elif token.value == "/":
+        hint = "Whole-number division is floor(i / 2)."
     elif token.value == "=":
         hint = "A test of equality is written ==."
     elif token.type in ("NAME", "NUMBER", "LPAR") and "TIMES" in expected:

@@ -83,7 +83,7 @@ def _gather(array: Any, *subscripts: Any) -> Any:
     return picked
 
 
-def _scatter(base: Any, values: Any, *subscripts: Any, out: Any = None) -> Any:
+def _scatter(base: Any, values: Any, *subscripts: Any, out: Any = None, how: Any = np.add) -> Any:
     """`base`, with the values added at the subscripts. Repeats accumulate, and what is off the array is dropped."""
     total = np.array(base, order="C", copy=None if out is base else True)
     row, inside = _inside(total, subscripts)
@@ -92,6 +92,6 @@ def _scatter(base: Any, values: Any, *subscripts: Any, out: Any = None) -> Any:
     if not inside.all():
         row, values = row[inside], values[inside]
     width = math.prod(rest)
-    # add.at is fast on flat arrays only.
-    np.add.at(total.reshape(-1), (row[..., None] * width + np.arange(width)).reshape(-1), values.reshape(-1))
+    # ufunc.at is fast on flat arrays only.
+    how.at(total.reshape(-1), (row[..., None] * width + np.arange(width)).reshape(-1), values.reshape(-1))
     return total

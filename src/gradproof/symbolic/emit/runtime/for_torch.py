@@ -57,8 +57,36 @@ class _Call:
         return self.real(value).expand(shape).clone(memory_format=torch.contiguous_format)
 
     def result(self, value: Any, *axes: Axis) -> Array:
-        # Detached, or a caller could not write to it: autograd forbids that for a view made inside a Function.
-        return torch.reshape(value, self.shapes.outer_shape(axes)).to(self.result_dtype).detach()
+        return torch.reshape(value, self.shapes.outer_shape(axes)).to(self.result_dtype)
+
+
+def _detached(results: Any) -> Any:
+    """Autograd forbids writing to a view that a Function has made."""
+    return tuple(each.detach() for each in results) if isinstance(results, tuple) else results.detach()
+
+
+class _Last(torch.autograd.Function):
+    """Runs a derivative that has none of its own, so that differentiating it is an error and never a silent zero."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(function: Any, *tensors: Any) -> Any:
+        return function(*tensors)
+
+    @staticmethod
+    def setup_context(ctx: Any, given: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Any) -> Any:
+        raise NotImplementedError("a generated layer has backward, double backward and jvp, and no further derivative")
+
+    jvp = backward
+
+
+def _last(function: Any, constants: dict[str, Any], *tensors: Any) -> Any:
+    return _Last.apply(functools.partial(function, **constants), *tensors)  # type: ignore[no-untyped-call]
 
 
 def _finite(x: Any) -> Any:
@@ -82,3 +110,10 @@ def _scatter(base: Any, values: Any, *subscripts: Any) -> Any:
     """`base`, with the values added at the subscripts. Repeats accumulate, and what is off the array is dropped."""
     safe, inside = _inside(base, subscripts)
     return base.index_put(safe, torch.where(inside, values, 0), accumulate=True)
+
+
+def _scatter_max(base: Any, values: Any, *subscripts: Any) -> Any:
+    safe, inside = _inside(base, subscripts)
+    places = torch.arange(base.numel(), device=base.device).view(base.shape)[safe]
+    values = torch.where(inside, values, -torch.inf).expand(places.shape)
+    return base.flatten().scatter_reduce(0, places.flatten(), values.flatten(), "amax").view(base.shape)
