@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import Literal
 
+Level = Literal["error", "warning"]
+
 _MESSAGE = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
 _PROPERTY = {**_MESSAGE, **str.maketrans({":": "%3A", ",": "%2C"})}
 
@@ -13,9 +15,7 @@ def is_running() -> bool:
     return os.environ.get("GITHUB_ACTIONS") == "true"
 
 
-def annotation(
-    level: Literal["error", "warning"], title: str, message: str, file: Path | None = None, line: int | None = None
-) -> str:
+def annotation(level: Level, title: str, message: str, file: Path | None = None, line: int | None = None) -> str:
     """The line that makes the runner show `message`, beside `file` where that is in the repository.
 
     >>> annotation("error", "a, b", "100%\\nwrong")

@@ -7,13 +7,11 @@ from pathlib import Path
 
 from ..catalogue import SUFFIX
 from ..errors import FormulaError, UsageError
-from ..generated import MARK, is_generated, require_ours, write_all
+from ..generated import MARK, MEASURED, is_generated, require_ours, write_all
 from ..symbolic.derivation import Derivation, derive
 from .reports import compared_reports, other_reports
 
 _PACKAGE = f'"""{MARK}: NumPy forward and backward passes, one module for each formula. Do not edit."""\n'
-MEASURED = "measured"
-"""The folder in reports/ for pages that come from a run. `build` leaves it alone."""
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ _QUIET = "ignore:Module already imported so cannot be rewritten; gradproof"
 @click.option("--reports", metavar="FOLDER", help="Where measured/ gets the page of this run.  [default: reports]")
 @click.option("--no-report", is_flag=True, help="Do not write that page.")
 @click.option("--seed", type=int, help="Seeds check, explore, Hypothesis and the global generators.  [default: 0]")
-@click.option("--effort", type=click.Choice(list(settings.EFFORTS)), help="thorough tries ten times the examples.")
+@click.option("--effort", type=click.Choice(list(settings.EFFORTS)), help="thorough makes ten times the random draws.")
 @click.option("--devices", metavar="A,B", help="The values of a test's `device` argument.  [default: cpu,cuda]")
 @click.option("--dtypes", metavar="A,B", help="The values of a test's `dtype` argument.  [default: all four]")
 @click.option("--require-devices", metavar="A,B", help="Fail unless a check passes on each of these.")
@@ -35,6 +35,7 @@ _QUIET = "ignore:Module already imported so cannot be rewritten; gradproof"
 @click.pass_context
 def check(
     context: click.Context,
+    /,
     pytest_args: tuple[str, ...],
     checks: str | None,
     reports: str | None,
@@ -59,6 +60,10 @@ def check(
     code = pytest.main([*args, *pytest_args], plugins=[run])
     if run.gate is None or not run.gate.decided:
         context.exit(Status.HOLDS if code == pytest.ExitCode.OK else Status.BAD_INPUT)
+    if not no_report and code != pytest.ExitCode.USAGE_ERROR:
+        from ..plugin.page import write_page
+
+        click.echo(f"Report: {write_page(run.gate.ledger, run.gate.settings, chosen.reports)}")
     context.exit(_STATUSES[run.gate.ledger.verdict])
 
 
@@ -70,4 +75,4 @@ class _Run:
     def pytest_unconfigure(self, config: "pytest.Config") -> None:
         from ..plugin import GATE
 
-        self.gate = config.pluginmanager.get_plugin(GATE)  # type: ignore[assignment]
+        self.gate = config.pluginmanager.get_plugin(GATE)

@@ -1,7 +1,8 @@
 """The pytest plugin: sums up every `check` and `explore` of a run, and is the gate behind `gradproof check`.
 
 `recorder` runs beside the tests and puts what they checked on their reports. `gate` reads the reports, which under
-xdist happens in another process, into a `ledger`; `summary` words it. `matrix` supplies `device` and `dtype`.
+xdist happens in another process, into a `ledger`; `summary` and `page` word it.
+`matrix` supplies `device` and `dtype`.
 """
 
 import argparse

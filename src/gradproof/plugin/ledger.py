@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, Self
 
 from ..results import Result
@@ -26,7 +26,7 @@ class Entry:
 
     layer: str
     result: Result
-    """Of passes, the one with the worst margin; of others the last, which Hypothesis has shrunk."""
+    """Of passes, the worst margin and resolution; of others the last, which Hypothesis has shrunk."""
     outcome: Outcome
     checks: int = 0
     seconds: float = 0.0
@@ -39,8 +39,11 @@ class Entry:
     """Of an xfail."""
 
     def add(self, result: Result) -> None:
+        resolution = max(filter(None, (result.resolution, self.result.resolution)), default=None)
         if not result.passed or (result.margin or 0) > (self.result.margin or 0):
             self.result = result
+        if result.passed and resolution != self.result.resolution:
+            self.result = replace(self.result, resolution=resolution)
         self.checks += 1
         self.seconds += result.seconds
         self.waived |= result.waived
@@ -99,6 +102,10 @@ class Ledger:
             grouped[entry.layer].append(entry)
         layers = [Layer.of(name, entries) for name, entries in grouped.items()]
         return sorted(layers, key=lambda layer: -_GRAVEST_FIRST.index(layer.verdict))
+
+    def unexplained(self) -> list[str]:
+        """The tests that failed for another reason than a verdict."""
+        return sorted(self.stopped.keys() - {entry.test for entry in self.having("fail", "inconclusive")})
 
     def passed_on(self, device: str) -> bool:
         used = {entry.result.device for entry in self.having("pass")}

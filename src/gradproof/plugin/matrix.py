@@ -41,7 +41,7 @@ class Matrix:
             present = {name: None if hardware.is_present(name) else NO_DEVICE.format(name) for name in devices}
             metafunc.parametrize("device", _cases({name: name for name in devices}, present, "device", kinds))
         if "dtype" in unsupplied:
-            kinds = wanted.get("dtypes", self.settings.dtypes)
+            kinds = wanted.get("dtypes", list(self.settings.dtypes))
             dtypes = {name: hardware.dtype_named(name) for name in kinds if name in self.settings.dtypes}
             metafunc.parametrize("dtype", _cases(dtypes, {}, "dtype", kinds))
 

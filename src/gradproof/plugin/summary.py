@@ -67,20 +67,19 @@ def notes(ledger: Ledger) -> list[str]:
     for outcome, what in (("set aside", "inconclusive, set aside by tests"), ("expected", "raised as tests expected")):
         entries = [entry for entry in ledger.having("set aside", "expected") if entry.outcome == outcome]
         for entry in entries:
-            layers[f"{what}: {_count(sum(each.checks for each in entries), 'check')}"][entry.layer] = None
+            layers[f"{what}: {counted(sum(each.checks for each in entries), 'check')}"][entry.layer] = None
     found = [f"{note} ({_some(list(names))})" for note, names in layers.items()]
-    return found + [f"not run: {_count(count, 'test')}: {why}" for why, count in sorted(ledger.not_run.items())]
+    return found + [f"not run: {counted(count, 'test')}: {why}" for why, count in sorted(ledger.not_run.items())]
 
 
 def conclusion(ledger: Ledger, settings: Settings) -> str:
     verdicts = Counter(layer.verdict for layer in ledger.layers())
     counts = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items())
-    parts = [*ledger.problems, f"{_count(verdicts.total(), 'layer')}: {counts}" if verdicts else ""]
-    explained = {entry.test for entry in ledger.having("fail", "inconclusive")}
-    if others := sorted(ledger.stopped.keys() - explained):
-        parts.append(f"{_count(len(others), 'test')} failed without a verdict ({_some(others, 2)})")
+    parts = [*ledger.problems, f"{counted(verdicts.total(), 'layer')}: {counts}" if verdicts else ""]
+    if others := ledger.unexplained():
+        parts.append(f"{counted(len(others), 'test')} failed without a verdict ({_some(others, 2)})")
     if ledger.not_run:
-        parts.append(f"{_count(ledger.not_run.total(), 'test')} not run")
+        parts.append(f"{counted(ledger.not_run.total(), 'test')} not run")
     state = {"pass": "PASSED", "fail": "FAILED", "error": "COULD NOT RUN", "inconclusive": "NOT PASSED"}[ledger.verdict]
     return f"Gate {state}: {'; '.join(filter(None, parts)) or 'no layers'} (seed {settings.seed}, {settings.effort})"
 
@@ -99,7 +98,7 @@ def _one_per_layer(ledger: Ledger) -> list[Entry]:
     return list(first.values())
 
 
-def _count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+import gradproof.settings
 from gradproof.checking.api import conclude
 from gradproof.checking.explore.calibrate import find_start
 from gradproof.checking.explore.draw import Draw
@@ -45,7 +46,7 @@ def explore(
     probes: Sequence[str] | None = None,
     waive: Mapping[str, str] | None = None,
     approx: float | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     dtypes: Sequence[torch.dtype | str] | None = None,
     devices: Sequence[torch.device | str] | None = None,
     max_examples: int | None = None,
@@ -64,6 +65,9 @@ def explore(
     """
     __tracebackhide__ = True
     given = {name: value for name, value in locals().items() if name in _DEFAULTS and not _is_default(name, value)}
+    seed = gradproof.settings.active.seed if seed is None else seed
+    if seed:
+        given["seed"] = seed  # So that the call which a failure prints works outside pytest too.
     started, here = time.monotonic(), inspect.currentframe()
     formula = as_formula(against, kwargs)
     options = Options(formula or against, seed, order, jvp, probes, {} if waive is None else waive, approx or 0.0)

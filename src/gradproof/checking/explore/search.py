@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import dataclass, field
 
+from gradproof import settings
 from gradproof.checking.explore.calibrate import Ground, calibrate
 from gradproof.checking.explore.draw import Draw
 from gradproof.checking.explore.plan import RANDOM_DRAWS, Plan
@@ -46,7 +47,7 @@ class Search:
         plan = Plan(runner, ground)
         for name, size in plan.too_dear.items():
             self.left_out[f"{name} from {size}"] = "too costly; list such a size in sizes= to have it tried"
-        extra = RANDOM_DRAWS // (1 + plan.cost.is_dear)
+        extra = settings.active.examples(RANDOM_DRAWS) // (1 + plan.cost.is_dear)
         if max_examples is not None:
             extra = max_examples - len(runner.trials) - len(plan.sweep)
         for done, (draw, probed) in enumerate(itertools.chain(plan.sweep, plan.random(extra))):
