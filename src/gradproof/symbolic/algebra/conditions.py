@@ -66,7 +66,9 @@ class Conditions:
     worth knowing before the expression is multiplied out.
     """
 
-    def __init__(self, derivatives: Derivatives, fixed: Iterable[Index]) -> None:
+    def __init__(self, derivatives: Derivatives, fixed: Iterable[Index], *, exact: bool = False) -> None:
+        self.exact = exact
+        """Whether a negative base is allowed wherever its exponent is whole. A proof assumes it away instead."""
         self.derivatives, self.theory = derivatives, derivatives.theory
         self.fixed = frozenset(fixed)
         """The free indices of the claim. A condition is about their values alone, not about all."""
@@ -189,7 +191,10 @@ class Conditions:
 
     def _visit_power(self, base: Expr, exponent: Expr, place: _Place) -> None:
         if not is_integral(exponent):
-            self._need(base, NONNEGATIVE, place)
+            fractional = [compare(place.of(exponent), "!=", Floor(place.of(exponent)))] * (
+                self.exact and not exponent.is_Rational
+            )
+            self._need(base, NONNEGATIVE, replace(place, guards=(*place.guards, *fractional)))
         if exponent.is_Rational:
             if exponent < 0:
                 self._need(base, NONZERO, place)

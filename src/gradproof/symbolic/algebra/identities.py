@@ -18,6 +18,9 @@ from .reductions import Algebra
 from .theory import Derivatives, Theory
 from .translate import Translator, Values
 
+MAX_RELATED_TESTS = 3
+"""With no more other tests than this in a condition, it is worth asking whether one test settles them."""
+
 
 class Setting:
     """The conditions under which one identity is to be shown. Raises `Contradiction` if they cannot all hold."""
@@ -86,8 +89,10 @@ class Setting:
     def _allows(self, failure: Poly, fact: Fact) -> bool:
         tests = [atom for atom in failure.atoms if atom.kind in TESTS and atom.arg == fact.poly]
         rest = failure.fixing({atom: fact.signs == (NULL if atom.kind is Kind.ZERO else POSITIVE) for atom in tests})
+        if not 0 < len(rest.atoms) <= MAX_RELATED_TESTS:
+            return not rest.number
         try:
-            return not (self.case.algebra.given(fact).rebuild(rest) if rest.atoms else rest).number
+            return not self.case.algebra.given(fact).rebuild(rest).number
         except Contradiction:
             return False
 

@@ -223,7 +223,10 @@ class Knowledge(ABC):
                 pool += [Fact(instance, law.signs) for instance in self.instances(law, poly)]
         found: dict[Fact, None] = {}
         terms = [term for term in poly.terms if term]
-        own, seen = len(terms), set()
+        own, seen = len(terms), set[Atom]()
+        # A fact about floor(x) says something of x too.
+        stairs = [a for fact in self.facts for a in fact.poly.atoms if a.kind in (Kind.FLOOR, Kind.ROUND, Kind.EXP)]
+        pool += [bound for atom in dict.fromkeys(stairs) for bound in self._bounds(atom)]
         for position, term in enumerate(terms):
             pool += [fact for atom, _ in term if atom not in seen for fact in self._bounds(atom)]
             seen.update(atom for atom, _ in term)

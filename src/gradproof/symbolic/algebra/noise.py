@@ -75,9 +75,10 @@ class _Average:
         parts = arg.linear_in(u)
         if parts is None or (slope := parts[0].number) is None:
             raise Unsupported(_NO_RULE)
-        spend(ceil(abs(slope)))
+        count = ceil(max(slope, -slope))
+        spend(count)
         least = algebra.floor(parts[1] + min(slope, 0))
-        return least + add(algebra.test(arg - least - n - 1, NONNEGATIVE) for n in range(ceil(abs(slope))))
+        return least + add(algebra.test(arg - least - n - 1, NONNEGATIVE) for n in range(count))
 
     def _between(self, tests: list[Atom], u: Atom, degree: Number, low: Poly, high: Poly) -> Poly:
         """The integral of a power of `u` over the part of an interval in which the tests hold."""

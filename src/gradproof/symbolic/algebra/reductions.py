@@ -262,10 +262,10 @@ class Algebra(Scalars):
         varying = Poly({term: c for term, c in body.terms.items() if not single(term).free.isdisjoint(indices)})
         if varying != body:
             return body - varying + self.largest(indices, varying)
-        for atom, exponent in without_content(body)[0].items():
-            if atom.free.isdisjoint(indices) and self.signs(atom.poly) == POSITIVE and exponent:
-                return monomial({atom: exponent}) * self.largest(indices, body * monomial({atom: -exponent}))
-        scale = max(map(abs, body.terms.values()))
+        for factor, exponent in without_content(body)[0].items():
+            if factor.free.isdisjoint(indices) and self.signs(factor.poly) == POSITIVE and exponent:
+                return monomial({factor: exponent}) * self.largest(indices, body * monomial({factor: -exponent}))
+        scale = max(max(c, -c) for c in body.terms.values())
         body = body * ratio(1, scale)
         if (atom := body.atom) is not None and atom.kind is Kind.AMAX:
             inner, inside = self.opened(atom, taken=body.free)

@@ -121,7 +121,7 @@ class Scalars(Knowledge):
         if atom is not None and atom.kind in _SIGNED_AS_ARGUMENT:
             return atom.arg
         logs = [(single(term).atom, c) for term, c in factor.terms.items() if any(a.kind is Kind.LOG for a, _ in term)]
-        if logs and all(log and abs(c) <= MAX_RAISED and self.signs(log.arg) <= NONZERO for log, c in logs):
+        if logs and all(log and -MAX_RAISED <= c <= MAX_RAISED and self.signs(log.arg) <= NONZERO for log, c in logs):
             return self.exp(factor) - 1
         if len(factor.terms) != 2:
             return None

@@ -193,7 +193,7 @@ class Translator:
         if isinstance(expr, Where):
             return Signs().union(*each(expr.args[1:]))
         if isinstance(expr, Abs):
-            return sign_power(*each(expr.args), 2)
+            return sign_power(self.evident_signs(expr.args[0], values), 2)
         if isinstance(expr, Stop | Surrogate | Sign | sympy.tanh | sympy.erf):
             return self.evident_signs(expr.args[0], values)
         return POSITIVE if isinstance(expr, sympy.exp | Sigmoid) else ANY

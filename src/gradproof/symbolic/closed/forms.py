@@ -16,7 +16,7 @@ from .means import clips_scaled, without_expect
 from .shorten import Identity, Shortener
 from .terms import length
 
-STEPS_PER_FORM = 200_000
+STEPS_PER_FORM = 150_000
 MAX_FORMS_TRIED = 3
 MAX_WRITTEN_OUT = 1500
 """The `length` past which a gradient is not written out in terms of the cotangents."""
@@ -45,10 +45,10 @@ def _closed_gradient(theory: Theory, name: str) -> ClosedForm:
     if (whole := _written_out(theory, raw.body)) is not None:
         shortener = Shortener(theory)
         whole = unshadowed(whole, [index.name for index in raw.indices])
-        for form in [*shortener.forms(whole)[:MAX_FORMS_TRIED], whole]:
-            outcome = attempt(theory, raw.head, form, STEPS_PER_FORM)
-            if outcome.proved:
-                return ClosedForm(raw.with_body(form), True, outcome.assumes, _used(shortener, form))
+        forms = [*shortener.forms(whole)[: MAX_FORMS_TRIED - 1], whole]
+        if found := _first_proof(theory, raw.head, forms):
+            form, assumes = found
+            return ClosedForm(raw.with_body(form), True, assumes, _used(shortener, form))
     return ClosedForm(raw, False)
 
 
@@ -102,9 +102,18 @@ def difference(formula: Formula, left: Expr, right: Expr) -> Expr | None:
     return _first_proved(theory, left - right, forms)
 
 
+def _first_proof(theory: Theory, expr: Expr, forms: list[Expr]) -> tuple[Expr, tuple[str, ...]] | None:
+    """The first form that is proved equal to `expr`, and what the proof assumes."""
+    with budget(STEPS_PER_FORM):
+        for form in list(dict.fromkeys(forms))[:MAX_FORMS_TRIED]:
+            if (outcome := attempt(theory, expr, form, STEPS_PER_FORM)).proved:
+                return form, outcome.assumes
+    return None
+
+
 def _first_proved(theory: Theory, expr: Expr, forms: list[Expr]) -> Expr | None:
-    tried = list(dict.fromkeys(forms))[:MAX_FORMS_TRIED]
-    return next((form for form in tried if attempt(theory, expr, form, STEPS_PER_FORM).proved), None)
+    found = _first_proof(theory, expr, forms)
+    return None if found is None else found[0]
 
 
 def _used(shortener: Shortener, form: Expr) -> tuple[Identity, ...]:

@@ -28,7 +28,8 @@ class Term(NamedTuple):
     @classmethod
     def of(cls, expr: Expr) -> "Term":
         guards, value = unguarded(expr)
-        return cls(*value.as_coeff_Mul(), tuple(guards))
+        number, factors = value.as_coeff_Mul()
+        return cls(number, factors, tuple(guards))
 
     @property
     def expr(self) -> Expr:
@@ -55,7 +56,7 @@ def length(expr: Expr) -> int:
     if isinstance(expr, Reduction):
         return 3 + length(expr.body)
     if expr.is_Pow and expr.exp.is_Rational:
-        return length(expr.base) + (expr.exp.q > 1) + 2 * (abs(expr.exp.p) > 1)
+        return length(expr.base) + int(expr.exp.q > 1) + 2 * int(abs(expr.exp.p) > 1)
     if expr.is_Mul:
         counts = {1 / index.size for arg in expr.args if isinstance(arg, Sum) for index in arg.indices}
         return sum(length(arg) + 1 for arg in expr.args if arg is not S.NegativeOne and arg not in counts) - 1
@@ -235,8 +236,9 @@ def _under_one_sum(terms: Sequence[Term]) -> Expr | None:
     sums = [[base for base, e in term.powers.items() if isinstance(base, Sum) and e == 1] for term in terms]
     for first in sums[0]:
         sizes = [index.size for index in first.indices]
-        chosen = [next((s for s in found if [index.size for index in s.indices] == sizes), None) for found in sums]
-        if None in chosen or any(term.guards for term in terms):
+        alike = [[each for each in found if [index.size for index in each.indices] == sizes] for found in sums]
+        chosen = [found[0] for found in alike if found]
+        if len(chosen) < len(terms) or any(term.guards for term in terms):
             continue
         # A factor with an index that the sum lacks stays outside, or the sum would have to be taken for each value.
         if any(free_indices(term.factors) != free_indices(each) for term, each in zip(terms, chosen, strict=True)):

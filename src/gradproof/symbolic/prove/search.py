@@ -50,7 +50,7 @@ class Search:
         self.unreal: Counterexample | None = None
         """A point at which a root or logarithm in the claim leaves the reals, and the principal values differ."""
         self._random = random.Random(0)
-        self._conditions = [each for each in Conditions(derivatives, ()).of_outputs() if each.signs != ANY]
+        self._conditions = [each for each in Conditions(derivatives, (), exact=True).of_outputs() if each.signs != ANY]
         bodies = [each.body for each in derivatives.theory.forward.definitions]
         self._text = sympy.Tuple(claim.left, claim.right, *bodies, *self.formula.assumptions)
         numbers = self._text.atoms(sympy.Rational) | {constant.default for constant in self.formula.constants}
@@ -59,6 +59,7 @@ class Search:
         sizes = [size for array in self.formula.arrays.values() for size in array.sizes]
         sizes += [each.choices.size for each in self.formula.arguments if each.choices]
         sizes += [constant.symbol for constant in self.formula.constants if constant.symbol.is_integer]
+        self._constants = [each.symbol for each in self.formula.constants if not each.symbol.is_integer]
         self._sizes = sorted(sympy.Tuple(*sizes).free_symbols, key=str)
 
     @property
@@ -122,7 +123,8 @@ class Search:
             self.obstacle = self.obstacle or "an array has no entries"
             return None
         places = self._places(evaluator)
-        moves = 0 if self.trials <= 3 else 4
+        largest = max((point.symbols[size] for size in self._sizes), default=1)
+        moves = 0 if self.trials <= 3 or largest > 5 else 4
         for _ in range(MAX_REPAIRS):
             evaluator = self._evaluator(point)
             try:
@@ -135,11 +137,15 @@ class Search:
                 if undefined.gap is None or not self._steer(point, undefined.gap):
                     return None
                 continue
-            if not moves or not evaluator.kinks:
+            kinks: dict[tuple[Expr, Expr], list[Gap]] = {}
+            for kink in evaluator.kinks if moves else ():
+                kinks.setdefault((kink.left, kink.right), []).append(kink)
+            movable = [gaps for sides, gaps in kinks.items() if sympy.Tuple(*sides).has(Element, *self._constants)]
+            if not movable:
                 break
             moves -= 1
             wanted = self._pick([NULL, NULL, Signs([1]), Signs([-1])])
-            self._steer(point, self._pick(evaluator.kinks)._replace(wanted=wanted))
+            self._steer(point, self._pick(self._pick(movable))._replace(wanted=wanted))
         return None
 
     def _places(self, evaluator: Evaluator) -> list[At]:
@@ -232,7 +238,7 @@ class Search:
         knobs = list(evaluator.read)
         for _ in range(min(2 * len(knobs), 8)):
             knob = self._pick(knobs)
-            store: dict[Cell | Expr, Fraction] = point.cells if isinstance(knob, tuple) else point.symbols  # type: ignore[assignment]
+            store: dict[Cell | Expr, Fraction] = point.cells if isinstance(knob, tuple) else point.symbols
             before = store[knob]
             for value in self._settings(point, gap, store, knob, start):
                 store[knob] = value
@@ -266,7 +272,7 @@ class Search:
             step = evaluator.arithmetic.of(root - x) * value / (value - y)
             x, y, root = root, value, evaluator.arithmetic.fraction(evaluator.arithmetic.of(root) - step, 10**12)
         rough = root.limit_denominator(16)
-        steps = [self._pick((1, Fraction(1, 4), Fraction(1, 1000))), Fraction(1, 16), Fraction(1, 10**9)]
+        steps = [self._pick((Fraction(1), Fraction(1, 4), Fraction(1, 1000))), Fraction(1, 16), Fraction(1, 10**9)]
         around = [(rough if n == 0 else root) + side * step for n, step in enumerate(steps) for side in (1, -1)]
         return [rough, root, Fraction(0)] if gap.wanted == NULL else [*around, -before, rough]
 

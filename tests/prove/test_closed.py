@@ -1,0 +1,65 @@
+import pytest
+
+from gradproof.symbolic.closed import closed_gradient, expectation, length, simplify, total_derivative
+from gradproof.symbolic.nodes import Expect, names_in
+from gradproof.symbolic.notation import show, show_definition
+from gradproof.symbolic.parse import parse_claim
+from gradproof.symbolic.prove import prove
+from tests.prove.cases import CATALOGUE, formula
+
+TEXTS = {path.stem: path.read_text(encoding="utf-8") for path in CATALOGUE}
+TEXTBOOK = {
+    "batchnorm": "gamma[j] / sqrt(var[j] + eps)"
+    " * (dy[i, j] - mean(k, dy[k, j]) - xhat[i, j] * mean(k, dy[k, j] * xhat[k, j]))",
+    "layernorm": "(gamma[i] * dy[n, i] - mean(j, gamma[j] * dy[n, j])"
+    " - xhat[n, i] * mean(j, gamma[j] * dy[n, j] * xhat[n, j])) / sqrt(var[n] + eps)",
+    "softmax": "p[n, c] * (dp[n, c] - sum(j, p[n, j] * dp[n, j]))",
+}
+
+
+def expression(read, text):
+    return parse_claim(f"{text} = 0", read).left
+
+
+@pytest.mark.parametrize("name", TEXTBOOK)
+def test_the_closed_form_is_no_longer_than_the_textbook_has_it(name):
+    read = formula(TEXTS[name])
+    assert length(closed_gradient(read, "x").definition.body) <= length(expression(read, TEXTBOOK[name]))
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_each_closed_form_is_proved_as_printed_and_names_no_inner_gradient(name):
+    read = formula(TEXTS[name])
+    for argument in read.inputs:
+        closed = closed_gradient(read, argument.name)
+        assert closed.proved
+        assert names_in(closed.definition.body) <= {*read.arrays, *(f"d{output}" for output in read.outputs)}
+        assert prove(read, parse_claim(show_definition(closed.definition), read))
+
+
+def test_simplify_reports_the_sum_that_removes_a_term():
+    read = formula(TEXTS["batchnorm"])
+    raw = total_derivative(read, *expression(read, "diff(var[l], x[i, j])").args)
+    short, identities = simplify(read, raw)
+    assert show(short) == "2 * (x[i, l] - mu[l]) * delta(j, l) / N"
+    assert [(show(summed), value) for summed, value in identities] == [("sum(p, x[p, l] - mu[l])", 0)]
+
+
+def test_simplify_folds_a_jacobian_into_the_names_of_the_formula():
+    read = formula(TEXTS["softmax"])
+    raw = total_derivative(read, *expression(read, "diff(p[..., c], x[..., j])").args)
+    assert show(simplify(read, raw)[0]) == "(delta(c, j) - p[..., j]) * p[..., c]"
+
+
+def test_a_shorter_form_that_is_false_is_not_returned():
+    read = formula("input x[N]\nr[i] = 1 / x[i]\noutput y[i] = r[i]")
+    expr = expression(read, "sqrt(x[i]^2) * r[i] + sqrt(x[i]^2) * r[i]^3")
+    assert prove(read, parse_claim(f"{show(simplify(read, expr)[0])} = {show(expr)}", read))
+
+
+def test_the_mean_and_variance_of_the_stochastic_binarizer():
+    read = formula(TEXTS["binary_stochastic"])
+    wb = expression(read, "wb[...]")
+    assert show(expectation(read, wb)) == "clip(w[...], -1, 1)"
+    assert show(expectation(read, Expect(wb**2) - Expect(wb) ** 2)) == "1 - clip(w[...], -1, 1)^2"
+    assert expectation(read, expression(read, "exp(u[...])")) is None
