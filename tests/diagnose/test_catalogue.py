@@ -8,11 +8,10 @@ from tests.diagnose.mutants import mutants
 
 
 def points(formula):
-    """Well-conditioned arguments; then larger ones, which reach the branches past a threshold."""
+    """Well-conditioned arguments; then larger and smaller ones, which reach the branches past a threshold."""
     maker = after_formula(formula, torch.empty(0, dtype=torch.float64))
-    first = maker.sources[0].name
-    draws = [maker.ordinary, maker.ordinary.with_kinds({first: "large"} if "large" in maker.sources[0].kinds else {})]
-    return [maker.make(draw) for draw in draws]
+    first = next(argument.name for argument in formula.arguments if argument.kind == "input")
+    return [maker.make(maker.ordinary.with_kinds({first: kind})) for kind in ("ordinary", "large", "small")]
 
 
 @pytest.mark.parametrize("name", catalogue())

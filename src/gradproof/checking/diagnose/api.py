@@ -1,11 +1,14 @@
 """From a failed report to the lines of its message that name likely causes."""
 
+import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from gradproof.checking.call import LayerError
 from gradproof.checking.diagnose import causes, formula
 from gradproof.checking.diagnose.causes import Cause
 from gradproof.checking.diagnose.scaling import Sizes, in_words
@@ -16,10 +19,11 @@ EXPLANATIONS: tuple[Callable[[Symptom], Cause | None], ...] = (
     # The simplest first: the first that explains the error is the cause.
     causes.missing,
     causes.not_finite,
+    partial(formula.wrong_terms, range(1, 2)),
     causes.constant_factor,
     causes.conjugate,
     causes.cotangent_misused,
-    formula.wrong_terms,
+    partial(formula.wrong_terms, range(2, 4)),
     formula.other_constant,
     causes.misplaced,
     causes.argument_as_factor,
@@ -37,10 +41,12 @@ class Diagnosis:
         self.causes: dict[str, Cause] = {}
         # A probe's finding already says what brings the error about.
         for reading in [each for each in report.failures if not each.finding.probe][:MAX_DIAGNOSED]:
-            # The layer may raise on the further calls. Nothing that happens here may replace its verdict.
-            with suppress(Exception), report.resumed(), np.errstate(all="ignore"):
-                if symptom := observe(report, reading):
-                    self.causes[symptom.label] = next(filter(None, (explain(symptom) for explain in EXPLANATIONS)))
+            try:
+                with report.resumed(), np.errstate(all="ignore"):
+                    if (symptom := observe(report, reading)) and (cause := _first_cause(symptom)):
+                        self.causes[symptom.label] = cause
+            except Exception:  # Nothing that goes wrong here may replace the verdict.
+                logging.getLogger(__name__).debug("no diagnosis of %s", reading.key, exc_info=True)
 
     @property
     def has_factors(self) -> bool:
@@ -56,6 +62,14 @@ class Diagnosis:
                 lines.append(in_words(label, each, self.sizes, second) + cause.text)
             lines += [cause.text] * (not cause.scalings)
         return [f"likely cause: {line}" for line in lines]
+
+
+def _first_cause(symptom: Symptom) -> Cause | None:
+    for explain in EXPLANATIONS:
+        with suppress(LayerError):  # The layer may refuse a further call.
+            if cause := explain(symptom):
+                return cause
+    return None
 
 
 def _named(sizes: Mapping[str, Any]) -> Sizes:

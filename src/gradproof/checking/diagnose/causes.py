@@ -47,7 +47,11 @@ def constant_factor(symptom: Symptom) -> Cause | None:
     if not (found := fit(symptom, [symptom.expected])):
         return None
     factor = found[0].factor
-    holds = symptom.is_true_throughout(symptom.claimed[0] / factor) if factor else not symptom.claimed.any()
+    holds = (
+        symptom.is_true_throughout(symptom.claimed[0] / factor)
+        if factor
+        else symptom.entries is None or not symptom.claimed.any()
+    )
     return Cause(scalings=found) if holds else None
 
 
@@ -140,7 +144,7 @@ def _factors(symptom: Symptom) -> Iterator[tuple[str, Tensor]]:
         if x.layout == torch.strided and x.is_floating_point() and x.ndim <= len(shape):
             for start in range(len(shape) - x.ndim + 1):
                 if all(a in (1, b) for a, b in zip(x.shape, shape[start:], strict=False)):
-                    yield slot.name, wide(x).reshape(*x.shape, *[1] * (len(shape) - x.ndim - start))
+                    yield slot.name, wide(x).reshape([*x.shape, *[1] * (len(shape) - x.ndim - start)])
 
 
 def argument_as_factor(symptom: Symptom) -> Cause | None:

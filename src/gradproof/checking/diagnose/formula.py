@@ -12,7 +12,7 @@ from gradproof.checking.diagnose.scaling import ROUND_FACTORS, fit
 from gradproof.checking.diagnose.symptom import Symptom
 from gradproof.checking.tensors import Cotangents, is_inexact, wide
 
-MAX_WRONG_TERMS, MAX_FITS = 3, 400
+MAX_FITS = 400
 USUAL_CONSTANTS = (0.0, *(10.0**-k for k in range(1, 13)), 2.0**-23, 2.0**-52)
 """What a small constant such as eps is usually set to."""
 
@@ -49,18 +49,20 @@ def _stacked(symptom: Symptom, rows: list[Any]) -> Tensor:
     return torch.from_numpy(np.stack(rows)).to(symptom.expected).reshape(symptom.expected.shape)
 
 
-def wrong_terms(symptom: Symptom) -> Cause | None:
+def wrong_terms(counts: range, symptom: Symptom) -> Cause | None:
     """The fewest terms whose scaling explains the error; of equally few, those with round factors."""
     if not symptom.is_gradient or (arguments := _arguments(symptom)) is None or not (name := _input_name(symptom)):
         return None
     assert symptom.report.reference and symptom.report.reference.formula
-    terms = {}
-    for term in symptom.report.reference.formula.terms(name):
+    if len(derived := symptom.report.reference.formula.terms(name)) < 2:
+        return None
+    terms: dict[str, Tensor] = {}
+    for term in derived:
         values = _stacked(symptom, [term.evaluate(*_cotangents(symptom, v), *arguments) for v in symptom.cotangents])
         if symptom.stands_out(values).any():
-            terms[term.text] = terms.get(term.text, 0) + values
+            terms[term.text] = values + terms.get(term.text, 0)
     budget = MAX_FITS
-    for count in range(1, MAX_WRONG_TERMS + 1):
+    for count in counts:
         groups = list(itertools.islice(itertools.combinations(terms, count), budget))
         budget -= len(groups)
         if fits := [found for texts in groups if (found := fit(symptom, [terms[text] for text in texts], texts))]:

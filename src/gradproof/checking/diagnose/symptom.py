@@ -13,6 +13,7 @@ from gradproof.checking.evidence import Estimate, Evidence, Reading
 from gradproof.checking.judge import Report
 from gradproof.checking.tensors import Cotangents, dot, finite, norm, typical, wide
 from gradproof.checking.truth.differences import Differences
+from gradproof.checking.truth.reference import Reference
 from gradproof.checking.truth.search import POLICY
 
 CLEAR = 4
@@ -86,7 +87,8 @@ class Symptom:
 
     def truth_for(self, cotangents: Sequence[Cotangents], index: int | None = None) -> Estimate:
         """The true gradient of this variable or another, for other cotangents."""
-        return _truth(self.report, self.evidence.index if index is None else index, cotangents, self.entries)
+        index = self.evidence.index if index is None else index
+        return _truth(self.report, self.evidence, index, cotangents, self.entries)
 
 
 def observe(report: Report, reading: Reading) -> Symptom | None:
@@ -98,18 +100,16 @@ def observe(report: Report, reading: Reading) -> Symptom | None:
         if evidence.expected is None or evidence.allowance is None:
             return None
         label = bench.output_name(evidence.index) if evidence.kind == "forward" else label
-        return Symptom(report, label, evidence, [], claimed[None], evidence.expected[None], evidence.allowance[None])
-    entries, cotangents = _entries(report, reading, claimed.numel()), [evidence.seeds]
-    if evidence.expected is not None and evidence.allowance is not None and not isinstance(report.truth, Differences):
-        found = [Estimate(evidence.expected[None], evidence.allowance[None])]
-    else:  # Finite differences locate a failure with too coarse an allowance to fit anything.
-        found = [_truth(report, evidence.index, cotangents, entries)]
-    claims = [claimed]
+        expected = evidence.expected
+        if evidence.kind == "forward" and isinstance(report.truth, Reference):
+            expected = wide(report.truth.first.outputs[evidence.index])
+        return Symptom(report, label, evidence, [], claimed[None], expected[None], evidence.allowance[None])
+    cotangents, claims = [evidence.seeds], [claimed]
     while len(claims) * claimed.numel() < WANTED_VALUES and len(claims) < MAX_COTANGENTS:
         cotangents.append(bench.as_cotangents([bench.draws.signed(y) for y in bench.outputs]))
         claims.append(wide(bench.backward(cotangents[-1])[evidence.index]).detach().clone())
-        found.append(_truth(report, evidence.index, cotangents[-1:], entries))
-    expected, allowance = map(torch.cat, zip(*found, strict=True))
+    entries = _entries(report, reading, claimed.numel())
+    expected, allowance = _truth(report, evidence, evidence.index, cotangents, entries)
     return Symptom(report, label, evidence, cotangents, torch.stack(claims), expected, allowance, entries)
 
 
@@ -124,11 +124,18 @@ def _entries(report: Report, reading: Reading, count: int) -> list[int] | None:
     return sorted(chosen)
 
 
-def _truth(report: Report, index: int, cotangents: Sequence[Cotangents], entries: Sequence[int] | None) -> Estimate:
-    assert report.truth and report.bench
-    found = [report.truth.gradient(index, each, entries) for each in cotangents]
+def _truth(
+    report: Report, evidence: Evidence, index: int, cotangents: Sequence[Cotangents], entries: Sequence[int] | None
+) -> Estimate:
+    truth, bench = report.truth, report.bench
+    assert truth and bench
+    unit = outright(bench.precision) + bench.approx
+    if isinstance(truth, Reference) and evidence.allowance is not None:
+        # How rounding is amplified here was measured for the verdict, and differs little between cotangents.
+        value = torch.stack([wide(truth.expected(each)[index]) for each in cotangents])
+        return Estimate(value, torch.maximum(evidence.allowance, unit * (finite(value).abs() + typical(value))))
+    found = [truth.gradient(index, each, entries) for each in cotangents]
     value, error = (torch.stack([wide(part) for part in parts]) for parts in zip(*found, strict=True))
-    if isinstance(report.truth, Differences):  # Its bound leaves out the rounding of the backward pass.
-        unit = outright(report.bench.precision) + report.bench.approx + POLICY / 256
-        error = error + unit * (finite(value).abs() + typical(value))
+    if isinstance(truth, Differences):  # Its bound leaves out the rounding of the backward pass.
+        error = error + (unit + POLICY / 256) * (finite(value).abs() + typical(value))
     return Estimate(value, error.clamp(min=torch.finfo(torch.float64).tiny))

@@ -14,6 +14,7 @@ from torch import Tensor
 from gradproof.checking.call import Slot
 from gradproof.checking.explore.draw import Draw
 from gradproof.checking.explore.sizes import (
+    FEW_OPTIONS,
     MAX_ELEMENTS,
     Axes,
     Length,
@@ -63,16 +64,24 @@ class Maker:
         self.sources, self.axes, self.shapes = list(sources), axes, shapes
         self.ordinary = Draw(sizes or small_sizes(axes), {source.name: source.kinds[0] for source in sources})
         self.rules: Rules | None = None
+        # Listed sizes are tried whatever they cost, and so is the first of a range.
+        self._shapes_within_limit(
+            Draw({name: options[-1 if len(options) <= FEW_OPTIONS else 0] for name, options in axes.items()})
+        )
 
     def largest(self, draw: Draw) -> int:
         """The number of entries in the largest tensor."""
         return max(map(math.prod, self.shapes(draw)), default=0)
 
-    def make(self, draw: Draw) -> Tensors:
+    def _shapes_within_limit(self, draw: Draw) -> Sequence[Shape]:
         shapes = self.shapes(draw)
         for source, shape in zip(self.sources, shapes, strict=True):
             if math.prod(shape) > MAX_ELEMENTS and shape != source.like.shape:
                 raise UsageError(f"{source.name}{list(shape)} would be over the limit of {MAX_ELEMENTS} entries")
+        return shapes
+
+    def make(self, draw: Draw) -> Tensors:
+        shapes = self._shapes_within_limit(draw)
         if self.rules is None:
             return [source.make(draw, shape, Limits()) for source, shape in zip(self.sources, shapes, strict=True)]
         is_ordinary = draw.kinds == self.ordinary.kinds

@@ -18,7 +18,7 @@ from gradproof.checking.prepare import LayerCall, name_of
 MAX_WRITTEN_OUT = 16
 """Tensors with more entries than this, all together, are replayed from their seed instead of being written out."""
 MAX_SOURCE = 200
-CHECK_OPTIONS = ("against", "kwargs", "order", "jvp", "probes", "waive", "approx", "seed")
+CHECK_OPTIONS = ("against", "order", "jvp", "probes", "waive", "approx", "seed")
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,6 @@ def _numbers(values: Any, dtype: torch.dtype) -> str:
 
 
 def reproduce(said: Spelling, space: Space, draw: Draw, call: LayerCall) -> str:
-    args, kwargs = call.arguments.fill(call.given)
     plain = all(isinstance(leaf, Tensor | int | float | str | None) for leaf in call.arguments.leaves)
     is_writable = (
         plain
@@ -95,10 +94,13 @@ def reproduce(said: Spelling, space: Space, draw: Draw, call: LayerCall) -> str:
             x.layout == torch.strided and x.is_contiguous() and x.numel() and x.isfinite().all() for x in call.given
         )
     )
+    if draw == space.example and space.setting == Setting() and not is_writable:
+        options = {name: text for name, text in said.options.items() if name in (*CHECK_OPTIONS, "kwargs", "wrt")}
+        return _written(f"{said.prefix}check", [said.layer, *said.args], options)
     if is_writable:
         literals: Any = [_literal(x, slot.varies) for x, slot in zip(call.given, call.slots, strict=True)]
         args, kwargs = call.arguments.fill(literals)
-        options = {name: text for name, text in said.options.items() if name in CHECK_OPTIONS and name != "kwargs"}
+        options = {name: text for name, text in said.options.items() if name in CHECK_OPTIONS}
         options |= {"kwargs": repr(kwargs)} if kwargs else {}
         return _written(f"{said.prefix}check", [said.layer, *map(repr, args)], options)
     options = {name: text for name, text in said.options.items() if name not in ("max_examples", "seconds")}

@@ -64,6 +64,8 @@ class Shrinker:
     def plainest(self) -> Draw:
         """The failure with ordinary values and sizes wherever those keep it. Diagnosis works on this one."""
         draw = self.failure.draw
+        if draw == self.runner.space.example and not draw.sizes:
+            return draw
         if found := self.failing(draw.with_kinds(self.base.kinds)):
             draw = found
         for name, kind in self.base.kinds.items():

@@ -51,6 +51,12 @@ def draws(draw: st.DrawFn, base: Draw, axes: Axes, kinds: Mapping[str, Sequence[
 
 def sample(strategy: st.SearchStrategy[T], count: int, seed: int) -> list[T]:
     """Up to `count` examples: the same for the same seed, whatever the user's profile, and also inside a test."""
+    # Hypothesis keeps the running test, its statistics and its reporter per thread.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_sample, strategy, count, seed).result()
+
+
+def _sample(strategy: st.SearchStrategy[T], count: int, seed: int) -> list[T]:
     found: list[T] = []
 
     @hypothesis.seed(seed)
@@ -69,9 +75,7 @@ def sample(strategy: st.SearchStrategy[T], count: int, seed: int) -> list[T]:
     def collect(example: T) -> None:
         found.append(example)
 
-    # Hypothesis keeps the running test, its statistics and its reporter per thread.
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(collect).result()
+    collect()
     return found
 
 
