@@ -1,4 +1,7 @@
-"""Is this hand-written gradient right, and if not, what is wrong with it?"""
+"""Is this hand-written gradient right, and if not, what is wrong with it?
+
+PYTEST_DONT_REWRITE: `gradproof check` imports this before pytest starts, and pytest would warn of that.
+"""
 
 import lazy_loader
 

@@ -9,6 +9,8 @@ Level = Literal["error", "warning"]
 
 _MESSAGE = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
 _PROPERTY = {**_MESSAGE, **str.maketrans({":": "%3A", ",": "%2C"})}
+# An underscore inside a word and a colon before a space mean nothing to Markdown.
+_MARKUP = re.compile(r"[#$&*<>@\[\\\]`|~]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)")
 
 
 def is_running() -> bool:
@@ -33,7 +35,7 @@ def annotation(level: Level, title: str, message: str, file: Path | None = None,
 
 def escape(text: str) -> str:
     """One line of text that Markdown shows as it is."""
-    return re.sub(r"[!#-'*+:<->@\[-`|~]", lambda found: f"&#{ord(found[0])};", " ".join(text.split()))
+    return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", " ".join(text.split()))
 
 
 def add_to_summary(markdown: str) -> None:

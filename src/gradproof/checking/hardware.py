@@ -1,5 +1,8 @@
-"""Devices and dtypes by name, for the pytest plugin."""
+"""What the pytest plugin needs of torch: devices and dtypes by name, and the global generators."""
 
+import random
+
+import numpy as np
 import torch
 
 
@@ -11,6 +14,12 @@ def is_present(name: str) -> bool:
 
 def gpu_names() -> list[str]:
     return [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+
+
+def seed_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
 
 
 def dtype_named(name: str) -> torch.dtype:

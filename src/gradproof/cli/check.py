@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     from ..plugin.gate import Gate
 
 _STATUSES = {"pass": Status.HOLDS, "fail": Status.WRONG, "error": Status.BAD_INPUT, "inconclusive": Status.UNSURE}
-# pytest would like to rewrite our own asserts, and warns that this command has already imported them.
-_QUIET = "ignore:Module already imported so cannot be rewritten; gradproof"
 
 
 @click.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
@@ -47,11 +45,15 @@ def check(
 
     Other arguments go to pytest. Options override [tool.gradproof] in pyproject.toml.
     """
+    if pytest_args == ("-h",):  # Not declared to click, which would then pick the h out of "-khinge".
+        click.echo(context.get_help())
+        context.exit()
     import pytest
 
     chosen = settings.load(Path.cwd()).updated({"checks": checks, "reports": reports}, "command line")
-    args = ["-p", "gradproof", "--gradproof", "-W", _QUIET, "--tb=short", f"--gradproof-checks={chosen.checks}"]
-    args += ["-o", f"testpaths={shlex.quote(str(chosen.checks))}"]  # So that its conftest.py can add options.
+    args = ["-p", "gradproof", "--gradproof", f"--gradproof-checks={chosen.checks}"]
+    if chosen.checks.exists():
+        args += ["-o", f"testpaths={shlex.quote(str(chosen.checks))}"]  # So that its conftest.py can add options.
     args += [f"--gradproof-{name.replace('_', '-')}={value}" for name, value in flags.items() if value is not None]
     if allow_inconclusive is not None:
         args.append(f"--gradproof-{'' if allow_inconclusive else 'no-'}allow-inconclusive")
@@ -71,6 +73,10 @@ class _Run:
     """A pytest plugin that brings the gate out of `pytest.main`."""
 
     gate: "Gate | None" = None
+
+    def pytest_configure(self, config: "pytest.Config") -> None:
+        if config.option.tbstyle == "auto":  # Not passed as a flag, which would override the project's addopts.
+            config.option.tbstyle = "short"
 
     def pytest_unconfigure(self, config: "pytest.Config") -> None:
         from ..plugin import GATE

@@ -57,6 +57,8 @@ def pytest_configure(config: pytest.Config) -> None:
     except UsageError as error:
         raise pytest.UsageError(str(error)) from None
     if flags["checks"] and config.args_source != pytest.Config.ArgsSource.ARGS:
+        if not chosen.checks.exists():
+            raise pytest.UsageError(f"there is no folder {chosen.checks}/. Put your checks there, or give their path.")
         config.args = [str(chosen.checks)]
 
     gating = config.getoption("--gradproof")

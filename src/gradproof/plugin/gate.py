@@ -20,6 +20,7 @@ class Gate:
     def __init__(self, config: pytest.Config, settings: Settings, gating: bool, recorder: Recorder) -> None:
         self.config, self.settings, self.gating, self.recorder = config, settings, gating, recorder
         self.ledger = Ledger()
+        self.interrupted = False
         self.decided = False
         """False for a run that has nothing to do with gradproof, or that only lists tests."""
         self.json = _prepared(config.invocation_params.dir / name) if (name := config.option.gradproof_json) else None
@@ -39,9 +40,13 @@ class Gate:
     def pytest_collectreport(self, report: Report) -> None:
         self.pytest_runtest_logreport(report)
 
+    def pytest_keyboard_interrupt(self) -> None:
+        self.interrupted = self.gating  # Also called for `pytest.exit`, which may claim success.
+
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         ledger, option = self.ledger, self.config.option
-        ledger.entries += self.recorder.take()  # From modules that check as they are imported, and have no test.
+        unreported = self.recorder.take()  # From an interrupted test, or a module that has no test.
+        ledger.entries += unreported
         wanted = (*self.settings.devices, *self.settings.require_devices)
         missing = {device: ledger.not_run[NO_DEVICE.format(device)] for device in wanted}
         concerned = self.gating or self.json or option.gradproof_require_devices or ledger.entries
@@ -51,7 +56,9 @@ class Gate:
 
         if exitstatus == pytest.ExitCode.USAGE_ERROR:
             ledger.problems["pytest could not run as asked"] = "error"
-        elif exitstatus not in _ENDED_NORMALLY and not ledger.stopped:
+        elif self.gating and any(entry.outcome == "fail" for entry in unreported):
+            ledger.problems["a check failed outside any test that finished"] = "fail"
+        elif (self.interrupted or exitstatus not in _ENDED_NORMALLY) and not ledger.stopped:
             ledger.problems["the run did not finish"] = "inconclusive"
         elif exitstatus == pytest.ExitCode.TESTS_FAILED and not ledger.stopped:
             ledger.problems["another pytest plugin failed the run"] = "fail"

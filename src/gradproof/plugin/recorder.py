@@ -1,8 +1,6 @@
 """Collects the results that a test publishes, works out what the test did with each, and puts them on its report."""
 
 import json
-import random
-import sys
 from collections.abc import Generator, Iterator
 from dataclasses import asdict
 from typing import Any
@@ -71,11 +69,13 @@ class Recorder:
     def pytest_runtest_setup(self) -> None:
         """A gate gives the same verdict each time, also on `torch.randn(...)`. Fixtures may seed again."""
         if self.gating:
-            random.seed(self.settings.seed)
-            if numpy := sys.modules.get("numpy"):
-                numpy.random.seed(self.settings.seed)
-            if torch := sys.modules.get("torch"):
-                torch.manual_seed(self.settings.seed)
+            from ..checking.hardware import seed_generators
+
+            seed_generators(self.settings.seed)
+
+    def pytest_collectstart(self, collector: pytest.Collector) -> None:
+        if isinstance(collector, pytest.Module):  # It may draw values as it is imported.
+            self.pytest_runtest_setup()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(
