@@ -78,10 +78,8 @@ def test_a_refutation_names_the_missing_term():
 
 
 def test_a_claim_past_the_budget_is_undecided():
-    proof = verdict(
-        VECTORS,
-        "(x[i] + z[i] + x[j] + z[j] + 1)^40 = (x[j] + z[j] + x[i] + z[i] + 1)^20 * (y[i] * 0 + 1 + x[i] + x[j] + z[i] + z[j])^20",
-    )  # noqa: E501
+    base = "(x[i] + z[i] + x[j] + z[j] + 1)"
+    proof = verdict(VECTORS, f"{base}^40 = {base}^20 * {base}^20")
     assert proof.status == "undecided"
     assert "steps" in proof.reason
 

@@ -187,7 +187,17 @@ class Conditions:
             args = [evaluated(arg) for arg in expr.args]
             for gap in [args[1] - args[2]] if isinstance(expr, Compare) else RULES[type(expr)].kinks(*args):
                 if gap.has(sympy.Pow, Reduction) or self.theory.sources(gap) & self.theory.formula.defined.keys():
-                    self._need(gap, ANY, replace(place, guards=()))
+                    for part in (*self._sums_in(gap), gap):
+                        self._need(part, ANY, replace(place, guards=()))
+
+    def _sums_in(self, expr: Expr) -> list[Expr]:
+        """The sums that `expr` is made of, where they may have an evident sign."""
+        spend(1)
+        if isinstance(expr, Sum):
+            return [expr] if expr.has(sympy.Pow, Where, *RULES) else []
+        if isinstance(expr, Element) and (definition := self.theory.formula.defined.get(expr.name)):
+            return self._sums_in(definition.body_at(expr.subscripts))
+        return [part for arg in expr.args for part in self._sums_in(arg)] if expr.is_Add or expr.is_Mul else []
 
     def _visit_power(self, base: Expr, exponent: Expr, place: _Place) -> None:
         if not is_integral(exponent):

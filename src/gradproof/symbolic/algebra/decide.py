@@ -39,7 +39,7 @@ class Case:
         excluded = list(self._excluded_near(poly))
         if any(algebra.signs(each) <= NONZERO for each in excluded):
             return True
-        if cases := self._cases(poly, poly.atoms) or self._cases(poly, poly.inside):
+        if cases := self._index_values(poly) or self._cases(poly, poly.atoms) or self._cases(poly, poly.inside):
             return self._in_each(cases, poly)
         if algebra.signs(poly) == NULL:
             return True
@@ -95,8 +95,12 @@ class Case:
                 signs = algebra.signs(factor)
                 if sum(bool(part & signs) for part in parts) > 1 and not self._tried(factor, parts):
                     return [Fact(factor, part & signs) for part in parts if part & signs]
-        for index in sorted(free & atoms if atoms is poly.atoms else free):
-            size = algebra.rebuild(index.arg).number
+        return []
+
+    def _index_values(self, poly: Poly) -> list[Fact]:
+        """Each value of an index that has only a few."""
+        for index in sorted(poly.free):
+            size = self.algebra.rebuild(index.arg).number
             if size is not None and size <= MAX_ENUMERATED and not self._tried(index.poly, (NULL,)):
                 return [Fact(index.poly - n, NULL) for n in range(int(size))] or [Fact(index.poly, NEGATIVE)]
         return []
@@ -197,7 +201,8 @@ class Case:
         for name, axis in dict.fromkeys(shifted):
             at = self._fresh(None)
             yield self._spread(poly, at, _subscripts(name, axis), algebra.test(at, NULL))
-        sizes = [index.arg for atom in sums for index in _piecewise(atom.bound, atom.arg)]
+        constrained = self.excluded or algebra.equations
+        sizes = [i.arg for atom in sums for i in (atom.bound if constrained else _piecewise(atom.bound, atom.arg))]
         for size in dict.fromkeys(sizes):
             if algebra.signs(size) == POSITIVE:
                 yield self._spread(poly, self._fresh(size), _indices_of(size), algebra.power(size, -1))

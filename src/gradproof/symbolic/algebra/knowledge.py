@@ -221,6 +221,10 @@ class Knowledge(ABC):
         for law in self.laws:
             if law.signs != NULL and any(atom.shape in shapes for atom in law.poly.atoms):
                 pool += [Fact(instance, law.signs) for instance in self.instances(law, poly)]
+        for atom in sorted(poly.atoms) if len(poly.terms) > 1 else ():
+            if atom.kind is Kind.SUM and self.signs(atom.arg) <= NONNEGATIVE:  # then it is at least each of its terms
+                law = Law(atom.bound, atom.arg, NONNEGATIVE)
+                pool += [Fact(atom.poly - term, NONNEGATIVE) for term in self.instances(law, poly)]
         found: dict[Fact, None] = {}
         terms = [term for term in poly.terms if term]
         own, seen = len(terms), set[Atom]()

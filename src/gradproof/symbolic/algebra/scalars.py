@@ -92,6 +92,8 @@ class Scalars(Knowledge):
 
     def _sign_parts(self, poly: Poly) -> dict[int, Poly]:
         """The tests for each sign."""
+        if any(exponent < 0 for term in poly.terms for _, exponent in term) and self._has_plain_logs(poly):
+            poly = self.exp(poly) - 1  # before a common denominator multiplies the logarithms
         number, factors = factored(self.table, poly)
         above, below = constant(number > 0), constant(number < 0)
         for factor, exponent in factors:
@@ -120,8 +122,7 @@ class Scalars(Knowledge):
         atom = factor.atom
         if atom is not None and atom.kind in _SIGNED_AS_ARGUMENT:
             return atom.arg
-        logs = [(single(term).atom, c) for term, c in factor.terms.items() if any(a.kind is Kind.LOG for a, _ in term)]
-        if logs and all(log and -MAX_RAISED <= c <= MAX_RAISED and self.signs(log.arg) <= NONZERO for log, c in logs):
+        if self._has_plain_logs(factor):
             return self.exp(factor) - 1
         if len(factor.terms) != 2:
             return None
@@ -132,6 +133,13 @@ class Scalars(Knowledge):
         if 1 < roots <= MAX_RAISED and a < 0 < b and all(self.signs(single(t)) <= NONNEGATIVE for t in (low, high)):
             return (single(high) * b) ** roots - (single(low) * -a) ** roots
         return None
+
+    def _has_plain_logs(self, poly: Poly) -> bool:
+        """Whether `poly` holds logarithms, all of which `exp` would undo."""
+        logs = [(single(term).atom, c) for term, c in poly.terms.items() if any(a.kind is Kind.LOG for a, _ in term)]
+        return bool(logs) and all(
+            log and -MAX_RAISED <= c <= MAX_RAISED and self.signs(log.arg) <= NONZERO for log, c in logs
+        )
 
     def power(self, base: Poly, exponent: Number) -> Poly:
         """A root is that of the absolute value, and zero to a negative power is zero."""

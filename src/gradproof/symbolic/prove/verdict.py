@@ -12,6 +12,8 @@ from .proof import Counterexample, Proof
 from .search import Search
 
 PROOF_STEPS = 600_000
+FIRST_PROOF_STEPS = 80_000
+"""Enough for nearly every true claim. A false one would use them all, so the search comes before the rest."""
 FIRST_LOOK = 3, 6_000
 """Trials and steps. Most false claims fail at the first points tried, long before the algebra would give up."""
 SECOND_LOOK = 12, 15_000
@@ -37,10 +39,15 @@ def _verdict(formula: Formula, claim: Claim, proof: Proof) -> Proof:
         derivatives.expanded(claim.left - claim.right)
     if found := search.run(*FIRST_LOOK):
         return _refuted(formula, claim, proof, found)
-    proved, assumes, reason = attempt(derivatives.theory, *claim.written, PROOF_STEPS)
+    outcome = attempt(derivatives.theory, *claim.written, FIRST_PROOF_STEPS)
+    if not outcome.proved:
+        if found := search.run(*FULL_SEARCH):
+            return _refuted(formula, claim, proof, found)
+        outcome = attempt(derivatives.theory, *claim.written, PROOF_STEPS)
+    proved, assumes, reason = outcome
     if assumes and (found := search.run(*SECOND_LOOK)):
         return _refuted(formula, claim, proof, found)
-    if (not proved or search.nowhere_defined) and (found := search.run(*FULL_SEARCH)):
+    if proved and search.nowhere_defined and (found := search.run(*FULL_SEARCH)):
         return _refuted(formula, claim, proof, found)
     if search.nowhere_defined:
         return replace(proof, reason=f"no point was found at which the claim is defined: {search.obstacle}")
