@@ -7,11 +7,12 @@ import pytest
 import gradproof as gp
 from checks.layers import CONSTANTS, TWICE_DIFFERENTIABLE
 from checks.truths import NAMES, as_layer, formula
+from gradproof import settings
 
 
 def explore(name, **options):
     layer = as_layer(name, importlib.import_module(f"reference.{name}"))
-    options |= {"kwargs": CONSTANTS.get(name), "order": 2, "probes": [], "max_examples": 16}
+    options |= {"kwargs": CONSTANTS.get(name), "order": 2, "probes": [], "max_examples": settings.active.examples(16)}
     return gp.explore(layer, shapes=formula(name), dtypes=["float64"], **options)
 
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import gradproof as gp
 from checks.layers import CONSTANTS, LAYERS
+from gradproof import settings
 
 NAMES = sorted(path.stem for path in (Path(__file__).parents[1] / "derivations").glob("*.grad"))
 EXAMPLES = 25
@@ -42,7 +43,12 @@ def hold(truth, name, module, device="cpu"):
 
     # The draws are small already, and each failure prints its own case, so nothing is shrunk.
     @hypothesis.seed(name)
-    @hypothesis.settings(max_examples=EXAMPLES, deadline=None, database=None, phases=[hypothesis.Phase.generate])
+    @hypothesis.settings(
+        max_examples=settings.active.examples(EXAMPLES),
+        deadline=None,
+        database=None,
+        phases=[hypothesis.Phase.generate],
+    )
     @hypothesis.given(gp.strategies.formula_arguments(formula(name), device=device), st.integers(0, 2**16))
     def every_draw(arguments, seed):
         try:

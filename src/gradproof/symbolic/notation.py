@@ -9,7 +9,7 @@ from sympy.printing.str import StrPrinter
 
 from .formula import Definition
 from .functions import RULES
-from .nodes import BATCH, Compare, Element, Node
+from .nodes import BATCH, Compare, Element, Index, Node, Reduction
 
 LONGEST_FRACTION = 100
 """A larger denominator reads better as a decimal, where there is an exact one."""
@@ -43,14 +43,19 @@ class _Notation(StrPrinter):
         return self._call(RULES[type(node)].name if type(node) in RULES else type(node).__name__.lower(), *node.args)
 
     def _print_Reduction(self, node: Any) -> str:
-        return self._call(type(node).__name__.lower(), *node.indices, node.body)
+        binders = [
+            show(index) if _is_sized_by(index, node.body) else f"{index} in {show(index.size)}"
+            for index in node.indices
+        ]
+        return f"{type(node).__name__.lower()}({', '.join(binders)}, {self._print(node.body)})"
 
     # SymPy finds a method by class name, and has its own for these.
     _print_Sum = _print_Reduction
     _print_Max = _print_Min = _print_Abs = _print_Node
 
     def _print_Element(self, entry: Element) -> str:
-        return f"{entry.name}[{', '.join(map(self._print, entry.subscripts))}]" if entry.subscripts else entry.name
+        # Subscripts are evaluated even where the rest is as written.
+        return f"{entry.name}[{', '.join(map(show, entry.subscripts))}]" if entry.subscripts else entry.name
 
     def _print_Compare(self, test: Compare) -> str:
         return f"{self._print(test.left)} {test.operator} {self._print(test.right)}"
@@ -118,6 +123,15 @@ class _Notation(StrPrinter):
         if _is_reciprocal(power):
             return f"1 / {self._tight(power.base**-power.exp, 'Div')}"
         return f"{self._tight(power.base, 'Pow')}^{self._tight(power.exp, 'Pow')}"
+
+
+def _is_sized_by(index: Index, body: Expr) -> bool:
+    """Whether a reader can tell the size of the index from an entry that it is a subscript of."""
+    if isinstance(body, Reduction) and any(each.name == index.name for each in body.indices):
+        return False
+    if isinstance(body, Element) and index in body.subscripts:
+        return True
+    return index.size == BATCH or any(_is_sized_by(index, arg) for arg in body.args)
 
 
 def _joined(terms: list[str]) -> str:
