@@ -105,6 +105,15 @@ def test_cancellation_in_a_saturated_backward_pass_is_not_failed(dtype):
         assert verdict(lambda x: x.softmax(-1), 100 * randn(2, 3, dtype=dtype, seed=seed), probes=[]) != "fail"
 
 
+def test_a_gradient_that_is_least_at_zero_passes_there():
+    gp.check(lambda x: x * x.abs(), torch.zeros(20, dtype=F64))
+
+
+def test_overlapping_windows_of_tied_values_pass():
+    for seed in range(3):
+        gp.check(lambda x: F.max_pool1d(x, 3, 2), randn(20, 1).expand(20, 99).clone(), seed=seed, probes=[])
+
+
 def test_a_ramp_narrower_than_any_step_is_not_failed():
     assert verdict(lambda x: (1e12 * x).clamp(-1, 1), with_zeros(F32)) != "fail"
 

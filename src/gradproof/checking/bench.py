@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gradproof.checking.call import Arrange, Call, LayerError, Pass, Quantity
@@ -36,6 +37,9 @@ Kind = Literal["forward", "gradient", "tangent"]
 # that meet at the point.
 HALF_STEPS, SINGLE_STEPS, DOUBLE_STEPS = 8, 256, 4096
 IMBALANCE = 32
+"""An output that moves this many times further than is usual hides the others."""
+PEAK_ULPS = 64
+"""Between two results of the layer, any entry may differ by this many units of the largest."""
 
 
 class Bench:
@@ -121,7 +125,7 @@ class Bench:
             except (LayerError, RuntimeError):  # The outputs may change shape.
                 return None
         sizes = [norm(change) / math.sqrt(change.numel() or 1) for change in changes]
-        if all(_mostly_above(change, max(sizes) / IMBALANCE) for change in changes):
+        if not math.isfinite(max(sizes)) or all(_mostly_above(change, max(sizes) / IMBALANCE) for change in changes):
             return None
         usual = list(map(typical, changes)) if by_entry else sizes
         level = min((size for size, used in zip(usual, self.used, strict=True) if used and size), default=0.0)
@@ -160,7 +164,7 @@ class Bench:
         """Two results of the layer itself. It may take another path for each, and faults of this kind are gross."""
         slack = 0.0 if self.precision.is_half else math.sqrt(self.precision.eps)
         plain = self.gradients if quantity is Call.gradients else self.outputs if quantity is Call.values else expected
-        usual = [max(typical(tensor), slack * peak(finite(tensor))) for tensor in plain]
+        usual = [max(typical(tensor), PEAK_ULPS * slack * peak(finite(tensor))) for tensor in plain]
         oracle = Itself(self, quantity, seeds)
         return compare(claimed, expected, oracle, self.precision, self.approx + slack, self.largest, usual)
 
@@ -206,7 +210,7 @@ class Bench:
 
 def _mostly_above(tensor: Tensor, level: float) -> bool:
     entries = sample(tensor)
-    return 2 * int((entries.abs() > level).count_nonzero()) >= entries.numel()
+    return 2 * int(F.hardshrink(entries, level).count_nonzero()) >= entries.numel()
 
 
 class Itself:

@@ -126,11 +126,12 @@ def _judge(report: Report) -> None:
             report.not_checked[f"the gradient of output {index}"] = "it does not require grad"
     _first_order(report, bench)
     # A gradient that is not finite has nothing for a probe to agree with.
-    if report.failures or not all(map(all_finite, bench.gradients)):
+    is_open = any(reading.finding.verdict != "pass" for reading in report.readings.values())
+    if is_open and (report.failures or not all(map(all_finite, bench.gradients))):
         return
     bench.judge_at = partial(_judge_at, report)
     _probe(report, bench)
-    if any(reading.finding.verdict != "pass" for reading in report.readings.values()):
+    if is_open or report.failures:
         return
     exact = report.truth if type(report.truth) is Reference else None
     if options.jvp:

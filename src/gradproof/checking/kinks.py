@@ -130,15 +130,25 @@ class _Search:
             if (entry := self.worst()) is None:
                 return True
             k, position = entry
-            for sign in (1, -1, 1, -1):
-                moves = [move.contiguous() for move in self.random_moves()]
-                moves[k].view(-1)[position] = sign * PUSH
-                self.visit(moves)
-            if self.brackets[k].ratio(self.claimed[k], self.allowances[k]).reshape(-1)[position] > 1:
+            if not self._comes_inside(k, position):
                 return False
         for bracket, claimed in zip(self.brackets, self.claimed, strict=True):
             bracket.include(claimed)
         return True
+
+    def _comes_inside(self, k: int, position: int) -> bool:
+        """Push one entry hard both ways. If it jumps at all, also push it gently, to mix the kinks that it is on."""
+        bracket = self.brackets[k]
+        for count, push in enumerate([PUSH, PUSH, *[0.9, 0.6] * (RANDOM_NEIGHBOURS // 3)]):
+            for sign in (1, -1):
+                moves = [move.contiguous() for move in self.random_moves()]
+                moves[k].view(-1)[position] = sign * push
+                self.visit(moves)
+            if bracket.ratio(self.claimed[k], self.allowances[k]).reshape(-1)[position] <= 1:
+                return True
+            if count and not bracket.jumps(self.allowances[k]).reshape(-1)[position]:
+                break
+        return False
 
     def jumps(self) -> int:
         return sum(int(bracket.jumps(a).sum()) for bracket, a in zip(self.brackets, self.allowances, strict=True))
@@ -158,7 +168,12 @@ class _Search:
         nearest = sorted(slopes, key=lambda slope: abs(slope - middle))[: len(slopes) * 5 // 6]
         spread = _spread(slopes) if self.around.is_exact else min(_spread(slopes), 1.5 * _spread(nearest))
         # Of n kinks that this direction does cross, all may be taken to one side: that is sqrt(n) deviations.
-        return abs(claim - middle) <= slack + spread * max(WHOLE_SIGMAS, 2 * math.sqrt(self.jumps()))
+        if abs(claim - middle) <= slack + spread * max(WHOLE_SIGMAS, 2 * math.sqrt(self.jumps())):
+            return True
+        # A gap that grows with the distance is no jump: the gradient of x|x| is least at 0.
+        further = [self.around.nearby([4 * move for move in self.random_moves()], rounded=False) for _ in range(5)]
+        gaps = [abs(claim - _along([wide(g) for g in found], direction)) for found in further if found]
+        return bool(gaps) and statistics.median(gaps) > 1.5 * abs(claim - middle)
 
 
 def _spread(slopes: list[float]) -> float:

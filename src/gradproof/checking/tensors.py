@@ -5,6 +5,7 @@ import math
 import random
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,7 @@ CPU = torch.device("cpu")
 OFFSET_BITS = 16
 POOL, OFFSETS = 2**20, 2**OFFSET_BITS
 QUANTILE_SAMPLE = 1024
+LARGE = 2**14
 
 
 def is_inexact(tensor: Tensor) -> bool:
@@ -49,12 +51,12 @@ def narrow(tensor: Tensor, like: Tensor) -> Tensor:
 
 
 def dot(a: Tensor, b: Tensor) -> float:
-    return torch.dot(a.reshape(-1), b.reshape(-1)).item()
+    return torch.dot(a.flatten(), b.flatten()).item()
 
 
 def norm(tensor: Tensor) -> float:
     """The 2-norm of a float64 tensor, also where its squares overflow or underflow."""
-    flat = tensor.reshape(-1)
+    flat = tensor.flatten()
     square = torch.dot(flat, flat).item()
     if 1e-280 < square < math.inf or not 0 < (largest := peak(flat)) < math.inf:
         return math.sqrt(square)
@@ -77,7 +79,11 @@ def all_finite(tensor: Tensor) -> bool:
 
 def identical(a: Tensor, b: Tensor) -> bool:
     """Equal values, with NaN equal to itself."""
-    return torch.equal(a, b) or (a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all()))
+    if a.numel() > LARGE and a.is_cpu and a.dtype == b.dtype in (torch.float32, torch.float64):
+        is_equal = np.array_equal(a.numpy(force=True), b.numpy(force=True))  # Three times as fast as torch.
+    else:
+        is_equal = torch.equal(a, b)
+    return is_equal or (a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all()))
 
 
 def sample(tensor: Tensor) -> Tensor:

@@ -214,7 +214,7 @@ class Differences:
 
     def _tail_slack(self, index: int, claimed: Tensor) -> Tensor:
         bench = self.bench
-        cotangents = [v if v is None else narrow(bench.draws.signed(v), v) for v in bench.cotangents]
+        cotangents = [v if v is None else narrow(bench.draws.signed(v) * peak(v), v) for v in bench.cotangents]
         return tail_slack(bench, bench.call, Call.gradients, cotangents, index, claimed)
 
     def _mismatch(self, index: int, found: Measurement) -> Reading:

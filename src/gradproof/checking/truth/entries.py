@@ -138,7 +138,7 @@ class Entries:
         size, smallest = value.item() or typical(self.x) or 1.0, ulp(value, precision.dtype).item()
         steps = [step for k in range(2, SHRINKS) if (step := size / 4**k) >= smallest]
         for sign in (1, -1):
-            slopes = [slope for step in steps if (slope := self.one_sided(position, cotangents, sign * step))]
+            slopes = [seen for step in steps if (seen := self.one_sided(position, cotangents, sign * step))]
             if not slopes:
                 continue
             clear = [(slope, noise) for slope, noise in slopes if abs(slope) > 32 * noise] or slopes[:1]

@@ -235,7 +235,7 @@ class Reference:
             return True
         simulation = Simulation(self, Call.gradients, cotangents)
         samples = [found[index] for _ in range(4) if (found := simulation.rounding(backward_only=True))]
-        return any(size <= NOISE_SIGMAS * norm(finite(sample)) for sample in samples)
+        return any(size <= 2 * norm(finite(sample)) for sample in samples)
 
     def gradient(self, index: int, cotangents: Cotangents, entries: Sequence[int] | None = None) -> Estimate:
         bench, expected = self.bench, self.expected(cotangents)[index]
