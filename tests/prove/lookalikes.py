@@ -94,9 +94,8 @@ def lookalikes(seed, count):
     """Each claim, and whether it was seen to fail."""
     rng = random.Random(seed)
     ordinary = list(points(rng, 3, [3, 2], [Fraction(n, 7) for n in range(-20, 20) if n % 7]))
-    awkward = list(
-        points(rng, 150, [1, 2, 2, 3, 4], [Fraction(n, 2) for n in (-6, -4, -2, -2, -1, 0, 0, 0, 1, 2, 2, 3, 4)])
-    )
+    corners = [Fraction(n, 4) for n in (-12, -8, -4, -4, -2, -1, 0, 0, 0, 0, 1, 2, 4, 4, 6, 8, 12, 18, 30)]
+    awkward = list(points(rng, 200, [1, 2, 2, 3, 4], corners))
     alike = defaultdict(dict)
     while count:
         text, function = expression(rng, 3, ["i", "i", "j"])

@@ -5,7 +5,7 @@ from gradproof.symbolic.nodes import Expect, names_in
 from gradproof.symbolic.notation import show, show_definition
 from gradproof.symbolic.parse import parse_claim
 from gradproof.symbolic.prove import prove
-from tests.prove.cases import CATALOGUE, formula
+from tests.prove.cases import CATALOGUE, FURTHER, formula
 
 TEXTS = {path.stem: path.read_text(encoding="utf-8") for path in CATALOGUE}
 TEXTBOOK = {
@@ -35,6 +35,18 @@ def test_each_closed_form_is_proved_as_printed_and_names_no_inner_gradient(name)
         assert closed.proved
         assert names_in(closed.definition.body) <= {*read.arrays, *(f"d{output}" for output in read.outputs)}
         assert prove(read, parse_claim(show_definition(closed.definition), read))
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("binary_losses", "dx[i] = (p[i] - t[i]) * dloss / N"),
+        ("soft_labels", "dx[n, j] = (p[n, j] - t[n, j]) * dloss / N"),
+    ],
+)
+def test_fractions_cancel_and_assumptions_are_used(name, expected):
+    read = formula(next(text for each, text, _, _ in FURTHER if each == name))
+    assert show_definition(closed_gradient(read, "x").definition) == expected
 
 
 def test_simplify_reports_the_sum_that_removes_a_term():

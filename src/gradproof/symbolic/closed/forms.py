@@ -14,7 +14,7 @@ from ..indices import unshadowed
 from ..nodes import Element, Expect, names_in, rebuilt
 from .means import clips_scaled, without_expect
 from .shorten import Identity, Shortener
-from .terms import length
+from .terms import every_bracket, length
 
 STEPS_PER_FORM = 150_000
 MAX_FORMS_TRIED = 3
@@ -96,7 +96,7 @@ def difference(formula: Formula, left: Expr, right: Expr) -> Expr | None:
     for start in (each for each in starts if each is not None):
         shortener = Shortener(theory)
         forms += [start, *shortener.forms(start)[:1]]
-        shortener.expander.everything = True
+        shortener.expander.opens = every_bracket
         forms += shortener.forms(start)[:1]
     forms = [form for form in sorted(forms, key=length) if length(form) <= MAX_DIFFERENCE and form != left - right]
     return _first_proved(theory, left - right, forms)

@@ -1,8 +1,8 @@
 """Rewrites that fold an expression back into a formula's names. Each is a definition, solved for one of its parts."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import permutations
 from typing import NamedTuple
 
 import sympy
@@ -13,6 +13,9 @@ from ..indices import canonical, free_indices, rebound, substitute
 from ..nodes import Compare, Element, Index, Stop, Sum, Surrogate, Where, rebuilt
 from ..sums import Guard, product, total, unguarded
 from .terms import base_and_exponent
+
+MAX_REPEATED = 4
+"""A definition with more indices than this is not looked for on its diagonals."""
 
 
 class Rule(NamedTuple):
@@ -96,7 +99,8 @@ def _matched(rule: Rule, expr: Expr, guards: tuple[Guard, ...]) -> Expr | None:
     if outline(expr) != outline(rule.pattern):
         return None
     own, found = (sorted(free_indices(each), key=Index.sort_key) for each in (rule.pattern, expr))
-    for order in permutations(found) if len(own) == len(found) else ():
+    repeats = itertools.product(found, repeat=len(own)) if len(found) < len(own) <= MAX_REPEATED else ()  # p[n, n]
+    for order in itertools.permutations(found) if len(own) == len(found) else repeats:
         values = dict(zip(own, order, strict=True))
         if all(a.size == b.size for a, b in values.items()) and (
             canonical(substitute(rule.pattern, values)) == canonical(expr)

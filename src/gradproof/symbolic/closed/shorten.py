@@ -1,5 +1,6 @@
 """The search for a short form. It may guess: its callers prove what it finds."""
 
+from collections.abc import Callable
 from functools import lru_cache
 
 import sympy
@@ -8,9 +9,9 @@ from sympy import Expr, S
 from ..algebra.identities import value_among
 from ..algebra.theory import Theory
 from ..indices import canonical, free_indices, unshadowed
-from ..nodes import Element, Sum, Where
+from ..nodes import Element, Sum, Where, names_in
 from .rules import Rule, applied, divisions, exchanged, outline, outlines, rules_of
-from .terms import Expander, Term, TooLong, factored, length
+from .terms import Expander, Term, TooLong, every_bracket, factored, length, with_fractions
 
 MAX_REWRITES = 60
 """Tried on one expression."""
@@ -35,11 +36,26 @@ class Shortener:
             flat = _flat(path[-1])
             if (other := exchanged(flat, _rules(self.theory))) != flat:
                 path += self._descent(self.expander.terms(other))
+            for opens in (with_fractions, every_bracket):
+                path += self._opened(min(path, key=_cost), opens)
             forms = sorted(dict.fromkeys(map(factored, reversed(path))), key=length)
         except (TooLong, RecursionError):
             return []
         scope = {index.name for index in free_indices(expr)}
         return [unshadowed(form, scope) for form in forms if length(form) < length(expr)]
+
+    def _opened(self, terms: list[Term], opens: Callable[[Expr], bool]) -> list[list[Term]]:
+        """The form with more brackets multiplied out, if enough cancels to make it shorter."""
+        before, self.expander.opens, identities = self.expander.opens, opens, dict(self.identities)
+        try:
+            found = self.expander.terms(_flat(terms))
+        except TooLong:
+            found = terms
+        self.expander.opens = before
+        if len(found) <= len(terms) + 1 and _cost(found) < _cost(terms):
+            return self._descent(found)
+        self.identities = identities
+        return []
 
     def _descent(self, terms: list[Term]) -> list[list[Term]]:
         """Apply the rule that gains most, for as long as one does."""
@@ -82,9 +98,10 @@ class Shortener:
         return term
 
     def _is_forward(self, expr: Expr) -> bool:
-        return not self.expander.carries(expr) and any(
-            e.name in self.theory.forward.defined for e in expr.atoms(Element)
-        )
+        """Whether `expr` is free of gradients, and reads something that a definition or an assumption constrains."""
+        forward = self.theory.forward
+        constrained = set(forward.defined).union(*map(names_in, forward.assumptions))
+        return not self.expander.carries(expr) and not constrained.isdisjoint(names_in(expr))
 
     def _may_vanish(self, base: Expr) -> bool:
         return isinstance(base, Element) and base.name in self.theory.forward.arrays

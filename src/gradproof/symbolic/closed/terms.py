@@ -66,19 +66,32 @@ def length(expr: Expr) -> int:
 _canonical = lru_cache(maxsize=4096)(canonical)
 
 
+def no_bracket(bracket: Expr) -> bool:
+    return False
+
+
+def with_fractions(bracket: Expr) -> bool:
+    return any(power.exp.is_negative and power.base.has(Element) for power in bracket.atoms(sympy.Pow))
+
+
+def every_bracket(bracket: Expr) -> bool:
+    return True
+
+
 class Expander:
     """Multiplies out the brackets that hold a delta or one of `linear`. Others, such as `x - mu`, stay whole."""
 
     def __init__(self, linear: Collection[str], known: Iterable[Expr], trim: Callable[[Term], Term]) -> None:
         self.linear, self.trim = linear, trim
-        self.everything = False
+        self.opens: Callable[[Expr], bool] = no_bracket
+        """Which other brackets to multiply out."""
         self._spelling: dict[Expr, Expr] = {}
         """One spelling for each sum and bracket, so that equal ones cancel. The formula's own comes first."""
         for expr in known:
             for part in sympy.preorder_traversal(expr):
                 if part.is_Add or isinstance(part, Reduction):
                     self._spelling.setdefault(_canonical(part), part)
-        self._factors: dict[tuple[Expr, bool], list[Term]] = {}
+        self._factors: dict[tuple[Expr, object], list[Term]] = {}
 
     def terms(self, expr: Expr) -> list[Term]:
         found = [self.trim(term) for part in sympy.Add.make_args(expr) for term in self._factor(part)]
@@ -88,16 +101,16 @@ class Expander:
         return bool(expr.has(Delta)) or any(entry.name in self.linear for entry in expr.atoms(Element))
 
     def _factor(self, expr: Expr) -> list[Term]:
-        if (expr, self.everything) not in self._factors:
-            self._factors[expr, self.everything] = self._expanded(expr)
-        return self._factors[expr, self.everything]
+        if (expr, self.opens) not in self._factors:
+            self._factors[expr, self.opens] = self._expanded(expr)
+        return self._factors[expr, self.opens]
 
     def _expanded(self, expr: Expr) -> list[Term]:
         if isinstance(expr, Stop | Surrogate):
             return self._factor(expr.args[0])
         if expr.is_Add:
             terms = self.terms(expr)
-            return terms if len(terms) < 2 or self.everything or self.carries(expr) else [self._bracket(terms)]
+            return terms if len(terms) < 2 or self.opens(expr) or self.carries(expr) else [self._bracket(terms)]
         if expr.is_Mul:
             terms = [Term(S.One, S.One)]
             for arg in expr.args:
