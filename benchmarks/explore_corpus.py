@@ -44,10 +44,10 @@ def score_pairs(cases, seeds):
     return tally
 
 
-def score_mutants(seeds):
+def score_mutants(seeds, every):
     tally = Counter()
     for seed in seeds:
-        for mutant in (mutant for name in catalogue() for mutant in mutants(name)):
+        for mutant in [mutant for name in catalogue() for mutant in mutants(name)][::every]:
             result = result_of(mutant.layer, checker="explore", against=mutant.formula, seed=seed)
             outcome = f"{mutant.judge(result)} cause" if result.verdict == "fail" else result.verdict
             tally.update(["mutants", outcome])
@@ -60,11 +60,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpus", choices=[*CORPORA, "mutants"])
     parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--every", type=int, default=1, help="take one mutant in this many")
     given = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     if given.corpus == "mutants":
-        tally = score_mutants(range(given.seeds))
+        tally = score_mutants(range(given.seeds), given.every)
     else:
         tally = score_pairs(importlib.import_module(CORPORA[given.corpus]).CASES, range(given.seeds))
     print(", ".join(f"{name} {count}" for name, count in sorted(tally.items())))

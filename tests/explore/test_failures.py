@@ -48,7 +48,8 @@ def test_the_printed_call_reproduces_the_failure(limit, function_name):
     layer, x = doubled_when(lambda n, h: h > limit), randn(3, 4, dtype=torch.float32)
     with pytest.raises(gp.GradientError) as first:
         gp.explore(layer, x, shapes="N H", dtypes=["float64"], seed=3)
-    assert (call := pasted(first.value.result)).startswith(function_name)
+    call = pasted(first.value.result)
+    assert call.startswith(function_name)
     with pytest.raises(gp.GradientError) as again:
         eval(call)
     assert again.value.result.findings == first.value.result.findings

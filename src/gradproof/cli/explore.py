@@ -42,7 +42,7 @@ SIZES = re.compile(r"(\d{1,12})-(\d{1,12})|\d{1,12}(,\d{1,12})*")
 @click.option("--seconds", type=float, help="Stop after this long.")
 @click.option("--replay", help="Check only the draw that a failure printed.")
 @click.pass_context
-def explore(context: click.Context, target: str, **given: Any) -> None:
+def explore(context: click.Context, /, target: str, **given: Any) -> None:
     """Look for sizes and values at which a layer's gradient is wrong.
 
     LAYER is a function, an autograd.Function, a module, or a module class that takes no arguments. Say what it takes

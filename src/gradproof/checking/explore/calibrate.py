@@ -125,8 +125,8 @@ def _within_domain(runner: Runner, start: Draw, base: Draw) -> tuple[Draw, set[s
         freed = start.with_kinds({source.name: base.kinds[source.name] for source in group})
         floats = [source for source in group if isinstance(source, Floats)]
         regions = [{source.name: region} for source in floats for region in source.regions] if len(group) == 1 else []
-        for region in ({}, *regions):
-            if _takes_any_sign(runner, draw := replace(freed, regions={**freed.regions, **region}), group):
+        for limit in ({}, *regions):
+            if _takes_any_sign(runner, draw := replace(freed, regions={**freed.regions, **limit}), group):
                 start = draw
                 break
         else:

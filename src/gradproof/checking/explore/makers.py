@@ -39,7 +39,7 @@ from gradproof.checking.explore.sources import (
     is_permutation,
 )
 from gradproof.checking.explore.values import REGIONS, Array
-from gradproof.checking.prepare import argument_names
+from gradproof.checking.prepare import LayerCall, argument_names
 from gradproof.checking.tensors import CPU, Tensors, is_inexact
 from gradproof.errors import UsageError
 
@@ -180,7 +180,8 @@ def after_formula(
     by_name = functools.cache(lambda items: formula.shapes(dict(items)))
 
     def shapes_of(draw: Draw) -> list[Shape]:
-        return list(map(by_name(tuple(formula_sizes(draw).items())).get, names))
+        found = by_name(tuple(formula_sizes(draw).items()))
+        return [found[name] for name in names]
 
     maker = Maker(sources, allowed_sizes(free, sizes), shapes_of)
     maker.rules = Rules(formula, dict(enumerate(names)))
@@ -198,13 +199,16 @@ def after_shapes(
     return Maker(sources, allowed_sizes(names_in(lengths), sizes), lambda draw: shapes_at(lengths, draw.sizes) + fixed)
 
 
-def after_example(slots: Sequence[Slot], shapes: str | None, sizes: Mapping[str, Any] | None) -> Maker:
+def after_example(call: LayerCall, shapes: str | None, sizes: Mapping[str, Any] | None) -> Maker:
     """Tensors like those of a call, with the axes that `shapes` names free to change."""
+    slots, passed = call.slots, list(call.arguments.slot_of.values())
     lengths = [[Length(length) for length in slot.tensor.shape] for slot in slots]
     given: dict[str, int] = {}
     if shapes is not None:
-        named, given = match_shapes(shapes, [(slot.name, slot.tensor) for slot in slots if not slot.captured])
-        for k, found in zip((k for k, slot in enumerate(slots) if not slot.captured), named, strict=False):
+        named, given = match_shapes(shapes, [(slots[k].name, slots[k].tensor) for k in passed])
+        for k, found in zip(passed, named, strict=False):
+            if slots[k].captured and names_in([found]):
+                raise UsageError(f"{slots[k].name} is a parameter of the module, so its shape cannot vary")
             lengths[k] = found
     sources = [_source(k, slots, lengths, given) for k in range(len(slots))]
     return Maker(sources, allowed_sizes(given, sizes), lambda draw: shapes_at(lengths, draw.sizes), given)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from gradproof import settings
 from gradproof.checking.explore.calibrate import Ground, calibrate
-from gradproof.checking.explore.draw import Draw
+from gradproof.checking.explore.draw import GIVEN, Draw
 from gradproof.checking.explore.plan import RANDOM_DRAWS, Plan
 from gradproof.checking.explore.trials import NOT_FINITE, WEAK, Found, Runner, Trial
 
@@ -58,6 +58,7 @@ class Search:
             if runner.is_late or is_spent or (done >= HOPELESS_DRAWS and self.obstacle):
                 return
             trial = runner.search(draw, probed)
-            # A size should not go untried for one unlucky set of values.
+            # A size should not go untried for unlucky values, or because a long random mask has an empty row.
             if trial.outcome in (NOT_FINITE, WEAK) and draw.kinds == ground.base.kinds:
-                runner.search(draw.reseeded(len(plan.sweep)), probed)
+                masks = [each.name for each in runner.space.maker.sources if each.is_example and each.is_discrete]
+                runner.search(draw.with_kinds(dict.fromkeys(masks, GIVEN)).reseeded(len(plan.sweep)), probed)

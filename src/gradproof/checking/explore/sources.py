@@ -39,6 +39,7 @@ class Source:
     kinds: Sequence[str] = (GIVEN,)
     """The first is the ordinary one."""
     phrases: Mapping[str, str] = {}
+    is_discrete = True
 
     def __init__(self, name: str, like: Tensor, is_example: bool = True) -> None:
         self.name, self.like, self.is_example = name, like.detach(), is_example
@@ -84,10 +85,11 @@ class Source:
         flat = self.like.reshape(-1)
         if len(flat) and bool((flat == flat[0]).all()):
             return f"is not {'all ' * (len(flat) > 1)}{flat[0].item():{'g' if is_inexact(flat) else ''}}"
-        return "differs from the example" if isinstance(self, Floats) else self.phrase(self.kinds[0])
+        return self.phrase(self.kinds[0]) if self.is_discrete else "differs from the example"
 
 
 class Floats(Source):
+    is_discrete = False
     phrases = {name: kind.phrase for name, kind in KINDS.items()}  # noqa: RUF012
 
     def __init__(self, name: str, like: Tensor, is_example: bool = True, is_parameter: bool = False) -> None:

@@ -11,6 +11,7 @@ import optree
 import torch
 from torch import Tensor, nn
 
+from gradproof.checking.call import tensors_in
 from gradproof.checking.explore.draw import GIVEN, Draw
 from gradproof.checking.explore.makers import Maker, Rules, after_example, after_formula, after_shapes
 from gradproof.checking.explore.sizes import allowed_sizes, nearest
@@ -111,10 +112,16 @@ class ExampleSpace(Space):
         self.template = request.prepare(request.args)
         if setting != Setting():
             args, kwargs = setting.convert((request.args, request.kwargs))
+            own = [self.template.slots[k] for k in self.template.parameters]
+            is_closed_over = [
+                slot.captured and not any(slot is each for each in own) for slot in self.template.variables
+            ]
+            if any(is_closed_over):
+                raise UsageError("dtypes= and devices= cannot convert a tensor that the layer closes over; pass it in")
             wrt = [slot.name for slot in self.template.variables]
             self.request = replace(self.request, kwargs=kwargs, wrt=wrt)
             self.template = self.request.prepare(args)
-        self.maker = maker = after_example(self.template.slots, request.shapes, request.sizes)
+        self.maker = maker = after_example(self.template, request.shapes, request.sizes)
         self.example = maker.ordinary.with_kinds(dict.fromkeys(maker.ordinary.kinds, GIVEN))
         allowed = {name: nearest(maker.axes[name], size) for name, size in self.example.sizes.items()}
         maker.ordinary = maker.ordinary.with_sizes(allowed)
@@ -176,14 +183,14 @@ class FactorySpace(Space):
         if not callable(request.inputs):
             raise UsageError("inputs must be a function from sizes to arguments: inputs=lambda N: torch.randn(N)")
         self.factory, signature = request.inputs, inspect.signature(request.inputs)
-        wishes = {"dtype": setting.dtype, "device": setting.device}
+        wishes: dict[str, Any] = {"dtype": setting.dtype, "device": setting.device}
         self.told = {name: wish for name, wish in wishes.items() if name in signature.parameters and wish}
         needed = [
             name
             for name, each in signature.parameters.items()
             if each.default is each.empty and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
         ]
-        defaults = {"dtype": torch.get_default_dtype(), "device": torch.get_default_device()}
+        defaults: dict[str, Any] = {"dtype": torch.get_default_dtype(), "device": torch.get_default_device()}
         self.told = {name: value for name, value in defaults.items() if name in needed} | self.told
         listed = request.sizes if isinstance(request.sizes, Mapping) else ()
         axes = allowed_sizes(list(dict.fromkeys([*(n for n in needed if n not in wishes), *listed])), request.sizes)
@@ -214,7 +221,7 @@ def spaces_for(request: Request, setting: Setting) -> list[Space]:
         if request.args or request.shapes is not None:
             raise UsageError("inputs= makes the arguments, so pass neither example arguments nor shapes= with it")
         return [FactorySpace(request, setting)]
-    has_tensors = any(isinstance(leaf, Tensor) for leaf in optree.tree_leaves(dict(request.kwargs or {})))
+    has_tensors = bool(tensors_in(request.kwargs))
     is_described = request.formula is not None or request.shapes is not None
     if request.args or has_tensors or (not is_described and _module_of(request.layer)):
         return [ExampleSpace(request, setting)]

@@ -123,4 +123,4 @@ def arguments_like(
     def finish(tensors: list[Tensor]) -> tuple[Any, ...]:
         return tuple(call.arguments.fill(list(map(Tensor.requires_grad_, tensors, wanted)))[0])
 
-    return _made(after_example(call.slots, shapes, sizes), max_size, finish)
+    return _made(after_example(call, shapes, sizes), max_size, finish)

@@ -22,6 +22,7 @@ REGIONS: dict[str, Bounds] = {
 """The usual domains of a layer, widest first."""
 USUAL_KINKS = (0.0, 1.0, -1.0, 0.5, -0.5, 2.0, -2.0, 3.0, -3.0, 6.0, 20.0)
 """Where clamps, windows and switches to an asymptote mostly are."""
+MAX_OFFSET = 1000
 SPECIAL_SHARE = 0.3
 """The share of entries that get a special value. The rest keep the gradient well conditioned."""
 
@@ -67,7 +68,7 @@ class Canvas:
     @property
     def offset(self) -> float:
         """Its square swamps a unit variance, yet it leaves the values over half of their digits."""
-        return float(self.eps**-0.4)
+        return min(float(self.eps**-0.4), MAX_OFFSET)
 
 
 def _tied(c: Canvas) -> Array:
@@ -136,5 +137,5 @@ def fold(values: Array, bounds: Bounds) -> Array:
     if math.isinf(high) or math.isinf(low):
         inside = low + abs(values) if math.isinf(high) else high - abs(values)
     else:
-        inside = low + (high - low) * ((values / (high - low)) % 1 if high > low else 0)
+        inside = low + (high - low) * (values / (high - low or 1) % 1)
     return np.where((low <= values) & (values <= high), values, inside)
