@@ -8,6 +8,9 @@ import pytest
 import gradproof as gp
 from checks.truths import against_autograd, against_differences, hold
 
+# These copies must not count towards the real layers in the summary.
+pytestmark = pytest.mark.gradproof(ignore=True)
+
 REFERENCE = Path(__file__).parents[1] / "reference"
 FAULTS = {
     "a dropped term": ("batchnorm", "    dx -= dbeta / N\n", ""),

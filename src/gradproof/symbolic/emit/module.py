@@ -79,7 +79,7 @@ class Emitter:
         parts += [autograd_source(self.formula)] * (target == "torch")
         # The name comes from a file name, which may hold anything.
         title = re.sub(r"[^\w .-]", "_", self.formula.name)
-        docstring = f'"""{MARK} from the formula {title}. Do not edit."""\n\n# ruff: noqa: E501\n# fmt: off'
+        docstring = f'"""{MARK} from the formula {title}. Do not edit."""\n\n# ruff: noqa: E501, RUF100\n# fmt: off'
         return "\n\n".join([docstring, _standalone(parts, target)]) + "\n"
 
     def load(self, target: Target) -> dict[str, Any]:
