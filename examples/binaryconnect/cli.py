@@ -17,7 +17,7 @@ from .results import FILE_NAME, Results
 from .training import Diverged, Settings
 
 # What --tune chose on Fashion-MNIST's validation images, at the default settings.
-BOOSTS = {Mode.REAL: 4.0, Mode.DETERMINISTIC: 16.0, Mode.STOCHASTIC: 64.0}
+BOOSTS = {Mode.REAL: 4.0, Mode.DETERMINISTIC: 64.0, Mode.STOCHASTIC: 64.0}
 
 COUNT = click.IntRange(min=1)
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)

@@ -20,7 +20,7 @@ def learning_curves(results: Results) -> Figure:
     epochs = np.arange(1, results.settings.epochs + 1)
     for mode, runs in results.by_mode().items():
         for axes, curves in ((loss, [run.loss for run in runs]), (error, [run.validation_error for run in runs])):
-            axes.plot(epochs, np.mean(curves, axis=0), ".-", color=COLOURS[mode], label=mode, markersize=3)
+            axes.plot(epochs, np.mean(curves, axis=0), ".-", color=COLOURS[mode], label=mode, markevery=[-1])
             axes.fill_between(epochs, np.min(curves, 0), np.max(curves, 0), color=COLOURS[mode], alpha=0.2, lw=0)
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     loss.set(xlabel="epoch", ylabel="training loss", ylim=(0, None))
