@@ -26,7 +26,7 @@ def test_a_row_shows_the_worst_of_its_checks():
 def test_what_was_not_run_is_listed_and_never_counted_as_a_pass():
     result = replace(PASS, waived={"mutation": "in place"}, not_checked={"jvp": "not implemented"})
     text = markdown([result], {"cuda": "no device"})
-    assert "**1 pass** and **1 not run**" in text
+    assert "**1 pass** and **some not run**" in text
     for row in "| cuda | no device | – |", "| jvp | not implemented | norm |", "| mutation | waived: in place | norm |":
         assert row in text
     assert "nothing is verified" in markdown([])

@@ -70,7 +70,8 @@ FEATURES = {
         lambda x, w: ((x * w) @ x.T - x[:, :1] - x[:, 0] + 0.3).amin(1),
     ),
     "a test for the maximum": (
-        "input x[N]\noutput y[i] = sum(j, where(x[i] * 0.7 * x[j] * x[0] == amax(a, x[i] * 0.7 * x[a] * x[0]), x[j], 0))",
+        "input x[N]\n"
+        "output y[i] = sum(j, where(x[i] * 0.7 * x[j] * x[0] == amax(a, x[i] * 0.7 * x[a] * x[0]), x[j], 0))",
         lambda x: x[(x[:, None] * x * x[0]).argmax(1)],
     ),
     "stop": ("input x[N]\noutput y[i] = x[i]^2 * stop(x[i])", lambda x: x**2 * x.detach()),

@@ -30,7 +30,7 @@ class _Commands(click.Group):
             problems = [f"{error.filename}: {error.strerror}" if error.filename else str(error)]
         for problem in problems:
             click.echo(f"error: {problem}", err=True)
-        context.exit(Status.BAD_INPUT)
+        raise click.exceptions.Exit(Status.BAD_INPUT)
 
 
 @click.group(

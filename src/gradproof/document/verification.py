@@ -58,7 +58,7 @@ def _summary(results: Sequence[Result], not_run: Mapping[str, str]) -> Paragraph
         return Paragraph([Badge("No check ran", "unsure"), ", so nothing is verified."])
     counts = Counter(result.verdict for result in results)
     badges = [Badge(f"{counts[verdict]} {verdict}", tone) for verdict, tone in TONES.items() if counts[verdict]]
-    badges += [Badge(f"{len(not_run)} not run", "unsure")] * bool(not_run)
+    badges += [Badge("some not run", "unsure")] * bool(not_run)
     layers = _counted(len({result.layer for result in results}), "layer")
     return Paragraph(say("{} of {}: {}.", _counted(len(results), "check"), layers, badges))
 
