@@ -90,6 +90,18 @@ def test_a_layer_for_matrices_is_not_failed_for_other_ranks_unless_it_is_silentl
     assert "... is 2 axes" in str(result)
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x, w: F.rms_norm(x, w.shape, w, 1e-5),  # In half precision, this eps would pass for the formula's.
+        lambda x, w: w * x / (x.square().mean() + 1e-6).sqrt(),  # It is right for a single row.
+    ],
+)
+def test_wrong_values_are_not_excused_by_another_dtype_or_rank(layer):
+    result = explored(layer, against="rmsnorm", sizes={"...": 3, "H": 4})
+    assert (result.findings["forward"].verdict, result.dtype) == ("fail", "float64")
+
+
 def test_a_module_fixes_the_sizes_of_its_parameters_and_is_left_as_it_was():
     module = nn.RMSNorm(6, eps=1e-6)
     result = gp.explore(module, against="rmsnorm", max_examples=20, dtypes=["float64", torch.float32])

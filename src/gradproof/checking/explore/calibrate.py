@@ -1,12 +1,13 @@
 """The first draws, which find the ordinary arguments that the layer takes. The others are variations of those."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from gradproof.checking.explore.draw import BATCH, Draw
 from gradproof.checking.explore.sizes import SMALL_SIZES, nearest
 from gradproof.checking.explore.sources import RESAMPLED, SCALED, SHAKEN, Floats, Permutation, Source
-from gradproof.checking.explore.trials import FAILED, MISMATCH, OUTSIDE, PASSED, Runner, is_same_layer
+from gradproof.checking.explore.trials import FAILED, MISMATCH, NOT_FINITE, OUTSIDE, PASSED, Runner, Trial
 from gradproof.errors import UsageError
 
 BLOCKS = (8, 16, 32, 64, 128)
@@ -45,41 +46,37 @@ def find_start(runners: Sequence[Runner]) -> tuple[Runner, Draw]:
             problem = f"{trial.result.layer} cannot be checked with these arguments: its {trial.detail}"
             raise UsageError(problem) from trial.error
         return runners[0], example
-    tried = []
-    for runner, draw in _starts(runners):
-        tried.append((runner, trial := runner.attempt(draw, probed=True)))
-        if is_same_layer(trial) or (trial.is_taken and BATCH not in draw.sizes):
-            runner.batch_axes = draw.batch_axes
-            return runner, draw
-    runner, trial = min(tried, key=lambda pair: (pair[1].outcome != FAILED, pair[1].result is None))
+    tried: list[tuple[Runner, Trial]] = []
+    for block, runner in itertools.product((None, *BLOCKS), runners):
+        for draw in _starts(runner, block):
+            tried.append((runner, trial := runner.attempt(draw, probed=True)))
+            if trial.is_taken and not runner.is_other_layer(trial):
+                runner.batch_axes = draw.batch_axes
+                return runner, draw
+        # Wrong values at every rank are a failure. A coarser dtype must not get the chance to hide it.
+        if any(trial.outcome == FAILED for _, trial in tried):
+            break
+    runner, trial = min(tried, key=lambda pair: (pair[1].outcome != FAILED, pair[1].outcome != NOT_FINITE))
     is_users = trial.outcome == MISMATCH or (trial.outcome == OUTSIDE and runner.space.request.inputs)
     if is_users and trial.error:
         raise UsageError(trial.detail) from trial.error.__cause__
     return runner, trial.draw
 
 
-def _starts(runners: Sequence[Runner]) -> Iterator[tuple[Runner, Draw]]:
-    for block in (None, *BLOCKS):
-        for runner in runners:
-            maker = runner.space.maker
-            draw = replace(maker.ordinary, seed=runner.first_seed)
-            if block:
-                draw = draw.with_sizes({name: nearest(sizes, block) for name, sizes in maker.axes.items()})
-            for batch_axes in BATCH_AXES if BATCH in draw.sizes else (1,):
-                if not block or maker.largest(replace(draw, batch_axes=batch_axes)) <= MAX_START:
-                    yield runner, replace(draw, batch_axes=batch_axes)
+def _starts(runner: Runner, block: int | None) -> list[Draw]:
+    maker = runner.space.maker
+    draw = replace(maker.ordinary, seed=runner.first_seed)
+    if block:
+        draw = draw.with_sizes({name: nearest(sizes, block) for name, sizes in maker.axes.items()})
+    draws = [replace(draw, batch_axes=count) for count in (BATCH_AXES if BATCH in draw.sizes else (1,))]
+    return [each for each in draws if not block or maker.largest(each) <= MAX_START]
 
 
 def calibrate(runner: Runner, start: Draw) -> Ground:
     maker, start = runner.space.maker, replace(start, seed=runner.first_seed)
-    base = start.with_kinds(maker.ordinary.kinds)
     if runner.space.example:
-        start = start.with_sizes(maker.ordinary.sizes)
-        base = start.with_kinds(maker.ordinary.kinds)
-        if maker.largest(start) > MODEST:
-            start = _cut_down(runner, start, MODEST)
-            base = base.with_sizes(start.sizes)
-    held: set[str] = set()
+        start = _cut_down(runner, start.with_sizes(maker.ordinary.sizes), MODEST)
+    base, held = start.with_kinds(maker.ordinary.kinds), set[str]()
     if not _takes_any_sign(runner, base, maker.sources):
         base, held = _within_domain(runner, start, base)
     elif runner.space.example and runner.search(base, probed=True).outcome != PASSED:

@@ -75,7 +75,9 @@ class Shrinker:
             draw = self.failing(replace(draw, batch_axes=self.base.batch_axes)) or draw
         for name, size in self.base.sizes.items():
             if draw.sizes[name] != size:
-                draw = self.failing(draw.with_sizes({name: size})) or self.shortened(draw, name, floor=size)
+                near = dict.fromkeys(nearest(self.maker.axes[name], size + step) for step in (0, 1, 2))
+                found = next(filter(None, (self.failing(draw.with_sizes({name: each})) for each in near)), None)
+                draw = found or self.shortened(draw, name, floor=size)
         return draw
 
     def smallest(self, draw: Draw) -> Draw:

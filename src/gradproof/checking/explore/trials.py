@@ -118,9 +118,17 @@ class Runner:
         outcome = {"pass": PASSED, "fail": FAILED}.get(result.verdict) or result.cause or WEAK
         detail = next((found.detail for found in result.findings.values() if found.verdict == result.verdict), "")
         trial = Trial(draw, outcome, result, detail, error, probed, passes)
-        if BATCH in draw.sizes and self.batch_axes not in (None, draw.batch_axes) and not is_same_layer(trial):
-            return replace(trial, outcome=REFUSED)
-        return trial
+        is_other_rank = self.batch_axes not in (None, draw.batch_axes)
+        return replace(trial, outcome=REFUSED) if is_other_rank and self.is_other_layer(trial) else trial
+
+    def is_other_layer(self, trial: Trial) -> bool:
+        """Whether a failure may only mean that the layer was written for another number of axes.
+
+        It raised, or did not give the formula's values. On a matrix, which any such layer should take, that is a fault.
+        """
+        if BATCH not in trial.draw.sizes or len(self.space.maker.shapes(trial.draw)[0]) == 2:
+            return False
+        return trial.outcome == FAILED and bool(trial.error or (FORWARD, None) in trial.faults)
 
     def _is_confirmed(self, trial: Trial) -> bool:
         assert trial.result
@@ -131,8 +139,3 @@ class Runner:
         others = [trial.draw.reseeded(k) for k in range(1, REPEATS + 1)]
         draws = others if margin < NARROW_MARGIN else [trial.draw, *others]
         return any(self._run(draw, trial.probed, seed=self.options.seed + 1).outcome == FAILED for draw in draws)
-
-
-def is_same_layer(trial: Trial) -> bool:
-    """Whether the layer ran and gave the formula's values. One written for matrices need not, with more axes."""
-    return trial.is_taken and not (trial.outcome == FAILED and (trial.error or (FORWARD, None) in trial.faults))
