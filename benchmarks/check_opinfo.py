@@ -5,16 +5,25 @@ gradient scaled. Needs expecttest.
 """
 
 import argparse
-import dataclasses
 import warnings
 from collections import Counter
 
 import torch
 
+from gradproof.checking.judge import judge
+from gradproof.checking.options import Options
+from gradproof.checking.prepare import prepare
 from tests.corpus.opinfo import opinfo_cases, spoiled
-from tests.corpus.verdicts import verdict
 
 FACTORS = {"float64": 1.001, "float32": 1.01, "float16": 1.05, "bfloat16": 1.25}
+
+
+def verdict(case, seed):
+    """That of `check`, without the time that it takes to explain a failure."""
+    try:
+        return judge(prepare(case.fn, case.args()), Options(seed=seed)).result.verdict
+    except Exception:
+        return "crash"
 
 
 def report(title, verdicts):
@@ -25,7 +34,7 @@ def report(title, verdicts):
 def score(dtype, samples, seed):
     correct, scaled, factor = Counter(), Counter(), FACTORS[dtype]
     for case in opinfo_cases(getattr(torch, dtype), samples):
-        correct[got := verdict(dataclasses.replace(case, order=1), seed)] += 1
+        correct[got := verdict(case, seed)] += 1
         if got != "pass":
             print(f"  {got:13}{case.name}")
         if faulty := spoiled(case, lambda gradient: gradient * factor):

@@ -114,6 +114,15 @@ def test_overlapping_windows_of_tied_values_pass():
         gp.check(lambda x: F.max_pool1d(x, 3, 2), randn(20, 1).expand(20, 99).clone(), seed=seed, probes=[])
 
 
+def test_coinciding_kinks_may_all_be_closed_but_a_single_kink_may_not():
+    w = torch.tensor([[-1.29, -0.56, 0.58]], dtype=F64)
+    for seed in range(4):
+        gp.check(lambda x: (x @ w).relu(), torch.zeros(1, 1, dtype=F64), seed=seed)
+        gp.check(lambda x: ((x @ w).relu() @ w.T.abs()).sum(), torch.zeros(2, 1, dtype=F64), seed=seed)
+    leaky = pointwise(lambda x: F.leaky_relu(x, 0.5), lambda x: (x > 0) + 0.5 * (x < 0))
+    assert verdict(leaky, with_zeros(F64)) == "fail"
+
+
 def test_a_ramp_narrower_than_any_step_is_not_failed():
     assert verdict(lambda x: (1e12 * x).clamp(-1, 1), with_zeros(F32)) != "fail"
 
@@ -220,6 +229,11 @@ def test_a_lower_working_precision_is_measured_stated_and_held_to(precision, wit
     x, options = randn(16, 16, dtype=dtype) / 4, {"against": plain} if with_reference else {}
     assert f"working precision of {precision}" in str(gp.check(layer, x, **options))
     assert verdict(scaled(layer, 1.01 if dtype == F64 else 1.3), x, **options) == "fail"
+
+
+def test_a_tail_that_cancels_does_not_lower_the_precision():
+    result = result_of(scaled(torch.special.ndtr, 1.001), torch.linspace(-9, 9, 20, dtype=F64))
+    assert (result.verdict, result.precision) == ("fail", "float64")
 
 
 def test_a_cast_mask_does_not_lower_the_precision():

@@ -19,6 +19,8 @@ from gradproof.checking.tensors import (
     Draws,
     Tensors,
     all_finite,
+    as_real,
+    equal,
     finite,
     identical,
     narrow,
@@ -48,12 +50,15 @@ class Bench:
     def __init__(self, call: Call, seed: int, approx: float, precision: Precision | None = None) -> None:
         self.call, self.approx, self.draws = call, approx, Draws(seed)
         self.not_checked: dict[str, str] = {}
+        self._peaks: dict[int, float] = {}
         self.hasty = False
         self.judge_at: Callable[[Tensors], list[Reading]] = lambda _: []
         """The readings of the same source of truth at other values."""
         self.output_names: Sequence[str] = ()
         self.first: Pass = call.forward()
         self.outputs = [y.clone() for y in self.first.outputs]
+        if any(y.element_size() < 2 for y in self.outputs):
+            raise UsageError(f"{call.name} returns a float8 tensor; cast it wider in the layer, and pass against=")
         if not self.outputs:
             raise UsageError(f"{call.name} returned no floating tensor, so it has no gradient to check")
         self.precision = precision or Precision(call, self.outputs)
@@ -69,11 +74,13 @@ class Bench:
         self.missing: set[int] = set()
         self.second: Tensors | LayerError | None = None
         """What a second backward pass through the first graph gave, before any other call could disturb it."""
+        self.writes = False
+        """Whether the first pass was seen to change an argument or a cotangent."""
         self.reusable = False
         """Whether a graph is known to give the same gradient twice."""
         self._graph, self._graph_number = self.first, call.state.passes
 
-    def take_gradients(self, twice: bool) -> None:
+    def take_gradients(self, twice: bool = False, watch: bool = False) -> None:
         try:
             gradients = self.first.backward(self.cotangents, retain=twice)
         except LayerError as error:
@@ -83,6 +90,12 @@ class Bench:
             self.first, self.second = self.call.forward(), error
             gradients = self.first.backward(self.cotangents)
         self.gradients, self.missing = [g.clone() for g in gradients], self.first.missing
+        if watch:
+            sent = [(as_real(a), b) for a, b in zip(self.first.sent, self.cotangents, strict=True) if a is not None]
+            fed = [
+                pair for pair in zip(self.first.fed, self.call.given, strict=True) if pair[1].layout == torch.strided
+            ]
+            self.writes = not all(b is None or identical(a, b) for a, b in (*fed, *sent))
         if twice and self.second is None:
             try:
                 second = self.first.backward(self.cotangents)
@@ -157,6 +170,20 @@ class Bench:
             else ()
         )
         return compare(claimed, expected, oracle, self.precision, self.approx, self.largest, usual)
+
+    def is_same(self, got: Tensors, expected: Tensors, plain: Tensors) -> bool:
+        """A cheap test that two results of the layer differ by rounding at most. `plain` gives their usual size."""
+        for a, b, usual in zip(got, expected, plain, strict=False):
+            if a is b or equal(a, b):
+                continue
+            if a.shape != b.shape:
+                return False
+            if id(usual) not in self._peaks:
+                self._peaks[id(usual)] = peak(finite(usual))
+            limit = 0.0 if self.precision.is_half else PEAK_ULPS * self.precision.eps * self._peaks[id(usual)]
+            if not (a - b).abs_().max().item() <= limit and not identical(a, b):
+                return False
+        return len(got) == len(expected)
 
     def compare_with_itself(
         self, claimed: Sequence[Tensor], expected: Sequence[Tensor], quantity: Quantity, seeds: Cotangents

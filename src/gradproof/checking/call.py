@@ -21,6 +21,7 @@ Arrange = Callable[[int, Tensor], Tensor]
 
 # Copies reuse addresses. Each gets a version of its own, so that a cache keyed on address and version stays valid.
 _versions = itertools.count(1 << 16, 4)
+_set_versions = torch._C._autograd._unsafe_set_version_counter
 
 
 class LayerError(Exception):
@@ -59,9 +60,8 @@ class Pass:
     """The tensors that the layer was given: one per slot."""
     returned: Tensors
     """All tensors that it returned."""
-    origins: Sequence[object] = ()
-    """The graph node of each fed tensor before the pass. A declared write replaces it."""
     versions: Sequence[int] = ()
+    """The version of each fed tensor before the pass."""
 
     def __post_init__(self) -> None:
         self.native = [y for y in self.returned if is_inexact(y)]
@@ -114,6 +114,7 @@ class Call:
         self.name, self.function, self.slots, self.state = name, function, list(slots), state
         self.variables = [slot for slot in slots if slot.varies]
         self.given = [slot.tensor.detach() for slot in slots]
+        self._plain = list(map(_is_plain, self.given))
         self.point = [as_real(x) for slot, x in zip(slots, self.given, strict=True) if slot.varies]
 
     def at(self, point: Tensors) -> Self:
@@ -147,8 +148,8 @@ class Call:
         values = self.point if point is None else point
         leaves: Tensors = []
         fed: Tensors = []
-        for position, (slot, given) in enumerate(zip(self.slots, self.given, strict=True)):
-            k = len(leaves)
+        for position, slot in enumerate(self.slots):
+            k, given = len(leaves), self.given[position]
             value = as_native(values[k], given) if slot.varies else given
             wanted = slot.varies and k not in frozen
             if slot.captured and follow_on:
@@ -156,10 +157,15 @@ class Call:
             elif slot.captured:
                 leaf = passed = _hold(slot.tensor, _copy(value, given), wanted, next(_versions))
             else:
-                leaf = (value.clone() if value.is_inference() else value.detach()).requires_grad_(wanted)
+                leaf = (value.clone() if value.is_inference() else value.detach()).requires_grad_() if wanted else value
                 # The copy is no leaf, so the layer may work on it in place.
-                passed = arrange(position, leaf) if arrange else _copy(leaf, given)
-                torch._C._autograd._unsafe_set_version_counter((passed,), (next(_versions),))
+                if arrange:
+                    passed = arrange(position, leaf)
+                elif self._plain[position]:
+                    passed = leaf.clone(memory_format=torch.contiguous_format)
+                else:
+                    passed = _copy(leaf, given)
+                _set_versions((passed,), (next(_versions),))
             if slot.varies:
                 leaves.append(leaf)
                 if tangents is not None and (tangent := tangents[k]) is not None:
@@ -170,7 +176,7 @@ class Call:
 
     def run(self, leaves: Tensors, fed: Tensors, draw: int = 0, follow_on: bool = False) -> Pass:
         """Run the layer on these very tensors."""
-        origins, versions = [x.grad_fn for x in fed], [x._version for x in fed]
+        versions = [x._version for x in fed]
         self.state.rewind(draw, keep_modules=follow_on)
         try:
             returned = self.function(fed)
@@ -178,7 +184,7 @@ class Call:
             raise LayerError("forward", error) from error
         self.state.observe()
         found: list[Any] = [returned] if isinstance(returned, Tensor) else tensors_in(returned)
-        return Pass(leaves, fed, found, origins, versions)
+        return Pass(leaves, fed, found, versions)
 
     def values(self, point: Tensors, seeds: Cotangents = ()) -> Tensors:
         return self.forward(point).outputs
@@ -236,15 +242,19 @@ def tensors_in(nest: Any) -> Tensors:
 
 def _hold(held: Tensor, data: Tensor, requires_grad: bool, version: int) -> Tensor:
     held.data = data
-    torch._C._autograd._unsafe_set_version_counter((held,), (version,))
+    _set_versions((held,), (version,))
     return held.requires_grad_(requires_grad)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and tensor.is_contiguous() and not tensor.storage_offset()
 
 
 def _copy(value: Tensor, given: Tensor) -> Tensor:
     """A copy of `value` laid out in memory as `given` is."""
     if given.layout != torch.strided:
         return value.clone()
-    if (given.is_contiguous() and not given.storage_offset()) or given.dtype != value.dtype or overlaps(given):
+    if _is_plain(given) or given.dtype != value.dtype or overlaps(given):
         return value.clone(memory_format=torch.contiguous_format)
     whole = given.as_strided((given.untyped_storage().nbytes() // given.element_size(),), (1,), 0).clone()
     return whole.as_strided(given.shape, given.stride(), given.storage_offset()).detach().copy_(value)

@@ -59,7 +59,8 @@ class Comparison:
         self.bias, self.bias_limit, self.margin = 0.0, math.inf, math.inf
         self.whole = True
         """False if each entry is possible but their combination is not."""
-        self.has_jumps = False
+        self.bracket: Bracket | None = None
+        """The values seen nearby, if it came to that."""
         self._noise = torch.zeros((), dtype=torch.float64, device=self.floor.device)
         self._runs, self._bias_noise = 0, 0.0
         self._weights = self.floor
@@ -113,7 +114,7 @@ class Comparison:
     def settle(self, bracket: Bracket) -> None:
         """At entries that jump, count only the distance from the values seen nearby."""
         jumps = bracket.jumps(self.allowance)
-        self.has_jumps = True
+        self.bracket = bracket
         self.error = torch.where(jumps, bracket.excess(self.claimed), self.error)
         self.expected = torch.where(jumps, self.claimed - self.error, self.expected).where(
             self.error.isfinite(), self.expected

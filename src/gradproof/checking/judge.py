@@ -120,7 +120,7 @@ def _judge(report: Report) -> None:
     bench.not_checked, bench.hasty = report.not_checked, options.hasty
     if report.reference and report.reference.formula:
         bench.output_names = report.reference.formula.outputs
-    bench.take_gradients(twice=options.runs("backward_twice"))
+    bench.take_gradients(twice=options.runs("backward_twice"), watch=options.runs("mutation"))
     for index, used in enumerate(bench.used):
         if not used:
             report.not_checked[f"the gradient of output {index}"] = "it does not require grad"
@@ -163,7 +163,7 @@ def _judge_at(report: Report, point: Tensors) -> list[Reading]:
     if isinstance(report.truth, Sampled):
         return []
     bench = Bench(report.call.at(point), options.seed, options.approx)
-    bench.take_gradients(twice=False)
+    bench.take_gradients()
     if reference is None:
         return Differences(bench).judge()
     return Reference(bench, reference.at([wide(x) for x in point]), reference.fixed).judge()
@@ -196,7 +196,7 @@ def _second_order(report: Report, first: Bench, exact: Reference | None) -> None
         bench = Bench(call, report.options.seed + 1, first.approx, first.precision)
     except LayerError as error:
         raise LayerError("backward", error.error) from error.error
-    bench.take_gradients(twice=False)
+    bench.take_gradients()
     truth: Truth = Differences(bench)
     if exact:
         truth = Reference(bench, GradientCall(exact.call, widened(first.cotangents)), exact.fixed, with_forward=False)

@@ -12,6 +12,7 @@ GAP_VALUE = 3
 """Fills the gaps of a floating layout, so that reading one shows. Integer gaps hold 0, which is a valid index."""
 OFFSET = 16
 """Entries before the first. It keeps the alignment that vectorised kernels may assume."""
+DENSE = ("transposed", "channels-last", "permuted", "contiguous")
 
 
 class Layout(NamedTuple):
@@ -21,6 +22,8 @@ class Layout(NamedTuple):
 
     def copy(self, tensor: Tensor) -> Tensor:
         """The tensor in this layout. Autograd sees a copy of it, not a view of the memory around."""
+        if self.name in DENSE:
+            return tensor.new_empty_strided(tensor.shape, self.strides).copy_(tensor)
         extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, self.strides, strict=True))
         # A kernel that ignores strides reads as many entries as the tensor has.
         length = self.offset + max(extent, tensor.numel())
@@ -43,6 +46,10 @@ class _Overlapping(torch.autograd.Function):
     @staticmethod
     def backward(ctx: object, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None
+
+
+def offset_layout(tensor: Tensor) -> Layout:
+    return Layout("offset", dense_strides(tensor.shape), OFFSET)
 
 
 def layouts_of(tensor: Tensor) -> list[Layout]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradproof.checking.call import Call, LayerError
-from gradproof.checking.tensors import Draws, Tensors, dtype_name, finite, narrow, wide
+from gradproof.checking.tensors import Draws, Tensors, dtype_name, finite, narrow, peak, wide
 
 aten = torch.ops.aten
 MATRIX_PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.addbmm}
@@ -134,16 +134,16 @@ class Precision:
 
         with suppress(LayerError, RuntimeError):  # The outputs may change shape.
             start = at(0.0)
-            still = at(STEP_ULPS * self.eps) == start
+            eps = SINGLE_EPS if self.eps < SINGLE_EPS else TF32_EPS
+            still = at(max(STEP_ULPS * self.eps, eps / STEP_ULPS**2)) == start
             if still.sum() * 4 < start.count_nonzero():
                 return None
-            for eps in (eps for eps in (SINGLE_EPS, TF32_EPS) if eps > self.eps):
-                first, second, third = (at(k * STEP_ULPS * eps) - start for k in (1, 2, 3))
-                # Only outputs that the small step should have moved by several units of their own dtype count.
-                counts = third.abs() / 3 > 4 * eps * start.abs()
-                rough = ((third - 3 * second + 3 * first) / third)[counts].abs()
-                if len(rough) and still[counts].double().mean() > 0.5 and rough.median() < 4 / STEP_ULPS:
-                    return eps
+            first, second, third = (at(k * STEP_ULPS * eps) - start for k in (1, 2, 3))
+            # Outputs that barely move, or lie in a tail, are still for other reasons.
+            counts = third.abs() / 3 > 4 * eps * start.abs().clamp(min=peak(start) / STEP_ULPS)
+            rough = (third - 3 * second + 3 * first)[counts].abs().sum() / third[counts].abs().sum()
+            if still[counts].double().mean() > 0.5 and rough < 1.5 / STEP_ULPS:
+                return eps
         return None
 
 

@@ -15,9 +15,9 @@ from torch import Tensor
 from gradproof.checking.bench import Bench, Kind
 from gradproof.checking.call import Call, LayerError, Pass, WrongShape, overlaps
 from gradproof.checking.evidence import Reading
-from gradproof.checking.layouts import Layout, layouts_of
+from gradproof.checking.layouts import Layout, layouts_of, offset_layout
 from gradproof.checking.precision import OVERFLOW_ROOM
-from gradproof.checking.tensors import Cotangents, Tensors, as_native, as_real, identical, narrow, peak, wide
+from gradproof.checking.tensors import Cotangents, Tensors, as_native, as_real, identical, peak
 from gradproof.results import FORWARD, Finding
 
 Failures = Iterator[Reading]
@@ -49,7 +49,7 @@ def is_refusal(error: Exception) -> bool:
 def _differences(
     bench: Bench, when: str, kind: Kind, got: Tensors, expected: Tensors, seeds: Cotangents = ()
 ) -> Failures:
-    if all(map(identical, got, expected)):
+    if bench.is_same(got, expected, bench.gradients if kind == "gradient" else bench.outputs):
         return
     if [tensor.shape for tensor in got] != [tensor.shape for tensor in expected]:
         yield Reading(FORWARD, Finding(FORWARD, "fail", f"{when}: the outputs change shape"))
@@ -77,6 +77,8 @@ def _written(key: str, label: str, what: str, advice: str) -> Reading:
 @probe
 def mutation(bench: Bench) -> Failures:
     """Undeclared writes. Values are compared, because kernels skip the version counter."""
+    if not bench.writes:
+        return
     call, advice = bench.call, "other users of it now see wrong values; write to a copy, or declare ctx.mark_dirty"
     run = call.forward()
     after_forward = [x.detach().clone() for x in run.fed]
@@ -98,7 +100,11 @@ def _is_declared(bench: Bench, run: Pass, position: int) -> bool:
     """Whether autograd was told of a write in the forward pass, or the tensor is only a running statistic."""
     fed, slot = run.fed[position], bench.call.slots[position]
     if slot.varies and not slot.captured:
-        return fed.grad_fn is not run.origins[position]
+        # A declared write puts its own node in place of that of our copy.
+        return fed.grad_fn is not None and fed.grad_fn.name() not in (
+            "CloneBackward0",
+            "torch::autograd::CopyBackwards",
+        )
     if fed._version != run.versions[position]:
         return True
     written = fed.detach()
@@ -120,7 +126,7 @@ def backward_twice(bench: Bench) -> Failures:
 def grad_output_layout(bench: Bench) -> Failures:
     """Cotangents that are not contiguous, as slicing, transposing and `sum` send them."""
     tensors = [as_native(y, native) for y, native in zip(bench.outputs, bench.first.native, strict=True)]
-    for plan in _plans(tensors):
+    for plan in _plans(tensors, skip="offset" if all(bench.finite) else ""):
         gradients = bench.backward(bench.cotangents, partial(_arrange, plan))
         yield from _changed(bench, f"with a {_describe(plan)} cotangent", gradients)
     if not all(bench.finite):
@@ -131,9 +137,11 @@ def grad_output_layout(bench: Bench) -> Failures:
             v if v is None else as_real(_expanded(axes, 0, as_native(v, y)))
             for v, y in zip(bench.cotangents, tensors, strict=True)
         ]
-        expected = [g.clone() for g in bench.backward(spread)]
+        expected = [g.clone() for g in bench.backward(spread, lambda _, v: offset_layout(v).copy(v))]
         gradients = bench.backward(spread, partial(_expanded, axes))
-        yield from _differences(bench, "with the stride-0 cotangent of a sum", "gradient", gradients, expected, spread)
+        yield from _differences(
+            bench, "with the stride-0 cotangent of a sum, beside an offset one", "gradient", gradients, expected, spread
+        )
 
 
 def _expanded(axes: slice, position: int, tensor: Tensor) -> Tensor:
@@ -145,9 +153,13 @@ def _expanded(axes: slice, position: int, tensor: Tensor) -> Tensor:
 Plan = dict[int, Layout]
 
 
-def _plans(tensors: list[Tensor | None] | Tensors) -> list[Plan]:
+def _plans(tensors: list[Tensor | None] | Tensors, skip: str = "") -> list[Plan]:
     """Layouts by position. Each tensor gets each of its layouts, mostly beside others that have a different one."""
-    options = {k: found for k, x in enumerate(tensors) if x is not None and (found := layouts_of(x))}
+    options = {
+        k: found
+        for k, x in enumerate(tensors)
+        if x is not None and (found := [layout for layout in layouts_of(x) if layout.name != skip])
+    }
     rounds = max(map(len, options.values()), default=0)
     plans = [{k: found[(turn + k) % len(found)] for k, found in options.items()} for turn in range(rounds)]
     # Kernels often have a path for arguments that share one dense layout.
@@ -155,7 +167,7 @@ def _plans(tensors: list[Tensor | None] | Tensors) -> list[Plan]:
 
 
 def _arrange(plan: Plan, position: int, tensor: Tensor) -> Tensor:
-    return plan[position].copy(tensor) if position in plan else tensor.clone(memory_format=torch.contiguous_format)
+    return plan[position].copy(tensor) if position in plan else tensor.clone()
 
 
 def _describe(plan: Plan) -> str:
@@ -251,22 +263,30 @@ def interleaved_calls(bench: Bench) -> Failures:
     yield from _differences(bench, when, "forward", run.outputs, bench.outputs)
     gradients = run.backward(bench.cotangents)
     yield from _changed(bench, when, gradients)
-    if other and [y.shape for y in other.outputs] == [y.shape for y in bench.outputs]:
-        other.backward([v if v is None else -v for v in bench.cotangents])
+    if other and _run_backward(bench, other):
         yield from _changed(bench, "after the backward pass of a second call", gradients)
-    yield from _after_update(bench)
+    has_weights = any(slot.captured for slot in call.variables)
+    yield from _after_update(bench, None if has_weights else other)
     yield from _with_new_weights(bench)
 
 
-def _shrunk(bench: Bench, x: Tensor) -> Tensor:
-    return narrow(wide(x) * (1 - bench.draws.signed(x).abs() / 4), x)
+def _run_backward(bench: Bench, run: Pass) -> bool:
+    """Finish a pass at other values. It is not judged, so it may fail."""
+    if [y.shape for y in run.outputs] != [y.shape for y in bench.outputs]:
+        return False
+    try:
+        run.backward(bench.cotangents)
+    except LayerError:
+        return False
+    return True
 
 
 def _other_pass(bench: Bench) -> Pass | None:
     """A pass with the same weights and other inputs: the given ones shuffled, or failing that, only scaled."""
     call = bench.call
-    for change in (lambda x: _shrunk(bench, x).flatten().roll(1).view(x.shape), lambda x: x * 0.75):
-        point = [x if slot.captured else change(x) for slot, x in zip(call.variables, call.point, strict=True)]
+    for shift in (1, 0):
+        pairs = zip(call.variables, call.point, strict=True)
+        point = [x if slot.captured else x.roll(shift).mul_(0.75) for slot, x in pairs]
         try:
             return call.forward(point, draw=1, follow_on=True)
         except LayerError:
@@ -275,16 +295,16 @@ def _other_pass(bench: Bench) -> Pass | None:
     return None
 
 
-def _after_update(bench: Bench) -> Failures:
-    """Call at other values, then update the same tensors in place to the given ones, as an optimiser would."""
+def _after_update(bench: Bench, before: Pass | None) -> Failures:
+    """After a pass at other values, update its tensors in place to the given ones, as an optimiser would."""
     call = bench.call
-    try:
-        before = call.forward([x * 0.75 for x in call.point])
-        if [y.shape for y in before.outputs] == [y.shape for y in bench.outputs]:
-            before.backward(bench.cotangents)
-    except LayerError:
-        return
-    if any(x.grad_fn is not origin for x, origin in zip(before.fed, before.origins, strict=True)):
+    if before is None:
+        try:
+            before = call.forward([x * 0.75 for x in call.point])
+        except LayerError:
+            return
+        _run_backward(bench, before)
+    if [x._version for x in before.fed] != before.versions:
         return  # The layer works in place, so its arguments are not weights.
     with torch.no_grad():
         for fed, given in zip(before.fed, call.given, strict=True):

@@ -25,7 +25,7 @@ def is_inexact(tensor: Tensor) -> bool:
 
 
 def as_real(tensor: Tensor) -> Tensor:
-    if tensor.layout != torch.strided:
+    if tensor.layout is not torch.strided:
         tensor = tensor.to_dense()
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
@@ -77,13 +77,15 @@ def all_finite(tensor: Tensor) -> bool:
     return math.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
 
 
+def equal(a: Tensor, b: Tensor) -> bool:
+    if a.numel() > LARGE and a.is_cpu and a.dtype == b.dtype in (torch.float32, torch.float64):
+        return np.array_equal(a.numpy(force=True), b.numpy(force=True))  # Three times as fast as torch.
+    return torch.equal(a, b)
+
+
 def identical(a: Tensor, b: Tensor) -> bool:
     """Equal values, with NaN equal to itself."""
-    if a.numel() > LARGE and a.is_cpu and a.dtype == b.dtype in (torch.float32, torch.float64):
-        is_equal = np.array_equal(a.numpy(force=True), b.numpy(force=True))  # Three times as fast as torch.
-    else:
-        is_equal = torch.equal(a, b)
-    return is_equal or (a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all()))
+    return equal(a, b) or (a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all()))
 
 
 def sample(tensor: Tensor) -> Tensor:

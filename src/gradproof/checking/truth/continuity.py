@@ -37,14 +37,41 @@ def _judge(bench: Bench, cotangents: Cotangents, claimed: Tensors) -> tuple[dict
     comparisons = bench.compare_with_itself(claimed, between, Call.gradients, cotangents)
     failures = {}
     for index, comparison in enumerate(comparisons):
-        if comparison.agrees or (comparison.whole and _is_a_limit(itself, index, comparison)):
+        if comparison.agrees:
+            continue
+        if comparison.whole and (_is_by_gates(itself, index, comparison) or _is_a_limit(itself, index, comparison)):
             continue
         reading = bench.wrong(comparison, "gradient", index, cotangents)
         if comparison.whole:
             detail = f"{reading.finding.detail}, the nearest that the gradients around this point allow"
             reading = replace(reading, finding=replace(reading.finding, detail=detail))
         failures[index] = reading
-    return failures, not any(comparison.has_jumps for comparison in comparisons)
+    return failures, not any(comparison.bracket for comparison in comparisons)
+
+
+def _is_by_gates(itself: Itself, index: int, comparison: Comparison) -> bool:
+    """Whether the wrong entries are what the chain rule gives where several kinks coincide.
+
+    A row of zeros puts every ReLU after it on its kink. Each neighbour opens some of these gates, yet closing all
+    of them or opening all is a valid choice for each operator. An entry that feeds one output has just one gate.
+    """
+    bench, bracket = itself.bench, comparison.bracket
+    wrong = ~(comparison.error.abs() <= comparison.allowance)
+    if bracket is None or not wrong.any():
+        return False
+    both = bracket.low + bracket.high
+    low, high = torch.minimum(bracket.low, both).clamp(max=0), torch.maximum(bracket.high, both).clamp(min=0)
+    inside = (comparison.claimed - comparison.claimed.clamp(low, high)).abs() <= comparison.allowance
+    if not (inside & bracket.jumps(4 * comparison.allowance))[wrong].all():
+        return False
+    if all(y.shape != wrong.shape for y in bench.outputs):
+        return True
+    steps, fed = [unit.new_zeros(unit.shape) for unit in itself.units], 0
+    for sign in (1, -1):
+        steps[index].view(-1)[int(wrong.reshape(-1).int().argmax())] = sign * HALF_STEPS
+        moved = Itself(bench, Call.values).at(steps, ()) or []
+        fed = max(fed, sum(int((a != wide(b)).sum()) for a, b in zip(moved, bench.outputs, strict=False)))
+    return fed > 1
 
 
 def _is_a_limit(itself: Itself, index: int, comparison: Comparison) -> bool:

@@ -131,10 +131,10 @@ class Differences:
             goal = 4 * scattered.plan.goal
             scattered.run(lambda found: found.noise <= goal * found.spread)
         searches = [scattered] if is_zero or scattered.mismatch else [scattered, self._aligned(index)]
-        # Half precision has no step to spare between its own rounding and a quantiser's.
+        # Over many treads, a quantiser has the slope that a straight-through gradient claims.
         mismatch = searches[-1].mismatch
         matches = [found for search in searches for found in search.matches]
-        if bench.precision.is_half and (tread := searches[-1].on_a_tread()) is not None:
+        if (tread := searches[-1].on_a_tread()) is not None:
             if is_zero and mismatch:
                 return self._at_the_point(index) or self._conclude(index, [tread], is_zero)
             is_unseen = mismatch or not any(found.resolution < DOUBLED for found in matches)
@@ -143,7 +143,9 @@ class Differences:
         if mismatch and not mismatch.is_flat:
             return self._mismatch(index, mismatch)
         is_noise = is_zero and bool(claimed.any())
-        if not is_noise and (reading := self._lone_entry(index, scattered) or self._at_the_point(index)):
+        if not is_noise and (
+            reading := (None if mismatch else self._lone_entry(index, scattered)) or self._at_the_point(index)
+        ):
             return reading
         if mismatch:
             return bench.passed(index, 0.0, None) if self._is_negligible(index) else self._straight_through(index)
@@ -243,11 +245,13 @@ class Differences:
         if abs(found.residual) > SUSPECT * found.noise:
             suspects.append(entries.bisect(found))
         claimed = wide(self.bench.gradients[index])
+        largest = max(peak(finite(gradient)) for gradient in self.bench.gradients)
         for position in dict.fromkeys(suspects):
             if position is None:
                 continue
             claim = claimed.reshape(-1)[position].item()
             slack = (ENTRY_POLICY + 4 * outright(self.bench.precision)) * (abs(claim) + typical(claimed))
+            slack += 0.0 if self.bench.precision.is_half else outright(self.bench.precision) * largest
             slack += self._tail_slack(index, claimed).reshape(-1)[position].item()
             if entries.refutes(position, self.bench.cotangents, claim, slack) and entries.is_steady(position):
                 return self._wrong_entries(index, self.bench.cotangents, [position])

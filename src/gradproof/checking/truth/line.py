@@ -95,7 +95,13 @@ class Measurement:
     @property
     def is_flat(self) -> bool:
         """Whether the outputs move by no more than their noise."""
-        return abs(self.observed) <= self.noise and self.weighted(self.trace.change) <= CLEAR * self.forward_noise
+        trace = self.trace
+        moved = [
+            change * (change.abs() > CLEAR * noise) for change, noise in zip(trace.change, trace.noise, strict=True)
+        ]
+        return abs(self.observed) <= self.noise and self.weighted(
+            moved
+        ) <= self.spread / CLEAR**2 + CLEAR * self.weighted(trace.rounding)
 
     @property
     def roughness(self) -> float:

@@ -92,7 +92,7 @@ class Search:
     def on_a_tread(self) -> Measurement | None:
         """If the output is a staircase, the shortest line for those outputs that stay on one tread."""
         found = self.mismatch or next(iter(self.matches), None)
-        if found is None or found.roughness < 2:
+        if found is None or found.roughness < max(2, ROUGHEST / 2 / self.bench.precision.eps):
             return None
         line = Line(self.bench, self.index, min(self.plan.scales), self.direction)
         if not line.length or (still := line.still(found)) is None:
