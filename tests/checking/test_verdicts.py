@@ -123,6 +123,16 @@ def test_coinciding_kinks_may_all_be_closed_but_a_single_kink_may_not():
     assert verdict(leaky, with_zeros(F64)) == "fail"
 
 
+def test_a_fine_quantiser_is_not_taken_for_rounding():
+    for seed in range(3):
+        layer = pointwise(lambda x: (32 * x).round() / 32, torch.ones_like)
+        assert result_of(layer, randn(16, 16, dtype=F32, seed=seed), seed=seed).cause == "straight-through"
+
+
+def test_a_floating_label_that_is_tested_for_equality_passes():
+    gp.check(lambda x, label: x.sin() * (label == 1), randn(6, dtype=F32), torch.tensor([1.0, -1, 1, 1, -1, 1]))
+
+
 def test_a_ramp_narrower_than_any_step_is_not_failed():
     assert verdict(lambda x: (1e12 * x).clamp(-1, 1), with_zeros(F32)) != "fail"
 

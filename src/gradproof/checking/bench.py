@@ -186,13 +186,18 @@ class Bench:
         return len(got) == len(expected)
 
     def compare_with_itself(
-        self, claimed: Sequence[Tensor], expected: Sequence[Tensor], quantity: Quantity, seeds: Cotangents
+        self,
+        claimed: Sequence[Tensor],
+        expected: Sequence[Tensor],
+        quantity: Quantity,
+        seeds: Cotangents,
+        only: int | None = None,
     ) -> list[Comparison]:
         """Two results of the layer itself. It may take another path for each, and faults of this kind are gross."""
         slack = 0.0 if self.precision.is_half else math.sqrt(self.precision.eps)
         plain = self.gradients if quantity is Call.gradients else self.outputs if quantity is Call.values else expected
         usual = [max(typical(tensor), PEAK_ULPS * slack * peak(finite(tensor))) for tensor in plain]
-        oracle = Itself(self, quantity, seeds)
+        oracle = Itself(self, quantity, seeds, only)
         return compare(claimed, expected, oracle, self.precision, self.approx + slack, self.largest, usual)
 
     def label(self, index: int) -> str:
@@ -243,8 +248,9 @@ def _mostly_above(tensor: Tensor, level: float) -> bool:
 class Itself:
     """The layer as its own oracle: what it gives when its arguments change by a few units of rounding."""
 
-    def __init__(self, bench: Bench, quantity: Quantity, seeds: Cotangents = ()) -> None:
-        self.bench, self.quantity, self.seeds = bench, quantity, seeds
+    def __init__(self, bench: Bench, quantity: Quantity, seeds: Cotangents = (), only: int | None = None) -> None:
+        """With `only`, that variable alone moves."""
+        self.bench, self.quantity, self.seeds, self.only = bench, quantity, seeds, only
         self.draws, self.point = bench.draws, bench.call.point
         self.per_variable = quantity is Call.gradients
         self.is_exact = bench.hasty or not bench.precision.is_half
@@ -263,6 +269,8 @@ class Itself:
     def at(self, steps: Tensors, seeds: Cotangents) -> Tensors | None:
         pairs = zip(self.point, steps, self.units, strict=True)
         point = [narrow(torch.addcmul(wide(x), step, unit), x) for x, step, unit in pairs]
+        if self.only is not None:
+            point = [moved if k == self.only else self.point[k] for k, moved in enumerate(point)]
         try:
             return [wide(tensor).clone() for tensor in self.quantity(self.bench.call, point, seeds)]
         except LayerError:

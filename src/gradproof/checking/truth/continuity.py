@@ -27,17 +27,22 @@ def impossible_at_the_point(bench: Bench) -> dict[int, Reading]:
     return _judge(bench, cotangents, [g.clone() for g in bench.backward(cotangents)])[0]
 
 
-def _judge(bench: Bench, cotangents: Cotangents, claimed: Tensors) -> tuple[dict[int, Reading], bool]:
-    itself = Itself(bench, Call.gradients, cotangents)
+def _judge(
+    bench: Bench, cotangents: Cotangents, claimed: Tensors, only: int | None = None
+) -> tuple[dict[int, Reading], bool]:
+    itself = Itself(bench, Call.gradients, cotangents, only)
     moves = [bench.draws.signed(x) for x in bench.call.point]
     sides = [found for sign in (1, -1) if (found := itself.nearby([sign * move for move in moves]))]
     if not sides:
         return {}, True
     between = [torch.stack(values).nanmean(0) for values in zip(*sides, strict=True)]
-    comparisons = bench.compare_with_itself(claimed, between, Call.gradients, cotangents)
+    comparisons = bench.compare_with_itself(claimed, between, Call.gradients, cotangents, only)
     failures = {}
     for index, comparison in enumerate(comparisons):
-        if comparison.agrees:
+        if comparison.agrees or only not in (None, index):
+            continue
+        # Another variable may be a label that the layer tests for equality, so that any move changes everything.
+        if only is None and len(claimed) > 1 and comparison.whole and not _judge(bench, cotangents, claimed, index)[0]:
             continue
         if comparison.whole and (_is_by_gates(itself, index, comparison) or _is_a_limit(itself, index, comparison)):
             continue

@@ -223,6 +223,8 @@ class Differences:
         bench, label, name = self.bench, self.bench.label(index), self.bench.call.variables[index].name
         claimed = wide(bench.backward(found.cotangents)[index]).clone()
         in_tail = self._tail_slack(index, claimed) * found.line.step.abs()
+        if bench.precision.is_half and 8 * in_tail.sum().item() < found.total / 8:
+            in_tail *= 0  # Half precision has this much slack at ordinary values too.
         if abs(found.residual) <= found.allowance + 8 * min(in_tail.sum().item(), 2 * norm(in_tail)) and claimed.any():
             return self._weak(index)
         self._mismatches[index] = found

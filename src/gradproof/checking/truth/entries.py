@@ -137,15 +137,18 @@ class Entries:
         value = finite(self.x).reshape(-1)[position].abs()
         size, smallest = value.item() or typical(self.x) or 1.0, ulp(value, precision.dtype).item()
         steps = [step for k in range(2, SHRINKS) if (step := size / 4**k) >= smallest]
+        least = 4 if precision.is_half else 32
         for sign in (1, -1):
             slopes = [seen for step in steps if (seen := self.one_sided(position, cotangents, sign * step))]
             if not slopes:
                 continue
-            clear = [(slope, noise) for slope, noise in slopes if abs(slope) > 32 * noise] or slopes[:1]
+            clear = [(slope, noise) for slope, noise in slopes if abs(slope) > least * noise] or slopes[:1]
             # The rises of a slope that converges shrink with the step. Those of log(x) stay, and those of 1/x grow.
             rises = [abs(b) - abs(a) for (a, _), (b, _) in itertools.pairwise(clear[-3:])]
             slope, noise = clear[-1]
             grows = len(rises) == 2 and rises[1] > 0.7 * rises[0] > 0 and rises[1] > max(abs(slope) / 64, 2 * noise)
+            # Half precision may have room for only two steps.
+            grows = grows or (len(rises) == 1 and rises[0] > max(abs(slope) / 4, 2 * noise))
             if grows or (abs(slope) + noise) * OVERFLOW_ROOM > precision.max:
                 return None
             found = (slope, noise + abs(sum(rises)) + precision.tiny)

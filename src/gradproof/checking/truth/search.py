@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -73,7 +73,8 @@ class Search:
                 if is_enough(found):
                     return
             elif self._is_confirmed(found) and not self._is_excused(found):
-                self.mismatch = found
+                seen = [other for other in self._seen.values() if other and other.is_flat == found.is_flat]
+                self.mismatch = max(seen, key=lambda other: other.margin)
                 return
 
     def at(self, scale: Scale, is_enough: Callable[[Measurement], bool] = lambda _: False) -> Measurement | None:
@@ -92,7 +93,8 @@ class Search:
     def on_a_tread(self) -> Measurement | None:
         """If the output is a staircase, the shortest line for those outputs that stay on one tread."""
         found = self.mismatch or next(iter(self.matches), None)
-        if found is None or found.roughness < max(2, ROUGHEST / 2 / self.bench.precision.eps):
+        roughness = replace(found, cotangents=self.cotangents).roughness if found else 0.0
+        if found is None or roughness < max(2, ROUGHEST / 2 / self.bench.precision.eps):
             return None
         line = Line(self.bench, self.index, min(self.plan.scales), self.direction)
         if not line.length or (still := line.still(found)) is None:
@@ -107,7 +109,13 @@ class Search:
         itself = Itself(self.bench, Call.gradients, found.cotangents)
         samples = [deviations[self.index] for _ in range(3) if (deviations := itself.rounding())]
         sizes = [norm(finite(sample * found.line.step)) for sample in samples]
-        return SIGMAS * 8 * statistics.median(sizes) if sizes else 0.0
+        # Another scale of the cotangent rounds anew even in logarithms. It counts only so far, since a backward
+        # pass that is not linear differs too.
+        plain = wide(self.bench.backward(found.cotangents)[self.index]).clone()
+        scaled = wide(self.bench.backward([v if v is None else v * 0.75 for v in found.cotangents])[self.index]) / 0.75
+        most = found.spread / 2 * math.sqrt(self.bench.precision.eps)
+        anew = min(norm(finite(scaled - plain) * found.line.step), most)
+        return SIGMAS * 8 * max(statistics.median(sizes or [0.0]), anew)
 
     def _is_confirmed(self, found: Measurement) -> bool:
         seen = 0
