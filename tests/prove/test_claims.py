@@ -57,6 +57,23 @@ def test_a_proof_lists_what_it_assumes_unless_that_is_evident(claim, assumes):
     assert (proof.status, proof.assumes) == ("proved", assumes)
 
 
+def test_conditions_that_differ_only_in_the_order_of_indices_are_both_listed():
+    same, crossed = "(a[i, j] - b[i, j])", "(a[i, j] - b[j, i])"
+    claim = f"sum(i, j, {same} / {same} + {crossed} / {crossed}) = 2 * N^2"
+    assert len(verdict("input a[N, N], b[N, N]\noutput y = sum(i, a[i, i])", claim).assumes) == 2
+
+
+def test_a_condition_in_a_random_branch_is_listed():
+    text = "input x[N]\nnoise u[N]\noutput y[i] = x[i] * u[i]"
+    assert verdict(text, "expect(where(u[i] < 1 / 2, sqrt(x[i])^2, 0)) = abs(x[i]) / 2").assumes == ("x[i] >= 0",)
+
+
+def test_a_local_claim_about_a_deep_formula_is_proved():
+    layers = [f"h{n + 1}[i] = h{n}[i] + tanh(sum(j, w[i, j] * h{n}[j]))" for n in range(30)]
+    text = "\n".join(["input h0[N], w[N, N]", *layers, "output y[i] = h30[i]"])
+    assert verdict(text, "diff(h30[i], h29[j]) = delta(i, j) + w[i, j] * (1 - (h30[i] - h29[i])^2)")
+
+
 def test_a_counterexample_is_exact_and_small():
     found = verdict(VECTORS, "where(3 * x[i] == 1, 0, 1) = 1").counterexample
     assert list(found.values.values()) == [Fraction(1, 3)]

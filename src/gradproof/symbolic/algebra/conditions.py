@@ -41,6 +41,8 @@ class Condition:
     indices: frozenset[Index] = frozenset()
     known: bool = False
     """It always holds, or the formula assumes it."""
+    averaged: bool = False
+    """It is about the noise inside an `expect`, and must hold for every draw."""
 
     def __str__(self) -> str:
         text = f"{show(self.expr)} {_OPERATORS[self.signs]} 0"
@@ -72,10 +74,13 @@ class Conditions:
         self.derivatives, self.theory = derivatives, derivatives.theory
         self.fixed = frozenset(fixed)
         """The free indices of the claim. A condition is about their values alone, not about all."""
-        self._found: dict[tuple[Expr, tuple[Compare, ...], bool], Condition] = {}
+        self._found: dict[tuple[Expr, tuple[Compare, ...], bool, bool], Condition] = {}
         self._visited: set[tuple[Expr, tuple[Compare, ...], bool]] = set()
         for index in sorted(self.fixed, key=Index.sort_key):
             self._need(index.size, POSITIVE, _Place({}), known=True)
+        for size in dict.fromkeys(size for array in self.theory.forward.arrays.values() for size in array.sizes):
+            if not size.is_nonnegative:
+                self._need(size, NONNEGATIVE, _Place({}), known=True)
         for test in (*self.theory.formula.requirements, *self.theory.formula.assumptions):
             self._assume(test)
 
@@ -121,15 +126,14 @@ class Conditions:
                 self._need(factor, signs, replace(place, values={}), known)
             return
         whole = sympy.Tuple(expr, *place.guards)
-        if (expr.is_Rational and sympy.sign(expr) in signs) or (
-            place.averaged and self.theory.noise & self.theory.sources(whole)
-        ):
+        averaged = place.averaged and self.theory.is_noisy(whole)
+        if (expr.is_Rational and sympy.sign(expr) in signs) or (averaged and (known or signs == ANY)):
             return
         spend(20)
-        key = expr, place.guards, known
+        key = expr, place.guards, known, averaged
         earlier = self._found.get(key)
         signs = signs if earlier is None else signs & earlier.signs
-        self._found[key] = Condition(expr, signs, place.guards, free_indices(whole) - self.fixed, known)
+        self._found[key] = Condition(expr, signs, place.guards, free_indices(whole) - self.fixed, known, averaged)
 
     def _visit(self, expr: Expr, place: _Place) -> None:
         spend(1)
@@ -144,7 +148,8 @@ class Conditions:
         elif isinstance(expr, Reduction):
             self._visit_reduction(expr, place)
         elif isinstance(expr, Expect):
-            self._visit(expr.args[0], replace(place, averaged=True))
+            guards = tuple(guard for guard in place.guards if not self.theory.is_noisy(guard))  # another draw
+            self._visit(expr.args[0], replace(place, guards=guards, averaged=True))
         else:
             for arg in expr.args[:1] if isinstance(expr, Surrogate | Diff) else expr.args:
                 self._visit(arg, place)
@@ -163,8 +168,8 @@ class Conditions:
 
     def _visit_reduction(self, reduction: Reduction, place: _Place) -> None:
         for index in reduction.indices:
-            if not index.size.is_positive:
-                self._need(index.size, NONNEGATIVE if isinstance(reduction, Sum) else POSITIVE, place)
+            if not index.size.is_positive and not isinstance(reduction, Sum):
+                self._need(index.size, POSITIVE, place)
         self._visit(reduction.body, self._binding(reduction.indices, place, reduction))
         if isinstance(reduction, Amax | Amin):
             extreme = evaluated(self.derivatives.expanded(reduction))

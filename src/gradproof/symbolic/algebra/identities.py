@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import sympy
 from sympy import Expr
 
 from ..indices import free_indices, substitute
@@ -57,6 +58,9 @@ class Setting:
     def _take(self, condition: Condition) -> None:
         values = {index: self.case.algebra.rebuild(value) for index, value in self._fixed.items()}
         values |= self._variables(condition.indices, "@")
+        if condition.averaged:
+            self._take_averaged(condition, values)
+            return
         evident = self.translator.evident_signs(condition.expr, values)
         if evident != ANY:
             self._exclude(self._failure(Condition(condition.expr, evident), values))
@@ -67,10 +71,23 @@ class Setting:
             self.assumed.append(replace(condition, signs=condition.signs & evident))
         self._exclude(failure)
 
-    def _failure(self, condition: Condition, values: Values) -> Poly:
+    def _take_averaged(self, condition: Condition, values: Values) -> None:
+        """Show the condition for every draw. Nothing can be assumed of the noise, since it is drawn uniformly."""
+        theory, drawn = self.derivatives.theory, Translator(self.derivatives, self.case.algebra, draw=1)
+        if drawn.evident_signs(condition.expr, values) <= condition.signs:
+            return
+        if self.case.within(STEPS_PER_LEMMA, self._failure(condition, values, drawn)):
+            return
+        if theory.is_noisy(condition.expr):
+            raise Unsupported(f"the expectation needs {condition} for every draw, which was not shown")
+        guards = tuple(guard for guard in condition.guards if not theory.is_noisy(guard))
+        self._take(replace(condition, guards=guards, averaged=False))
+
+    def _failure(self, condition: Condition, values: Values, translator: Translator | None = None) -> Poly:
         """One where the condition fails."""
-        fails = self.case.algebra.test(self.translator.poly(condition.expr, values), ANY - condition.signs)
-        return fails and multiply([fails, *(self.translator.poly(guard, values) for guard in condition.guards)])
+        translator = translator or self.translator
+        fails = self.case.algebra.test(translator.poly(condition.expr, values), ANY - condition.signs)
+        return fails and multiply([fails, *(translator.poly(guard, values) for guard in condition.guards)])
 
     def _exclude(self, failure: Poly) -> None:
         """Note that `failure` is zero: as signs of what it tests where that says it all, else as it stands."""
@@ -115,17 +132,26 @@ class Outcome(NamedTuple):
     """Why there is no proof."""
 
 
-def attempt(theory: Theory, left: Expr, right: Expr, steps: int) -> Outcome:
+def attempt(theory: Theory, left: Expr, right: Expr, steps: int, *, locally: bool = False) -> Outcome:
     """Try to show that `left` equals `right` wherever both are defined.
 
-    What the outputs need to be defined is assumed too, but only if the proof does not go without.
+    What the outputs need to be defined is assumed too, but only if the proof does not go without. With `locally`,
+    a deep formula is never written out in full.
     """
+    if (near := theory.near(sympy.Tuple(left, right))) is not None:
+        outcome = _attempt(near, left, right, steps // 4, outputs=False)
+        if outcome.proved or locally:
+            return outcome
+    return _attempt(theory, left, right, steps, outputs=True)
+
+
+def _attempt(theory: Theory, left: Expr, right: Expr, steps: int, outputs: bool) -> Outcome:
     try:
         with budget(steps):
             conditions, setting = _prepared(theory, left, right)
             if not setting.equal(left, right):
                 before = setting.case
-                setting.take(conditions.of_outputs())
+                setting.take(conditions.of_outputs() if outputs else ())
                 if setting.case is before or not setting.equal(left, right):
                     return Outcome(False, reason="the two sides were not brought to the same form")
             return Outcome(True, _listed(setting.assumed))
@@ -141,7 +167,7 @@ def value_among(theory: Theory, expr: Expr, values: Sequence[Expr], steps: int) 
     """The first of the values that `expr` is shown to equal. They have no indices or conditions that it lacks."""
     try:
         with budget(steps):
-            setting = _prepared(theory, expr)[1]
+            setting = _prepared(theory.near(expr) or theory, expr)[1]
             setting.case = replace(setting.case, depth=MAX_DEPTH)  # most guesses are wrong, and tactics are slow
             return next((value for value in values if setting.equal(expr, value)), None)
     except (OutOfSteps, RecursionError, Contradiction, Unsupported):
@@ -159,7 +185,9 @@ def _listed(assumed: Sequence[Condition]) -> tuple[str, ...]:
     """Without a condition that another states for all indices, or in every branch."""
 
     def pattern(condition: Condition) -> object:
-        blank = {index: Index("#", index.size) for index in free_indices(condition.expr)}
+        free = free_indices(condition.expr)
+        order = dict.fromkeys(part for part in sympy.preorder_traversal(condition.expr) if part in free)
+        blank = {index: Index(f"#{n}", index.size) for n, index in enumerate(order)}
         return substitute(condition.expr, blank), len(blank)
 
     def covers(a: Condition, b: Condition) -> bool:

@@ -136,7 +136,7 @@ class Knowledge(ABC):
         free = near.free
         subscripts = [index.poly for index in sorted(free)]
         subscripts += [arg for a in sorted(near.inside) if a.kind is Kind.ENTRY for arg in a.args if arg.free <= free]
-        options = [[each for each in dict.fromkeys(subscripts) if self._within(each, i.arg)] for i in law.indices]
+        options = [[each for each in dict.fromkeys(subscripts) if self.is_within(each, i.arg)] for i in law.indices]
         for values in islice(product(*options), MAX_INSTANCES):
             if (law, values) not in self._instances:
                 self._instances[law, values] = None  # A law is no help in building its own instance.
@@ -144,7 +144,7 @@ class Knowledge(ABC):
             if (instance := self._instances[law, values]) is not None:
                 yield instance
 
-    def _within(self, subscript: Poly, size: Poly) -> bool:
+    def is_within(self, subscript: Poly, size: Poly) -> bool:
         index = subscript.atom
         if index is not None and index.kind is Kind.INDEX and index.arg == size:
             return True

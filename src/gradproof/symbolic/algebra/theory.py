@@ -1,12 +1,14 @@
 """A formula with all that a claim may name: its gradients, and the derivatives that `diff` stands for."""
 
+from copy import copy
+from dataclasses import replace
 from decimal import Decimal
 from functools import lru_cache
 
 import sympy
 from sympy import Expr
 
-from ..formula import Definition, Formula
+from ..formula import Argument, Definition, Formula
 from ..indices import free_indices, unshadowed
 from ..nodes import Diff, Element, Expect, Literal, names_in
 from ..reverse import reverse
@@ -16,6 +18,9 @@ from .budget import Unsupported, spend
 
 STEPS_PER_SYMPY_TERM = 150
 """Building a term with SymPy takes about as long as this many steps of the algebra."""
+MAX_WRITTEN_OUT = 20
+"""An expression that rests on more definitions than this is first tried with only the nearest levels of them."""
+NEAR_LEVELS = 2
 
 
 class Theory:
@@ -33,6 +38,32 @@ class Theory:
         """The arrays that `expr` reads, directly or through definitions."""
         names = names_in(expr)
         return frozenset(names).union(*(self._sources.get(name, ()) for name in names))
+
+    def is_noisy(self, expr: Expr) -> bool:
+        return not self.noise.isdisjoint(self.sources(expr))
+
+    def near(self, expr: Expr) -> "Theory | None":
+        """For a deep formula: this theory with the definitions far below `expr` as unknown arrays.
+
+        What holds for any values of those arrays holds for their own, and takes less to show.
+        """
+        defined = self.formula.defined
+        if expr.has(Expect) or len(self.sources(expr) & defined.keys()) <= MAX_WRITTEN_OUT:
+            return None
+        kept: set[str] = set()
+        for _ in range(NEAR_LEVELS):
+            kept |= names_in(expr).union(*(names_in(as_written(defined[name])) for name in kept & defined.keys()))
+        # A derivative must still find its way to the entry that it is taken in.
+        targets = {each.args[1].name for each in expr.atoms(Diff)}
+        kept |= {name for name, sources in self._sources.items() if sources & targets}
+        unknown = [Argument(name, "data", each.sizes, each.axes) for name, each in defined.items() if name not in kept]
+        near = copy(self)
+        near.formula = replace(
+            self.formula,
+            arguments=(*self.formula.arguments, *unknown),
+            definitions=tuple(each for each in self.formula.definitions if each.name in kept),
+        )
+        return near
 
 
 def theory_of(formula: Formula) -> Theory:

@@ -6,6 +6,7 @@ from fractions import Fraction
 import sympy
 from sympy import Expr, S
 
+from ..formula import Definition
 from ..functions import Abs, Clip, Floor, Max, Min, Round, Sigmoid, Sign
 from ..indices import free_indices
 from ..nodes import (
@@ -127,7 +128,9 @@ class Translator:
     def _entry(self, entry: Element, values: Values) -> Poly:
         algebra, subscripts = self.algebra, [self.poly(subscript, values) for subscript in entry.subscripts]
         if definition := self.theory.formula.defined.get(entry.name):
-            return self.poly(as_written(definition), dict(zip(definition.indices, subscripts, strict=True)))
+            value = self.poly(as_written(definition), dict(zip(definition.indices, subscripts, strict=True)))
+            inside = self._in_range(definition, subscripts)
+            return value if inside == ONE else inside * value + (1 - inside) * algebra.entry(entry.name, subscripts)
         choices = entry.choices
         if choices is None:
             return algebra.entry(self._drawn(entry.name) if entry.name in self.theory.noise else entry.name, subscripts)
@@ -142,6 +145,11 @@ class Translator:
         is_sentinel = algebra.test(algebra.entry(f"{entry.name}?", subscripts), NULL)
         return value + is_sentinel * (constant(choices.sentinel or 0) - value)
 
+    def _in_range(self, definition: Definition, subscripts: list[Poly]) -> Poly:
+        """Elsewhere the entry is arbitrary, like an argument's, even if its body would have a value."""
+        pairs = zip(subscripts, (self.poly(size, {}) for size in definition.sizes), strict=True)
+        return multiply(self.algebra.within(at, size) for at, size in pairs if not self.algebra.is_within(at, size))
+
     def _bind(self, reduction: Reduction, values: Values) -> tuple[Indices, Values]:
         sizes = [self.poly(index.size, {}) for index in reduction.indices]
         indices = self.algebra.spare(sizes, [index for value in values.values() for index in value.free])
@@ -151,10 +159,11 @@ class Translator:
         algebra = self.algebra
         indices, values = self._bind(reduction, values)
         body = self.poly(reduction.body, values)
-        if isinstance(reduction, Mean):
-            return algebra.total(indices, body) * multiply(algebra.power(index.arg, -1) for index in indices)
-        if isinstance(reduction, Sum):
-            return algebra.total(indices, body)
+        if isinstance(reduction, Sum | Mean):
+            # The rules for sums hold for sizes that are not negative. Over any other there are no terms.
+            weights = [algebra.test(index.arg, NONNEGATIVE) for index in indices]
+            weights += [algebra.power(index.arg, -1) for index in indices if isinstance(reduction, Mean)]
+            return multiply([*weights, algebra.total(indices, body)])
         return algebra.largest(indices, body) if isinstance(reduction, Amax) else -algebra.largest(indices, -body)
 
     def evident_signs(self, expr: Expr, values: Values) -> Signs:
@@ -172,6 +181,8 @@ class Translator:
 
         if isinstance(expr, Element) and (definition := self.theory.formula.defined.get(expr.name)):
             subscripts = [self.poly(subscript, values) for subscript in expr.subscripts]
+            if self._in_range(definition, subscripts) != ONE:
+                return ANY
             return self.evident_signs(as_written(definition), dict(zip(definition.indices, subscripts, strict=True)))
         if expr.is_Atom or isinstance(expr, Element):
             return self.algebra.signs(self.poly(expr, values))

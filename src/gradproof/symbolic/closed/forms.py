@@ -102,17 +102,19 @@ def difference(formula: Formula, left: Expr, right: Expr) -> Expr | None:
     return _first_proved(theory, left - right, forms)
 
 
-def _first_proof(theory: Theory, expr: Expr, forms: list[Expr]) -> tuple[Expr, tuple[str, ...]] | None:
+def _first_proof(
+    theory: Theory, expr: Expr, forms: list[Expr], locally: bool = False
+) -> tuple[Expr, tuple[str, ...]] | None:
     """The first form that is proved equal to `expr`, and what the proof assumes."""
     with budget(STEPS_PER_FORM):
         for form in list(dict.fromkeys(forms))[:MAX_FORMS_TRIED]:
-            if (outcome := attempt(theory, expr, form, STEPS_PER_FORM)).proved:
+            if (outcome := attempt(theory, expr, form, STEPS_PER_FORM, locally=locally)).proved:
                 return form, outcome.assumes
     return None
 
 
 def _first_proved(theory: Theory, expr: Expr, forms: list[Expr]) -> Expr | None:
-    found = _first_proof(theory, expr, forms)
+    found = _first_proof(theory, expr, forms, locally=True)
     return None if found is None else found[0]
 
 

@@ -32,6 +32,8 @@ class Rule(NamedTuple):
 @lru_cache(maxsize=16384)
 def outline(expr: Expr) -> str:
     """The same for expressions that differ only in their indices."""
+    if isinstance(expr, Element) and expr.choices:
+        return "#"
     if not expr.args:
         return "#" if isinstance(expr, Index) else str(getattr(expr, "name", None) or sympy.srepr(expr))
     parts = [outline(arg) for arg in expr.args]
@@ -99,12 +101,14 @@ def _matched(rule: Rule, expr: Expr, guards: tuple[Guard, ...]) -> Expr | None:
     if outline(expr) != outline(rule.pattern):
         return None
     own, found = (sorted(free_indices(each), key=Index.sort_key) for each in (rule.pattern, expr))
-    repeats = itertools.product(found, repeat=len(own)) if len(found) < len(own) <= MAX_REPEATED else ()  # p[n, n]
-    for order in itertools.permutations(found) if len(own) == len(found) else repeats:
+    orders = list(itertools.permutations(found)) if len(own) == len(found) else []
+    gathered = sorted((entry for entry in expr.atoms(Element) if entry.choices), key=Element.sort_key)
+    if (gathered or len(found) < len(own)) and len(own) <= MAX_REPEATED:  # p[n, n], p[n, target[n]]
+        orders += itertools.product([*found, *gathered], repeat=len(own))
+    for order in orders:
         values = dict(zip(own, order, strict=True))
-        if all(a.size == b.size for a, b in values.items()) and (
-            canonical(substitute(rule.pattern, values)) == canonical(expr)
-        ):
+        sizes = [each.choices.size if each in gathered else each.size for each in order]
+        if sizes == [index.size for index in own] and canonical(substitute(rule.pattern, values)) == canonical(expr):
             needed = (Guard(substitute(test, values), holds) for test, holds in rule.guards)
             return substitute(rule.value, values) if all(guard in guards for guard in needed) else None
     return None

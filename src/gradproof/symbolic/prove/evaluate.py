@@ -125,6 +125,7 @@ class Evaluator:
         if isinstance(expr, Stop | Surrogate):
             return self.value(expr.args[0], at)
         if isinstance(expr, Diff):
+            self._cell(expr.args[1], at)
             return self.value(self.derivatives.expanded(expr), at)
         if isinstance(expr, Expect):
             return self._expectation(expr.args[0], at)
@@ -144,14 +145,18 @@ class Evaluator:
                 raise Undefined("a part of the claim is not a real number")
         return self._known[expr]
 
-    def _entry(self, entry: Element, at: At) -> Real:
+    def _cell(self, entry: Element, at: At) -> Cell:
         name = entry.name
         where = tuple(at[each] if isinstance(each, Index) else int(self.value(each, at)) for each in entry.subscripts)
-        cell = name, where
+        cell, sizes = (name, where), self.formula.arrays[name].sizes
+        if cell not in self._known and not all(0 <= n < self.size(size) for n, size in zip(where, sizes, strict=True)):
+            raise Undefined(f"{show(entry)} is out of range")
+        return cell
+
+    def _entry(self, entry: Element, at: At) -> Real:
+        name, where = cell = self._cell(entry, at)
         if cell in self._known:
             return self._known[cell]
-        if not all(0 <= n < self.size(size) for n, size in zip(where, self.formula.arrays[name].sizes, strict=True)):
-            raise Undefined(f"{show(entry)} is out of range")
         if definition := self.formula.defined.get(name):
             continued, self.continued = self.continued, False
             try:
@@ -252,6 +257,7 @@ class Evaluator:
             raise Unsupported(f"there is no rule for {type(expr).__name__}")
         if abs(value) ** (2 if isinstance(expr, sympy.erf) else 1) > MAX_ARGUMENT:
             raise Unsupported("a number too large to trust")
+        self.arithmetic.require_visible(value**2, mp.one)  # cos(t) is 1 - t^2 / 2
         result = getattr(mp, _SMOOTH[type(expr)])(value)
         # sin(pi) is zero, though pi is rounded.
         return (

@@ -7,7 +7,7 @@ from typing import Any
 
 import mpmath
 
-from ..algebra.budget import spend
+from ..algebra.budget import Unsupported, spend
 
 GUARD_DIGITS = 15
 """Those that rounding may spoil. A sum that is smaller than this relative to its terms is zero."""
@@ -19,7 +19,9 @@ Powers = tuple[tuple[Cell, int], ...]
 
 
 class Arithmetic:
-    def __init__(self, digits: int) -> None:
+    def __init__(self, digits: int, strict: bool = False) -> None:
+        self.strict = strict
+        """Whether to refuse a number so small beside another that it could be lost."""
         self.mp = mpmath.MPContext()
         self.mp.dps = digits + GUARD_DIGITS
         self.digits = digits
@@ -33,9 +35,15 @@ class Arithmetic:
         terms = list(terms)
         if any(isinstance(term, Noisy) for term in terms):
             return self.polynomial(item for term in terms for item in Noisy.items(term))
+        self.require_visible(*terms)
         total = self.mp.fsum(terms)
         cancelled = total and self.mp.mag(total) < max(map(self.mp.mag, terms)) - self._bits
         return self.mp.zero if cancelled else total
+
+    def require_visible(self, *values: Real) -> None:
+        sizes = [self.mp.mag(value) for value in values if value] if self.strict else []
+        if sizes and max(sizes) - min(sizes) > self._bits // 2:
+            raise Unsupported("numbers too far apart to trust")
 
     def product(self, a: Real, b: Real) -> Real:
         if not (isinstance(a, Noisy) or isinstance(b, Noisy)):

@@ -111,7 +111,7 @@ class Search:
 
     def _evaluator(self, point: Point, digits: int = SEARCH_DIGITS) -> Evaluator:
         spend(6)
-        return Evaluator(self.derivatives, point, arithmetic(digits + self._extra))
+        return Evaluator(self.derivatives, point, arithmetic(digits + self._extra, digits == CONFIRMING_DIGITS))
 
     def _trial(self) -> Counterexample | None:
         point = self._point()

@@ -7,6 +7,7 @@ from ..algebra.identities import attempt
 from ..algebra.theory import Derivatives, theory_of
 from ..closed import difference
 from ..formula import Claim, Formula
+from ..nodes import Expect
 from ..notation import show
 from .proof import Counterexample, Proof
 from .search import Search
@@ -17,7 +18,9 @@ FIRST_PROOF_STEPS = 80_000
 FIRST_LOOK = 3, 6_000
 """Trials and steps. Most false claims fail at the first points tried, long before the algebra would give up."""
 SECOND_LOOK = 12, 15_000
-"""After a proof that assumes something: is the claim defined anywhere, and is the assumption harmless?"""
+"""After a proof: is the claim defined anywhere, are its assumptions harmless, and do the numbers agree?"""
+LAST_GLANCE = 12, 3_000
+"""The same, after a proof that assumes nothing."""
 FULL_SEARCH = 400, 120_000
 
 
@@ -34,6 +37,9 @@ def prove(formula: Formula, claim: Claim) -> Proof:
 
 def _verdict(formula: Formula, claim: Claim, proof: Proof) -> Proof:
     derivatives = Derivatives(theory_of(formula))
+    theory = derivatives.theory
+    if any(side.has(Expect) for side in claim.written) and any(map(theory.is_noisy, formula.assumptions)):
+        raise Unsupported("expect takes the noise as uniform, but the formula assumes something else of it")
     with budget(PROOF_STEPS):
         search = Search(derivatives, claim)
         derivatives.expanded(claim.left - claim.right)
@@ -45,7 +51,7 @@ def _verdict(formula: Formula, claim: Claim, proof: Proof) -> Proof:
             return _refuted(formula, claim, proof, found)
         outcome = attempt(derivatives.theory, *claim.written, PROOF_STEPS)
     proved, assumes, reason = outcome
-    if assumes and (found := search.run(*SECOND_LOOK)):
+    if proved and (found := search.run(*(SECOND_LOOK if assumes else LAST_GLANCE))):
         return _refuted(formula, claim, proof, found)
     if proved and search.nowhere_defined and (found := search.run(*FULL_SEARCH)):
         return _refuted(formula, claim, proof, found)
