@@ -32,7 +32,6 @@ from .vocabulary import Vocabulary
 WIDEST_EM = 28
 """A fraction, root, exponent or list of cases cannot be broken, so a wider one is written in a way that can."""
 
-LOSS = Box(r"\mathcal L", 1.2 * LETTER_EM)
 RELATIONS = {"<": "<", "<=": r"\le", ">": ">", ">=": r"\ge", "==": "=", "!=": r"\ne"}
 _OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
 _OPERATORS = {"exp", "log", "tanh", "sin", "cos", "max", "min"}
@@ -171,7 +170,8 @@ class TexPrinter:
         total = self.words.totals.get(entry.name)
         of = total or self.words.gradients.get(entry.name)
         box = self._subscripted(self.symbols[of or entry.name], list(map(self.words.arranged, entry.subscripts)))
-        return self._derivative(LOSS, box, total=bool(total)) if of else box
+        loss = Box(rf"\mathcal {self.words.loss}", 1.2 * LETTER_EM)
+        return self._derivative(loss, box, total=bool(total)) if of else box
 
     def _derivative(self, of: Box, by: Box, *, total: bool) -> Box:
         mark = Box(r"\mathrm d" if total else r"\partial", LETTER_EM)

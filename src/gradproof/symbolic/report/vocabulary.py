@@ -32,6 +32,8 @@ class Vocabulary:
         taken = {*formula.names, *symbol_names(*bodies, *heads, *claims, *formula.assumptions)}
         self.has_pi = any(each.has(sympy.pi, sympy.erf) for each in (*bodies, *claims, *formula.assumptions))
         """Whether the number can appear, so that no array may look like it."""
+        self.loss = next((letter for letter in "LJCE" if letter not in taken), "L")
+        """The letter for the loss outside the formula, which must not look like an output called L."""
         letters = chain(BATCH_LETTERS, (f"b{n}" for n in count(1)))
         self.batch = next(letter for letter in letters if not {letter, letter.upper()} & taken)
 
