@@ -6,6 +6,7 @@ Both sides run in turn on one thread; each figure is the least CPU time of sever
 """
 
 import argparse
+import itertools
 import math
 import resource
 import statistics
@@ -117,12 +118,10 @@ def one_cost(name, size, dtype, truth, outcome):
 
 def against_the_layer():
     print("check with all probes beside one forward and backward of the layer", flush=True)
-    for size in (1000, 3162):
-        for name in ("batch norm", "GELU"):
-            for dtype, truth in (("float64", "differences"), ("float32", "differences"), ("bfloat16", "reference")):
-                for outcome in ("pass", "fail"):
-                    case = [name, str(size), dtype, truth, outcome]
-                    subprocess.run([sys.executable, "-m", __spec__.name, "--one", *case], check=True)
+    settings = (("float64", "differences"), ("float32", "differences"), ("bfloat16", "reference"))
+    for (dtype, truth), outcome, size in itertools.product(settings, ("pass", "fail"), (1000, 3162)):
+        case = ["batch norm", str(size), dtype, truth, outcome]
+        subprocess.run([sys.executable, "-m", __spec__.name, "--one", *case], check=True)
 
 
 PARTS = {"fast": against_fast_mode, "full": against_gradcheck, "scale": against_the_layer}

@@ -113,7 +113,7 @@ class Result:
         if self.precision and self.precision != self.dtype:
             basis += f", at a working precision of {self.precision}"
         if self.passed and self.resolution is not None:
-            basis += f"; a relative error of {self.resolution:.1g} would have been seen"
+            basis += f"; a relative error of {self.resolution:.1g} would have been seen if common to all entries"
         lines.append(basis)
         lines += [f"not checked: {name}: {why}" for name, why in self.not_checked.items()]
         return lines + [f"waived: {name}: {why}" for name, why in self.waived.items()]

@@ -133,6 +133,28 @@ def test_a_floating_label_that_is_tested_for_equality_passes():
     gp.check(lambda x, label: x.sin() * (label == 1), randn(6, dtype=F32), torch.tensor([1.0, -1, 1, 1, -1, 1]))
 
 
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+def test_a_missing_gradient_of_a_loss_does_not_hide_in_its_rounding(dtype):
+    target = torch.arange(64)
+    for loss in (lambda x: F.cross_entropy(x.float(), target).to(dtype), lambda x: x.float().square().mean().to(dtype)):
+        assert verdict(scaled(loss, 0), randn(64, 512, dtype=dtype)) == "fail"
+    assert verdict(lambda x: x.relu().sum(), -1 - randn(64, dtype=dtype).abs()) == "pass"
+
+
+@pytest.mark.parametrize(("dtype", "with_reference"), [(BF16, True), (F32, False)], ids=str)
+def test_a_scalar_beside_a_large_output_is_judged_alone(dtype, with_reference):
+    def layer(factor):
+        return lambda x: (x.sin(), scaled(lambda x: x.square().mean(), factor)(x))
+
+    x, options = randn(128, 128, dtype=dtype), {"against": layer(1)} if with_reference else {}
+    assert [verdict(layer(factor), x, **options) for factor in (1, 0, 2)] == ["pass", "fail", "fail"]
+
+
+def test_an_output_that_only_the_reference_differentiates_fails():
+    with pytest.raises(gp.GradientError, match="y1 does not require grad"):
+        gp.check(lambda x: (x.sin(), x.cos().detach()), randn(4), against=lambda x: (x.sin(), x.cos()))
+
+
 def test_a_ramp_narrower_than_any_step_is_not_failed():
     assert verdict(lambda x: (1e12 * x).clamp(-1, 1), with_zeros(F32)) != "fail"
 

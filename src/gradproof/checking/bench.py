@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -38,6 +38,8 @@ Kind = Literal["forward", "gradient", "tangent"]
 # The distance of a neighbour in units of rounding: enough to break ties, too little to leave the smooth pieces
 # that meet at the point.
 HALF_STEPS, SINGLE_STEPS, DOUBLE_STEPS = 8, 256, 4096
+MAX_ALONE = 4
+"""The most outputs that are also judged one at a time."""
 IMBALANCE = 32
 """An output that moves this many times further than is usual hides the others."""
 PEAK_ULPS = 64
@@ -122,12 +124,25 @@ class Bench:
             for v, y, used, is_finite in zip(values, self.outputs, self.used, self.finite, strict=True)
         ]
 
-    def balanced(self, changes: Tensors | None, by_entry: bool) -> "Bench | None":
+    def weighted(self, weights: Tensors) -> "Bench":
+        bench = copy.copy(self)
+        bench.weights, bench._peaks = weights, {}
+        bench.cotangents = bench.as_cotangents([self.draws.signed(y) for y in self.outputs])
+        bench.gradients = [g.clone() for g in bench.backward(bench.cotangents)]
+        return bench
+
+    def each_output(self) -> Iterator["Bench"]:
+        """This bench for one output at a time, smallest first: a scalar loss drowns beside a large tensor."""
+        used = sorted((k for k, used in enumerate(self.used) if used), key=lambda k: self.outputs[k].numel())
+        for kept in used[:MAX_ALONE] if len(used) > 1 and not self.weights else ():
+            yield self.weighted([self.draws.signed(y).new_tensor(k == kept) for k, y in enumerate(self.outputs)])
+
+    def balanced(self, changes: Tensors | None) -> "Bench | None":
         """This bench with less weight on outputs that move far more than the rest, and so would hide them.
 
         None if there are no such outputs. `changes` is how a small step moved them, where one has been taken.
         """
-        if self.precision.is_half or self.weights or not (by_entry or sum(self.used) > 1):
+        if self.precision.is_half or self.weights:
             return None
         if changes is None:
             step = math.sqrt(self.precision.eps)
@@ -140,17 +155,12 @@ class Bench:
         sizes = [norm(change) / math.sqrt(change.numel() or 1) for change in changes]
         if not math.isfinite(max(sizes)) or all(_mostly_above(change, max(sizes) / IMBALANCE) for change in changes):
             return None
-        usual = list(map(typical, changes)) if by_entry else sizes
+        usual = list(map(typical, changes))
         level = min((size for size, used in zip(usual, self.used, strict=True) if used and size), default=0.0)
         level = max(level, max(sizes) * self.precision.eps / IMBALANCE)
         if not max(sizes) > IMBALANCE * level:
             return None
-        bench = copy.copy(self)
-        scales = [change.abs() if by_entry else change.new_tensor(s) for change, s in zip(changes, sizes, strict=True)]
-        bench.weights = [(level / scale).clamp(max=1) for scale in scales]
-        bench.cotangents = bench.as_cotangents([self.draws.signed(y) for y in self.outputs])
-        bench.gradients = [g.clone() for g in bench.backward(bench.cotangents)]
-        return bench
+        return self.weighted([(level / change.abs()).clamp(max=1) for change in changes])
 
     def structured_cotangents(self) -> list[Tensor | None]:
         """Cotangents with a mean and a part along the output. Random ones all but cancel in the reductions of a

@@ -53,6 +53,11 @@ class Reading:
         return self.finding.verdict == "fail"
 
 
+def or_failed(readings: list[Reading], further: list[Reading]) -> list[Reading]:
+    """The readings, each replaced by that of a further test if that one failed."""
+    return [other if other.failed else reading for reading, other in zip(readings, further, strict=True)]
+
+
 def bounded(margin: float) -> float:
     return margin if margin < WORST_MARGIN else WORST_MARGIN
 

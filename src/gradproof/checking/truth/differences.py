@@ -7,6 +7,7 @@ near the given point, and then by whether the gradient at the point is one that 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from torch import Tensor
 from gradproof.checking.bench import Bench
 from gradproof.checking.call import Call, LayerError
 from gradproof.checking.compare import outright
-from gradproof.checking.evidence import Estimate, Evidence, Reading, bounded, located
+from gradproof.checking.evidence import Estimate, Evidence, Reading, bounded, located, or_failed
 from gradproof.checking.tensors import (
     Cotangents,
     Tensors,
@@ -33,6 +34,7 @@ from gradproof.checking.truth.entries import Entries
 from gradproof.checking.truth.line import Measurement
 from gradproof.checking.truth.search import POLICY, Search
 from gradproof.checking.truth.tails import tail_slack
+from gradproof.checking.truth.zeros import along_claimed_zeros, could_hide_a_slope
 from gradproof.results import Finding
 
 DOUBLED = 0.5
@@ -68,11 +70,14 @@ class Differences:
             detail = "two calls with the same arguments and seed differ; pass the noise or its generator as an argument"
             return [bench.undecided(k, "not repeatable", detail) for k in indices]
         readings = [quick.get(k) or self.judge_variable(k) for k in indices]
-        passed = all(reading.finding.verdict == "pass" for reading in readings)
-        if passed and (balanced := bench.balanced(self._changes if quick else None, by_entry=True)):
-            again = Differences(balanced)
+        if any(reading.finding.verdict != "pass" for reading in readings):
+            return readings
+        for other in filter(None, chain([bench.balanced(self._changes if quick else None)], bench.each_output())):
+            again = Differences(other)
             again._mismatches = self._mismatches
-            return [other if other.failed else reading for reading, other in zip(readings, again.judge(), strict=True)]
+            readings = or_failed(readings, again.judge())
+            if any(reading.failed for reading in readings):
+                break
         return readings
 
     def _quick(self) -> dict[int, Reading]:
@@ -142,6 +147,10 @@ class Differences:
                 return self._at_the_point(index) or self._straight_through(index)
         if mismatch and not mismatch.is_flat:
             return self._mismatch(index, mismatch)
+        if not mismatch and (unclaimed := along_claimed_zeros(bench, index)):
+            return self._mismatch(index, unclaimed)
+        if is_zero and could_hide_a_slope(bench, index, matches):
+            return self._weak(index)
         is_noise = is_zero and bool(claimed.any())
         if not is_noise and (
             reading := (None if mismatch else self._lone_entry(index, scattered)) or self._at_the_point(index)

@@ -6,11 +6,12 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from gradproof.checking.bench import Bench, Itself, Kind
 from gradproof.checking.call import Call, LayerError, Pass, Quantity
 from gradproof.checking.compare import NOISE_RUNS, NOISE_SIGMAS, Comparison, begin
-from gradproof.checking.evidence import Estimate, Reading
+from gradproof.checking.evidence import Estimate, Reading, or_failed
 from gradproof.checking.precision import OVERFLOW_ROOM, Precision
 from gradproof.checking.tensors import Cotangents, Tensors, all_finite, dot, finite, norm, peak, typical, wide
 from gradproof.checking.truth.differences import DOUBLED, Differences
@@ -147,7 +148,21 @@ class Reference:
         if not self.with_forward:
             return self.judge_gradients()
         forward = self.judge_outputs("forward", self.bench.outputs, self.first.outputs, Call.values, ())
+        if forward.finding.verdict == "pass" and (detached := self._detached()):
+            return [forward, *self.judge_gradients(), detached]
         return [forward, *self.judge_gradients()] if forward.finding.verdict == "pass" else [forward]
+
+    def _detached(self) -> Reading | None:
+        """An output that only the reference differentiates, unless an `autograd.Function` may have declared it so."""
+        nodes = [y.grad_fn for y in self.bench.first.native]
+        if any(isinstance(node, BackwardCFunction) and len(getattr(node, "_input_metadata", ())) > 1 for node in nodes):
+            return None
+        for index, (used, theirs) in enumerate(zip(self.bench.used, self.first.native, strict=True)):
+            if theirs.requires_grad and not used:
+                name = self.bench.output_name(index)
+                detail = f"{name} has a gradient in the {self.call.name}; if it should have none, detach it there too"
+                return Reading(name, Finding(name, "fail", detail, summary=f"the output {name} does not require grad"))
+        return None
 
     def judge_outputs(self, kind: Kind, ours: Tensors, theirs: Tensors, what: Quantity, seeds: Cotangents) -> Reading:
         comparisons = self.compare(ours, theirs, what, seeds)
@@ -183,9 +198,10 @@ class Reference:
         cotangents = bench.structured_cotangents()
         second = self._judge_for(cotangents, bench.backward(cotangents))
         readings = list(map(_together, readings, second))
-        if not any(reading.failed for reading in readings) and (balanced := bench.balanced(None, by_entry=False)):
-            third = self._judge_for(balanced.cotangents, balanced.gradients)
-            return [other if other.failed else reading for reading, other in zip(readings, third, strict=True)]
+        for alone in bench.each_output():
+            if any(reading.failed for reading in readings):
+                break
+            readings = or_failed(readings, self._judge_for(alone.cotangents, alone.gradients))
         return readings
 
     def _judge_for(self, cotangents: Cotangents, claimed: Tensors) -> list[Reading]:
