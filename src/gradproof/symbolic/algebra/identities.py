@@ -16,7 +16,7 @@ from .knowledge import Contradiction, Law
 from .linear import ANY, NONZERO, NULL, POSITIVE, Fact, Signs
 from .polynomials import TESTS, Kind, Poly, Table, multiply
 from .reductions import Algebra
-from .theory import Derivatives, Theory
+from .theory import NEAR_LEVELS, Derivatives, Theory
 from .translate import Translator, Values
 
 MAX_RELATED_TESTS = 3
@@ -138,6 +138,11 @@ def attempt(theory: Theory, left: Expr, right: Expr, steps: int, *, locally: boo
     What the outputs need to be defined is assumed too, but only if the proof does not go without. With `locally`,
     a deep formula is never written out in full.
     """
+    if locally and (nearest := theory.near(sympy.Tuple(left, right), levels=1, deep=NEAR_LEVELS)) is not None:
+        # Most steps of a derivation use no definition but those that they name.
+        outcome = _attempt(nearest, left, right, steps // 16, outputs=False)
+        if outcome.proved:
+            return outcome
     if (near := theory.near(sympy.Tuple(left, right))) is not None:
         outcome = _attempt(near, left, right, steps // 4, outputs=False)
         if outcome.proved or locally:

@@ -2,7 +2,6 @@
 
 from copy import copy
 from dataclasses import replace
-from decimal import Decimal
 from functools import lru_cache
 
 import sympy
@@ -42,16 +41,16 @@ class Theory:
     def is_noisy(self, expr: Expr) -> bool:
         return not self.noise.isdisjoint(self.sources(expr))
 
-    def near(self, expr: Expr) -> "Theory | None":
-        """For a deep formula: this theory with the definitions far below `expr` as unknown arrays.
+    def near(self, expr: Expr, levels: int = NEAR_LEVELS, deep: int = MAX_WRITTEN_OUT) -> "Theory | None":
+        """If `expr` rests on over `deep` definitions: this theory with those past `levels` as unknown arrays.
 
         What holds for any values of those arrays holds for their own, and takes less to show.
         """
         defined = self.formula.defined
-        if expr.has(Expect) or len(self.sources(expr) & defined.keys()) <= MAX_WRITTEN_OUT:
+        if expr.has(Expect) or len(self.sources(expr) & defined.keys()) <= deep:
             return None
         kept: set[str] = set()
-        for _ in range(NEAR_LEVELS):
+        for _ in range(levels):
             kept |= names_in(expr).union(*(names_in(as_written(defined[name])) for name in kept & defined.keys()))
         # A derivative must still find its way to the entry that it is taken in.
         targets = {each.args[1].name for each in expr.atoms(Diff)}
@@ -84,7 +83,7 @@ def as_written(definition: Definition) -> Expr:
 def evaluated(expr: Expr) -> Expr:
     """An as-written expression in SymPy's normal form."""
     if isinstance(expr, Literal):
-        return sympy.Rational(*Decimal(expr.name).as_integer_ratio())
+        return expr.value
     return expr.func(*map(evaluated, expr.args)) if expr.args else expr
 
 
