@@ -34,7 +34,7 @@ from gradproof.checking.truth.entries import Entries
 from gradproof.checking.truth.line import Measurement
 from gradproof.checking.truth.search import POLICY, Search
 from gradproof.checking.truth.tails import tail_slack
-from gradproof.checking.truth.zeros import along_claimed_zeros, could_hide_a_slope
+from gradproof.checking.truth.zeros import along_claimed_zeros, could_hide_a_slope, is_reduced
 from gradproof.results import Finding
 
 DOUBLED = 0.5
@@ -75,7 +75,11 @@ class Differences:
         for other in filter(None, chain([bench.balanced(self._changes if quick else None)], bench.each_output())):
             again = Differences(other)
             again._mismatches = self._mismatches
-            readings = or_failed(readings, again.judge())
+            further = again.judge()
+            readings = or_failed(readings, further)
+            for reading in further:
+                if reading.finding.verdict == "inconclusive":
+                    bench.not_checked[f"{reading.finding.label} through the smaller outputs"] = reading.finding.detail
             if any(reading.failed for reading in readings):
                 break
         return readings
@@ -137,6 +141,10 @@ class Differences:
             scattered.run(lambda found: found.noise <= goal * found.spread)
         searches = [scattered] if is_zero or scattered.mismatch else [scattered, self._aligned(index)]
         # Over many treads, a quantiser has the slope that a straight-through gradient claims.
+        if scattered.mismatch and scattered.mismatch.is_flat and is_reduced(bench, index):
+            # A loss can be level along one random direction by chance.
+            aligned = self._aligned(index)
+            searches += [aligned] if aligned.mismatch else []
         mismatch = searches[-1].mismatch
         matches = [found for search in searches for found in search.matches]
         if (tread := searches[-1].on_a_tread()) is not None:

@@ -18,7 +18,7 @@ REDUCTION = 8
 """A variable is reduced if it has this many times as many entries as the outputs."""
 
 
-def _is_reduced(bench: Bench, index: int) -> bool:
+def is_reduced(bench: Bench, index: int) -> bool:
     pairs = zip(bench.cotangents, bench.outputs, strict=True)
     return bench.call.point[index].numel() >= REDUCTION * sum(y.numel() for v, y in pairs if v is not None and v.any())
 
@@ -26,7 +26,7 @@ def _is_reduced(bench: Bench, index: int) -> bool:
 def along_claimed_zeros(bench: Bench, index: int) -> Measurement | None:
     """A mismatch on growing or shifting all the entries whose gradient is said to be zero."""
     zeros = wide(bench.gradients[index]) == 0
-    if bench.precision.dtype == torch.float64 or not _is_reduced(bench, index) or not zeros.any():
+    if bench.precision.dtype == torch.float64 or not is_reduced(bench, index) or not zeros.any():
         return None
     x = finite(wide(bench.call.point[index]))
     for direction in ((x / (typical(x) or 1.0)).clamp(-2, 2), torch.ones_like(x)):
@@ -39,7 +39,7 @@ def along_claimed_zeros(bench: Bench, index: int) -> Measurement | None:
 
 def could_hide_a_slope(bench: Bench, index: int, matches: list[Measurement]) -> bool:
     """Whether a large move changes the output by more than the slope that the lines rule out would."""
-    if not matches or not _is_reduced(bench, index):
+    if not matches or not is_reduced(bench, index):
         return False
     x = finite(wide(bench.call.point[index]))
     unseen = min(found.allowance * math.sqrt(x.numel()) / (8 * found.line.length) for found in matches)
