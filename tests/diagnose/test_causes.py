@@ -76,6 +76,23 @@ def test_nan_is_tied_to_the_values_that_give_it():
     assert causes(function(torch.abs, lambda dy, x: dy * x / x.abs()), x) == ["dx is NaN where x is 0"]
 
 
+def test_nan_is_not_tied_to_an_edge_that_no_value_is_near():
+    layer = function(F.softplus, lambda dy, x: dy * x.exp() / (1 + x.exp()))
+    x = torch.tensor([-900, -300, -20, 800, 900, 1000], dtype=torch.float64)[[3, 0, 4, 1, 5, 2]]
+    assert causes(layer, x, against=F.softplus) == []
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_cotangent_of_a_scalar_loss_is_not_taken_for_a_factor(seed):
+    layer = function(lambda x: (x * x).sum(), lambda dy, x: 2 * x)
+    assert causes(layer, randn(20), seed=seed) == ["dx ignores the cotangent dy, taking it to be 1"]
+
+
+def test_entries_too_small_to_show_an_error_are_no_region():
+    layers = [lambda x, eps=eps: F.rms_norm(x, (64,), eps=eps) for eps in (1e-3, 1e-6)]
+    assert causes(layers[0], randn(32, 64, dtype=torch.float32), against=layers[1]) == []
+
+
 def test_a_missing_conjugate():
     layer = function(lambda z: z * z, lambda dy, z: 2 * dy * z)
     (found,) = causes(layer, randn(5, dtype=torch.complex128))
@@ -136,7 +153,7 @@ def test_two_wrong_terms_are_both_named():
 
 def test_a_term_is_diagnosed_away_from_the_shrunk_case():
     layer = batch_norm(variance_term=lambda n: n / max(n - 1, 1))
-    (found,) = causes(layer, checker=gp.explore, against="batchnorm")
+    (found,) = causes(layer, checker=gp.explore, against="batchnorm", sizes={"N": range(2, 9), "H": 2})
     assert found.startswith("dx has 1.25x (a factor of N/(N-1)) the term  -(x[k, l] - mu[l])")
 
 

@@ -163,7 +163,10 @@ def confined(symptom: Symptom) -> Cause | None:
     # An error that fades into the rounding has no edge.
     if not wrong.any() or excess[wrong].median() < CLEAR**2:
         return None
-    right = (symptom.stands_out(symptom.expected) | symptom.stands_out(symptom.claimed)).any(0) & ~wrong
+    # An entry counts as right only if the relative error of the wrong ones would have shown in it.
+    size = torch.maximum(symptom.expected.abs(), symptom.claimed.abs())
+    share = ((symptom.claimed - symptom.expected).abs() / size)[symptom.excess > 1].nanmedian().clamp(max=1)
+    right = symptom.stands_out(size * share).any(0) & ~wrong
     if symptom.entries is not None:  # Only entries left at zero can be found without the truth.
         zeros = (symptom.claimed == 0).all(0)
         if (wrong & ~zeros).any() or not symptom.is_true_throughout(symptom.claimed[0], ~zeros):

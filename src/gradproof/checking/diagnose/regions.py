@@ -16,6 +16,7 @@ PLAUSIBLE = 10
 """The same for a test with no free number."""
 COVER = 0.9
 """Of the entries of a region that could show the error, at least this share do."""
+NEAR = 0.5
 MAX_TENSORS = 6
 
 
@@ -63,13 +64,21 @@ def _special(name: str, x: Tensor) -> Iterator[Region]:
         zero, largest = x == 0, x == x.amax(-1, keepdim=True)
         if x.ndim > 1 and x.shape[-1] > 1:
             yield f"in the rows where {name} is all 0", zero.all(-1, keepdim=True).expand(x.shape)
-        yield from [(f"where {name} is 0", zero), (f"where {name} < 0", x < 0), (f"where {name} > 0", x > 0)]
-        yield from [(f"where {name} <= 0", x <= 0), (f"where {name} >= 0", x >= 0)]
-        yield from [(f"where |{name}| > 1", x.abs() > 1), (f"where |{name}| is 1", x.abs() == 1)]
+        yield from [(f"where {name} is 0", zero), (f"where |{name}| is 1", x.abs() == 1)]
+        if _straddles(x):
+            yield from [(f"where {name} < 0", x < 0), (f"where {name} > 0", x > 0)]
+            yield from [(f"where {name} <= 0", x <= 0), (f"where {name} >= 0", x >= 0)]
+        if _straddles(x.abs() - 1):
+            yield f"where |{name}| > 1", x.abs() > 1
         yield f"where {name} ties for the largest of its row", largest & (largest.sum(-1, keepdim=True) > 1)
         if x.ndim > 1:
             yield f"in the rows where {name} has a 0", zero.any(-1, keepdim=True).expand(x.shape)
             yield f"in the rows where {name} is constant", largest.all(-1, keepdim=True).expand(x.shape)
+
+
+def _straddles(gap: Tensor) -> bool:
+    """Whether there are values close to an edge on both of its sides. If not, the true edge may be elsewhere."""
+    return bool(((gap > 0) & (gap < NEAR)).any() and ((gap < 0) & (gap > -NEAR)).any())
 
 
 def _by_lookups(symptom: Symptom, like: Tensor) -> Iterator[Region]:

@@ -23,7 +23,8 @@ EXPLAINED = 8
 ALL_ENTRIES, SOME_ENTRIES, MAX_WORK = 96, 24, 2**22
 """Finite differences pay for each entry: they take all of a small gradient and some of a larger one, and the entries
 times the largest tensor stay below the last figure."""
-WANTED_VALUES, MAX_COTANGENTS = 12, 4
+OTHER_SCALE = -0.5
+WANTED_VALUES, MAX_COTANGENTS = 12, 5
 """A gradient with few entries is taken with more cotangents, until there are this many values to fit."""
 
 
@@ -104,10 +105,13 @@ def observe(report: Report, reading: Reading) -> Symptom | None:
         if evidence.kind == "forward" and isinstance(report.truth, Reference):
             expected = wide(report.truth.first.outputs[evidence.index])
         return Symptom(report, label, evidence, [], claimed[None], expected[None], evidence.allowance[None])
-    cotangents, claims = [evidence.seeds], [claimed]
-    while len(claims) * claimed.numel() < WANTED_VALUES and len(claims) < MAX_COTANGENTS:
+    cotangents = [evidence.seeds]
+    # With a single cotangent of a scalar loss, any misuse of it would look like a constant factor.
+    if any(y.numel() < WANTED_VALUES for y in bench.outputs):
+        cotangents.append([v if v is None else v * OTHER_SCALE for v in evidence.seeds])
+    while len(cotangents) * claimed.numel() < WANTED_VALUES and len(cotangents) < MAX_COTANGENTS:
         cotangents.append(bench.as_cotangents([bench.draws.signed(y) for y in bench.outputs]))
-        claims.append(wide(bench.backward(cotangents[-1])[evidence.index]).detach().clone())
+    claims = [claimed, *(wide(bench.backward(each)[evidence.index]).detach().clone() for each in cotangents[1:])]
     entries = _entries(report, reading, claimed.numel())
     expected, allowance = _truth(report, evidence, evidence.index, cotangents, entries)
     return Symptom(report, label, evidence, cotangents, torch.stack(claims), expected, allowance, entries)

@@ -53,8 +53,7 @@ class Search:
         for done, (draw, probed) in enumerate(itertools.chain(plan.sweep, plan.random(extra))):
             is_spent = max_examples is not None and len(runner.trials) >= max_examples
             if runner.is_late or (is_spent and done < len(plan.sweep)):
-                left = len(plan.sweep) + max(extra, 0) - done
-                self.left_out[f"{left} more draws"] = f"{'max_examples' if is_spent else 'seconds'}= cut the run short"
+                self.left_out["further draws"] = f"{'max_examples' if is_spent else 'seconds'}= cut the run short"
             if runner.is_late or is_spent or (done >= HOPELESS_DRAWS and self.obstacle):
                 return
             trial = runner.search(draw, probed)

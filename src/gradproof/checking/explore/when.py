@@ -41,10 +41,14 @@ def when(shrinker: Shrinker, plain: Draw) -> list[str]:
 
 
 def _values(shrinker: Shrinker, plain: Draw) -> list[str]:
+    example = shrinker.runner.space.example
+    if shrinker.failure.draw == example:
+        return []
     sources = {source.name: source for source in shrinker.maker.sources}
     special = [name for name, kind in plain.kinds.items() if kind != shrinker.base.kinds[name]]
     phrases = {name: sources[name].phrase(plain.kinds[name]) for name in special}
-    if not special and shrinker.failure.draw != shrinker.runner.space.example:
+    # At other sizes, the example's values would be tiled, and their passing would say little.
+    if not special and example and plain.sizes == example.sizes:
         phrases = {name: sources[name].change for name in shrinker.needed_changes(plain)}
     clauses = []
     for phrase in dict.fromkeys(phrases.values()):
