@@ -118,7 +118,7 @@ def _runs(hit: Tensor, one: str, many: str) -> Iterator[Region]:
         yield f"the last {one}" if count == 1 else f"the last {count} of {length} {many}", index >= first
     if first == 0:
         yield f"the first {one}" if last == 0 else f"the first {last + 1} of {length} {many}", index <= last
-    if len(places) > 2:
+    if len(places) > 3:
         yield f"the {'odd' if first % 2 else 'even'} {many}", index % 2 == first % 2
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from gradproof.checking.explore.draw import BATCH, Draw
 from gradproof.checking.explore.sources import Outside
 from gradproof.checking.explore.spaces import Space
+from gradproof.checking.explore.values import EXTREME
 from gradproof.checking.judge import Report, judge
 from gradproof.checking.options import Options
 from gradproof.errors import UsageError
@@ -81,7 +82,7 @@ class Runner:
         """Try a draw and count it. Raises `Found` if it fails."""
         trial = self.attempt(draw, probed)
         if trial.outcome == FAILED and draw != self.space.example and not self._is_confirmed(trial):
-            detail = "a narrow failure did not repeat"
+            detail = "a failure that chance or rounding could explain"
             trial = self._seen[draw.token, probed] = replace(trial, outcome=UNCONFIRMED, detail=detail)
         if (draw.token, probed) not in self._counted:
             self._counted.add((draw.token, probed))
@@ -133,6 +134,11 @@ class Runner:
     def _is_confirmed(self, trial: Trial) -> bool:
         assert trial.result
         margins = [found.margin for found in trial.result.findings.values() if found.verdict == "fail"]
+        # With no margin, no entry is out of its range: only the shares at a tie are off. At extreme values it is
+        # rounding that makes the ties, and true ones have draws of their own.
+        is_tie = set(margins) == {None} and not trial.error and not any(probe for _, probe in trial.faults)
+        if is_tie and any(kind in EXTREME for kind in trial.draw.kinds.values()):
+            return False
         margin = max(math.inf if margin is None else margin for margin in margins)
         if margin >= CLEAR_MARGIN:
             return True
