@@ -44,7 +44,9 @@ class _Notation(StrPrinter):
 
     def _print_Reduction(self, node: Any) -> str:
         binders = [
-            show(index) if _is_sized_by(index, node.body) else f"{index} in {show(index.size)}"
+            self._print(index)
+            if _is_sized_by(index, node.body)
+            else f"{self._print(index)} in {self._print(index.size)}"
             for index in node.indices
         ]
         return f"{type(node).__name__.lower()}({', '.join(binders)}, {self._print(node.body)})"
@@ -54,8 +56,7 @@ class _Notation(StrPrinter):
     _print_Max = _print_Min = _print_Abs = _print_Node
 
     def _print_Element(self, entry: Element) -> str:
-        # Subscripts are evaluated even where the rest is as written.
-        return f"{entry.name}[{', '.join(map(show, entry.subscripts))}]" if entry.subscripts else entry.name
+        return f"{entry.name}[{', '.join(map(self._print, entry.subscripts))}]" if entry.subscripts else entry.name
 
     def _print_Compare(self, test: Compare) -> str:
         return f"{self._print(test.left)} {test.operator} {self._print(test.right)}"
@@ -110,7 +111,7 @@ class _Notation(StrPrinter):
     def _written_product(self, factors: tuple[Expr, ...]) -> str:
         first, *rest = factors
         if first is S.NegativeOne:
-            return f"-{self._tight(rest[0], 'Mul')}"
+            return f"-{self._written_product(tuple(rest)) if rest[1:] else self._tight(rest[0], 'Mul')}"
         text = self._print(first) if first.is_Mul else self._tight(first, "Mul")
         for factor in rest:
             divides = factor.is_Pow and factor.exp is S.NegativeOne
