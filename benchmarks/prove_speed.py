@@ -7,6 +7,7 @@ SymPy cannot state the claim for all sizes, so it gets the easier task: one colu
 
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
@@ -15,7 +16,7 @@ import sympy
 from gradproof.symbolic.closed import closed_gradient
 from gradproof.symbolic.parse import parse, parse_claim
 from gradproof.symbolic.prove import prove
-from tests.prove.cases import CATALOGUE, CORPUS, FURTHER, formula
+from tests.prove.cases import CATALOGUE, CORPUS, FURTHER, HERE, formula, labelled
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -27,6 +28,16 @@ def seconds(work: Callable[[], object]) -> float:
 def report(name: str, times: list[float]) -> None:
     middle, worst = statistics.median(times) * 1e3, max(times) * 1e3
     print(f"{name:24} {len(times):4} in {sum(times):5.2f} s, median {middle:4.0f} ms, slowest {worst:5.0f} ms")
+
+
+def score(name: str, cases: list[tuple[str, str, str, str]]) -> None:
+    verdicts, times = Counter[str](), []
+    for _, text, claim, label in cases:
+        parsed, started = parse_claim(claim, formula(text)), time.process_time()
+        verdicts[f"{label} {prove(formula(text), parsed).status}"] += 1
+        times.append(time.process_time() - started)
+    report(name, times)
+    print("  " + ", ".join(f"{count} {verdict}" for verdict, count in sorted(verdicts.items())))
 
 
 def sympy_batchnorm(size: int) -> None:
@@ -46,9 +57,9 @@ def main() -> None:
     for size in (2, 3, 4):
         theirs = seconds(partial(sympy_batchnorm, size))
         print(f"  SymPy at N = {size}: {theirs * 1e3:.0f} ms, {theirs / ours:.1f}x")
-    for name, cases in (("corpus", CORPUS), ("further claims", FURTHER)):
-        claims = [(formula(text), parse_claim(claim, formula(text))) for _, text, claim, _ in cases]
-        report(name, [seconds(partial(prove, *each)) for each in claims])
+    unseen = labelled(HERE.parent / "corpus" / "unseen_claims.toml")
+    for name, cases in (("corpus", CORPUS), ("further claims", FURTHER), ("unseen claims", unseen)):
+        score(name, cases)
     catalogue = [parse(path.read_text(encoding="utf-8")) for path in CATALOGUE]
     report("catalogue claims", [seconds(partial(prove, each, claim)) for each in catalogue for claim in each.claims])
     inputs = [(each, argument.name) for each in catalogue for argument in each.inputs]
