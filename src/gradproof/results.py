@@ -91,7 +91,11 @@ class Result:
         return [finding for finding in self.findings.values() if finding.verdict == verdict]
 
     def _headline(self) -> str:
-        sizes = [f"{name}={size}" for name, size in self.sizes.items() if size not in ((), [])]
+        sizes = [
+            f"leading axes {size}" if name == "..." else f"{name}={size}"
+            for name, size in self.sizes.items()
+            if size not in ((), [])
+        ]
         shapes = [f"{name}{shape}" for name, shape in self.shapes.items()][:MAX_NAMES]
         setting = ", ".join([self.dtype, self.device, *(sizes or shapes)])
         right = _are([finding.label for finding in self._with("pass")], "right")

@@ -238,3 +238,21 @@ def test_numpy_arguments_and_complex_tensors():
     assert gp.check(torch.sin, np.linspace(0, 1, 4)).dtype == "float64"
     z = torch.complex(randn(6, dtype=F32), randn(6, dtype=F32, seed=1))
     gp.check(lambda z, x: z.conj().exp() * x, z, randn(6, dtype=F64), order=2, jvp=True)
+
+
+def test_gradients_that_the_default_leaves_out_are_listed():
+    x, w = randn(3).requires_grad_(), randn(3, seed=1)
+    assert list(gp.check(lambda x, w: x * w, x, w).not_checked) == ["the gradient of w"]
+    assert not gp.check(lambda x, w: x * w, x, w, wrt=["x"]).not_checked
+    module = nn.Linear(3, 2).double()
+    assert list(gp.check(lambda x: module(x), x).not_checked) == ["the gradient of bias, weight"]
+    assert not gp.check(module, x).not_checked
+    assert list(gp.check(lambda a, b: a * b, x, x).not_checked) == ["the gradients of a and b apart"]
+
+
+def test_a_refusal_says_what_to_try():
+    x = randn(4, 3)
+    with pytest.raises(gp.UsageError, match="unpack it"):
+        gp.check(lambda a, b: a * b, (x, x + 1))
+    with pytest.raises(gp.UsageError, match=r"pass wrt=\['input'\]"):
+        gp.check(F.batch_norm, x, randn(3), randn(3).exp())

@@ -6,6 +6,7 @@ from typing import Any
 from gradproof import settings
 from gradproof.checking.diagnose.api import Diagnosis
 from gradproof.checking.judge import Report, judge
+from gradproof.checking.omissions import advice, left_out
 from gradproof.checking.options import Options
 from gradproof.checking.prepare import prepare
 from gradproof.checking.truth.against import as_formula, inputs_of
@@ -46,9 +47,13 @@ def check(
     if formula and wrt is None and not all(slot.tensor.requires_grad for slot in call.variables):
         call = prepare(layer, args, kwargs, inputs_of(call, formula), names)
     report = judge(call, options)
+    if wrt is None and report.bench:
+        report.not_checked |= left_out(call, report.bench.first, report.reference)
     result = explain(report) if report.failures else report.result
     if result.cause == "refused":
         detail = next(finding.detail for finding in result.findings.values() if finding.cause == "refused")
+        with report.resumed():
+            detail = detail.rstrip(".") + advice(call, args)
         raise UsageError(f"{result.layer} cannot be checked with these arguments: its {detail}") from report.error
     return conclude(result, report.error)
 

@@ -7,6 +7,7 @@ few the draws and whatever the distribution.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -92,8 +93,13 @@ class Sampled(Reference):
         worst = max(forward, key=lambda reading: reading.finding.margin or 0.0)
         if worst.failed:
             return [worst]
+        # The pass is no sharper than the mean is. A mean near zero has no relative error to speak of.
+        blur = max(reading.finding.resolution or 0.0 for reading in forward)
+        worst = replace(worst, finding=replace(worst.finding, resolution=blur if blur < 1 else None))
+        sharpness = f"to a relative error of {blur:.1g}" if blur < 1 else "but is too small to show a wrong factor"
         bench.not_checked["single forward values"] = (
-            f"the layer draws its own noise; the mean of {draws} draws was compared, with false alarms below 1e-6"
+            f"the layer draws its own noise; the mean of {draws} draws was compared {sharpness}, "
+            "with false alarms below 1e-6"
         )
         exact = self._judge_for(bench.cotangents, bench.gradients) if not all(m.varies for m in gradients) else []
         return [worst, *(self._judge_noisy(k, m, rate) if m.varies else exact[k] for k, m in enumerate(gradients))]
@@ -121,9 +127,7 @@ class Sampled(Reference):
         key, label = (FORWARD, FORWARD) if is_forward else (bench.call.variables[index].name, bench.label(index))
         margin = max(by_entry, bounded(pooled))
         if margin <= 1:
-            return Reading(
-                key, Finding(label, "pass", margin=margin, resolution=None if is_forward else bounded(resolution))
-            )
+            return Reading(key, Finding(label, "pass", margin=margin, resolution=bounded(resolution)))
         name = f"mean {bench.output_name(index) if is_forward else label}"
         evidence = Evidence("forward" if is_forward else "gradient", index, bench.cotangents, ours, theirs, allowance)
         finding = Finding(label, "fail", margin=margin, summary=f"the {name} of {means.count} draws is wrong")
