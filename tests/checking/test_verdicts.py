@@ -323,3 +323,29 @@ def test_forward_mode_and_second_order(dtype, with_reference):
     assert result_of(sine(1.2), x, jvp=True, **options).findings["x (jvp)"].verdict == "fail"
     detached = pointwise(torch.sin, lambda x: x.detach().cos())
     assert result_of(detached, x, order=2, **options).findings["x (order 2)"].verdict == "fail"
+
+
+def test_a_blunt_pass_of_a_loss_says_that_parts_may_be_wrong():
+    def loss(x):
+        return (x * x).mean()
+
+    assert "parts of dx" in gp.check(loss, randn(64, 64, dtype=BF16)).not_checked
+    assert not gp.check(loss, randn(64, 64, dtype=BF16), against=loss).not_checked
+
+
+@pytest.mark.parametrize("dtype", [F64, F32])
+def test_a_failure_takes_a_bounded_number_of_passes(dtype):
+    calls = []
+
+    def loss(x):
+        calls.append(None)
+        return F.cross_entropy(x, torch.arange(len(x)))
+
+    assert verdict(scaled(loss, 1.25), randn(64, 128, dtype=dtype)) == "fail"
+    assert len(calls) < 1200
+
+
+def test_a_detached_branch_below_the_rounding_does_not_pass():
+    x, w = randn(4, 8, dtype=BF16), randn(8, 8, dtype=BF16, seed=1)
+    assert verdict(lambda x, w: x + 1e-5 * (x @ w.detach()), x, w) == "inconclusive"
+    assert "whether dw is zero or only small" in gp.check(lambda x, w: x.sin(), x, w).not_checked

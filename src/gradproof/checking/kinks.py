@@ -74,7 +74,7 @@ def lies_among_neighbours(
 ) -> tuple[list[Bracket], bool]:
     """The range of each entry nearby, and whether the claim is possible as a whole."""
     search = _Search(claimed, expected, allowances, around)
-    outside = math.inf
+    outside = sum(tensor.numel() for tensor in claimed)
     for _ in range(0, RANDOM_NEIGHBOURS, FEW_NEIGHBOURS):
         for _ in range(FEW_NEIGHBOURS):
             search.visit(search.random_moves(), at_random=True)
@@ -138,15 +138,18 @@ class _Search:
 
     def _comes_inside(self, k: int, position: int) -> bool:
         """Push one entry hard both ways. If it jumps at all, also push it gently, to mix the kinks that it is on."""
-        bracket = self.brackets[k]
+        bracket, claimed = self.brackets[k], self.claimed[k]
+        is_one_of_many = self.count_outside() > MANY_ENTRIES
         for count, push in enumerate([PUSH, PUSH, *[0.9, 0.6] * (RANDOM_NEIGHBOURS // 3)]):
             for sign in (1, -1):
                 moves = [move.contiguous() for move in self.random_moves()]
                 moves[k].view(-1)[position] = sign * push
                 self.visit(moves)
-            if bracket.ratio(self.claimed[k], self.allowances[k]).reshape(-1)[position] <= 1:
+            if bracket.ratio(claimed, self.allowances[k]).reshape(-1)[position] <= 1:
                 return True
-            if count and not bracket.jumps(self.allowances[k]).reshape(-1)[position]:
+            # Among many entries that are outside, a range far narrower than the gap to the claim is mere rounding.
+            least = self.allowances[k] + (2 * bracket.excess(claimed).abs() if is_one_of_many else 0)
+            if count and not bracket.jumps(least).reshape(-1)[position]:
                 break
         return False
 

@@ -7,6 +7,7 @@ near the given point, and then by whether the gradient at the point is one that 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache, partial
 from itertools import chain
 
 import torch
@@ -29,12 +30,12 @@ from gradproof.checking.tensors import (
     typical,
     wide,
 )
+from gradproof.checking.truth import zeros
 from gradproof.checking.truth.continuity import impossible_at_the_point
 from gradproof.checking.truth.entries import Entries
 from gradproof.checking.truth.line import Measurement
 from gradproof.checking.truth.search import POLICY, Search
 from gradproof.checking.truth.tails import tail_slack
-from gradproof.checking.truth.zeros import along_claimed_zeros, could_hide_a_slope, is_reduced
 from gradproof.results import Finding
 
 DOUBLED = 0.5
@@ -54,6 +55,7 @@ class Differences:
         self._mismatches: dict[int, Measurement] = {}
         self._jumps: dict[int, Reading] | None = None
         self._changes: Tensors | None = None
+        self._entries = cache(partial(Entries, bench))
 
     def judge(self) -> list[Reading]:
         bench = self.bench
@@ -65,11 +67,16 @@ class Differences:
                     bench.undecided(k, "not finite", "the output is not finite; check at other values") for k in indices
                 ]
             bench.not_checked["infinite outputs"] = "they have no derivative"
-        quick = self._quick() if bench.precision.dtype == torch.float64 and all(bench.finite) else {}
+        is_double = bench.precision.dtype == torch.float64 and all(bench.finite)
+        quick = self._quick([bench.draws.signed(x) for x in bench.call.point]) if is_double else {}
         if len(quick) < len(indices) and not self._repeats():
             detail = "two calls with the same arguments and seed differ; pass the noise or its generator as an argument"
             return [bench.undecided(k, "not repeatable", detail) for k in indices]
-        readings = [quick.get(k) or self.judge_variable(k) for k in indices]
+        readings: list[Reading] = []
+        for k in indices:
+            # Once the check has failed, the other variables need only the test that a pass would have had.
+            cleared = quick.get(k) or (is_double and any(r.failed for r in readings) and self._quick_alone(k))
+            readings.append(cleared or self.judge_variable(k))
         if any(reading.finding.verdict != "pass" for reading in readings):
             return readings
         for other in filter(None, chain([bench.balanced(self._changes if quick else None)], bench.each_output())):
@@ -84,12 +91,19 @@ class Differences:
                 break
         return readings
 
-    def _quick(self) -> dict[int, Reading]:
+    def _quick_alone(self, index: int) -> Reading | None:
+        """The quick test for one variable, on both sides so that no tie with another escapes it."""
+        point = self.bench.call.point
+        move = self.bench.draws.signed(point[index])
+        sides = [[side if k == index else x.new_zeros(()) for k, x in enumerate(point)] for side in (move, -move)]
+        return self._quick(sides[0]).get(index) and self._quick(sides[1]).get(index)
+
+    def _quick(self, moves: Tensors) -> dict[int, Reading]:
         """One more forward pass, with all variables moved at once. Gives the variables that it clears."""
         bench, moved, reaches = self.bench, [], []
-        for x in bench.call.point:
+        for x, move in zip(bench.call.point, moves, strict=True):
             reaches.append(QUICK_STEP * (norm(x) / math.sqrt(x.numel() or 1) or 1.0))
-            moved.append(torch.add(x, bench.draws.signed(x), alpha=reaches[-1] if math.isfinite(reaches[-1]) else 0))
+            moved.append(torch.add(x, move, alpha=reaches[-1] if math.isfinite(reaches[-1]) else 0))
         try:
             outputs = bench.call.values(moved)
         except LayerError:
@@ -141,7 +155,7 @@ class Differences:
             scattered.run(lambda found: found.noise <= goal * found.spread)
         searches = [scattered] if is_zero or scattered.mismatch else [scattered, self._aligned(index)]
         # Over many treads, a quantiser has the slope that a straight-through gradient claims.
-        if scattered.mismatch and scattered.mismatch.is_flat and is_reduced(bench, index):
+        if scattered.mismatch and scattered.mismatch.is_flat and zeros.is_reduced(bench, index):
             # A loss can be level along one random direction by chance.
             aligned = self._aligned(index)
             searches += [aligned] if aligned.mismatch else []
@@ -155,9 +169,9 @@ class Differences:
                 return self._at_the_point(index) or self._straight_through(index)
         if mismatch and not mismatch.is_flat:
             return self._mismatch(index, mismatch)
-        if not mismatch and (unclaimed := along_claimed_zeros(bench, index)):
+        if not mismatch and (unclaimed := zeros.along_claimed_zeros(bench, index)):
             return self._mismatch(index, unclaimed)
-        if is_zero and could_hide_a_slope(bench, index, matches):
+        if is_zero and (zeros.could_hide_a_slope(bench, index, matches) or zeros.matters_from_afar(bench, index)):
             return self._weak(index)
         is_noise = is_zero and bool(claimed.any())
         if not is_noise and (
@@ -192,14 +206,24 @@ class Differences:
         margin = max(found.margin for found in matches)
         resolution = min(found.resolution for found in matches)
         if resolution < DOUBLED and not is_zero:
+            if zeros.could_hide_entries(bench, index, resolution):
+                bench.not_checked[f"parts of {bench.label(index)}"] = (
+                    "the rounding of so few outputs can hide wrong entries or rows; pass against= to judge each entry"
+                )
             return bench.passed(index, margin, resolution)
         if (is_zero or self._is_negligible(index)) and any(map(self._is_calm, matches)):
+            if bench.precision.is_half and not bench.weights:
+                unseen = zeros.unseen_slope(bench, index, matches)
+                bench.not_checked[f"whether {bench.label(index)} is zero or only small"] = (
+                    f"a gradient of norm below about {unseen:.1g} would not have been seen; pass against="
+                )
             return bench.passed(index, margin, None)
         return self._weak(index)
 
     def _weak(self, index: int) -> Reading:
         precision, label = self.bench.precision.name, self.bench.label(index)
-        detail = f"in {precision}, finite differences could not have seen a doubled {label}; pass against="
+        unseen = f"a doubled {label}" if self.bench.gradients[index].any() else f"that {label} is zero, as claimed"
+        detail = f"in {precision}, finite differences could not have seen {unseen}; pass against="
         return self.bench.undecided(index, "weak evidence", detail)
 
     def _is_zero(self, index: int) -> bool:
@@ -259,7 +283,7 @@ class Differences:
         """A residual that is small beside the whole gradient may still be all in one entry."""
         if not search.matches or self.bench.approx:
             return None
-        entries, found = Entries(self.bench, index), search.matches[-1]
+        entries, found = self._entries(index), search.matches[-1]
         suspects = [search.matches[0].roughest]
         if abs(found.residual) > SUSPECT * found.noise:
             suspects.append(entries.bisect(found))
@@ -291,7 +315,7 @@ class Differences:
 
     def _judge_not_finite(self, index: int) -> Reading:
         """A NaN or infinite gradient is wrong wherever the output has a slope that the dtype can hold."""
-        bench, entries = self.bench, Entries(self.bench, index)
+        bench, entries = self.bench, self._entries(index)
         claimed = wide(bench.gradients[index])
         bad = (~claimed.isfinite()).reshape(-1).nonzero().reshape(-1)
         positions = bad[torch.linspace(0, len(bad) - 1, min(len(bad), 4), device=bad.device).long()].tolist()
@@ -315,15 +339,15 @@ class Differences:
         return self._jumps.get(index)
 
     def gradient(self, index: int, cotangents: Cotangents, entries: Sequence[int] | None = None) -> Estimate:
-        return Entries(self.bench, index).estimate(cotangents, entries)
+        return self._entries(index).estimate(cotangents, entries)
 
     def slope(self, index: int, cotangents: Cotangents, direction: Tensor) -> tuple[float, float]:
-        return Entries(self.bench, index).slope(cotangents, direction)
+        return self._entries(index).slope(cotangents, direction)
 
     def locate(self, reading: Reading) -> Reading:
         evidence = reading.evidence
         if evidence is None or reading.finding.probe or (found := self._mismatches.get(evidence.index)) is None:
             return reading
-        entries = Entries(self.bench, evidence.index)
+        entries = self._entries(evidence.index)
         chosen = None if entries.are_few else [entries.bisect(found)]
         return self._wrong_entries(evidence.index, found.cotangents, chosen) or reading

@@ -12,7 +12,7 @@ from gradproof.checking.call import Call, LayerError
 from gradproof.checking.evidence import Estimate
 from gradproof.checking.precision import OVERFLOW_ROOM
 from gradproof.checking.tensors import Cotangents, dot, finite, narrow, norm, peak, typical, ulp, wide
-from gradproof.checking.truth.line import Line, Measurement, Scale
+from gradproof.checking.truth.line import FEW_OUTPUTS, EntryLine, Line, Measurement, Scale
 from gradproof.checking.truth.search import plan_for
 
 FEW_ENTRIES, FEW_VALUES = 128, 2**20
@@ -20,25 +20,44 @@ FEW_ENTRIES, FEW_VALUES = 128, 2**20
 SHRINKS = 24
 """How often the step is quartered to see whether a slope is infinite."""
 STEADY_NEIGHBOURS = 16
+KEPT_VALUES = 2**8 * FEW_OUTPUTS
+"""Lines through single entries serve any cotangent, so they are kept, up to this many outputs in all."""
 
 
 class Entries:
     def __init__(self, bench: Bench, index: int) -> None:
         self.bench, self.index = bench, index
-        self.x = wide(bench.call.point[index])
-        self.plan = plan_for(bench, index)
-        self.are_few = self.x.numel() <= FEW_ENTRIES and self.x.numel() * bench.largest <= FEW_VALUES
+        self.plan, count = plan_for(bench, index), bench.call.point[index].numel()
+        self.are_few = count <= FEW_ENTRIES and count * bench.largest <= FEW_VALUES
+        self._lines: dict[tuple[int, Scale], Line] = {}
+        self._room = KEPT_VALUES
         # With no kink to avoid, a longer step than the search starts with is the more accurate.
         first = [Scale(2.0**-11)] if bench.precision.dtype == torch.float64 else []
         self.scales = [*first, *self.plan.scales]
 
+    @property
+    def x(self) -> Tensor:
+        return wide(self.bench.call.point[self.index])
+
     def _unit(self, position: int) -> Tensor:
-        direction = self.x.new_zeros(self.x.shape)
+        direction = torch.zeros_like(self.x, memory_format=torch.contiguous_format)
         direction.view(-1)[position] = 1
         return direction
 
+    def _entry_slopes(self, cotangents: Cotangents, position: int) -> Iterator[tuple[float, float]]:
+        """The slope in one entry with its error bound, at one scale after another."""
+        for scale in self.scales:
+            if scale.ray:
+                continue
+            if (line := self._lines.get((position, scale))) is None:
+                line = EntryLine(self.bench, self.index, scale, position)
+                if (size := sum(len(nodes[0]) for _, nodes in line.moved or ())) <= self._room:
+                    self._lines[position, scale], self._room = line, self._room - size
+            if (found := line.slope(cotangents)) is not None:
+                yield found[0] / line.step.item(), found[1] / line.step.item()
+
     def _slopes(self, cotangents: Cotangents, direction: Tensor) -> Iterator[tuple[float, float]]:
-        """The slope along a direction with its error bound, at one scale after another."""
+        """The same along a direction."""
         top, single = peak(direction), int(direction.count_nonzero()) == 1
         for scale in self.scales:
             if scale.ray or (scale.relative and not single):
@@ -51,10 +70,11 @@ class Entries:
                 yield found[0] / per_step, (found[1] + 3 * turned * abs(found[0])) / per_step
 
     def slope(self, cotangents: Cotangents, direction: Tensor) -> tuple[float, float]:
-        if not peak(direction):
-            return 0.0, 0.0
+        return self._sharpest(self._slopes(cotangents, direction)) if peak(direction) else (0.0, 0.0)
+
+    def _sharpest(self, slopes: Iterator[tuple[float, float]]) -> tuple[float, float]:
         found = []
-        for value, error in self._slopes(cotangents, direction):
+        for value, error in slopes:
             found.append((value, error))
             if error <= self.plan.goal / 16 * abs(value) or value == 0:
                 break
@@ -64,7 +84,7 @@ class Entries:
     def refutes(self, position: int, cotangents: Cotangents, claim: float, slack: float) -> bool:
         """Whether the first scale and another rule the claim out, and none that is as sharp bears it out."""
         gaps, supports = [], []
-        for value, error in self._slopes(cotangents, self._unit(position)):
+        for value, error in self._entry_slopes(cotangents, position):
             if abs(value - claim) > error + slack:
                 gaps.append(abs(value - claim))
             elif not gaps:
@@ -91,16 +111,17 @@ class Entries:
         return True
 
     def estimate(self, cotangents: Cotangents, entries: Sequence[int] | None) -> Estimate:
-        value, error = self.x.new_full(self.x.shape, torch.nan), self.x.new_full(self.x.shape, torch.inf)
-        for position in range(self.x.numel()) if entries is None else entries:
-            value.view(-1)[position], error.view(-1)[position] = self.slope(cotangents, self._unit(position))
+        x = self.x
+        value, error = x.new_full(x.shape, torch.nan), x.new_full(x.shape, torch.inf)
+        for at in range(x.numel()) if entries is None else entries:
+            value.view(-1)[at], error.view(-1)[at] = self._sharpest(self._entry_slopes(cotangents, at))
         return Estimate(value, error)
 
     def bisect(self, found: Measurement) -> int:
         """The position of an entry that carries much of a line's residual."""
         line, cotangents = found.line, found.cotangents
         gradient = finite(wide(self.bench.call.gradients(line.point(0), cotangents)[self.index])).clone()
-        start, stop = 0, self.x.numel()
+        start, stop = 0, gradient.numel()
         try:
             residual = line.residual(cotangents, gradient, slice(start, stop))
             while stop - start > 1:

@@ -7,6 +7,7 @@ rule. Fourth differences along the line measure both, and also show any kink or 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -28,6 +29,8 @@ CLEAR = 8
 """An output has moved if it changed by this many times its noise."""
 CHUNK = 2**15
 """Entries worked on at once, which keeps the nine rows in cache."""
+FEW_OUTPUTS = 2**12
+"""Up to this many, the outputs at all nodes are cheap to work on and to keep."""
 MAX_SHIFT, SHIFT_STEPS = 2.0**-5, 1024
 """A short line is moved this many steps aside, off any kink at the given point, but never far."""
 
@@ -113,9 +116,9 @@ class Line:
     def __init__(self, bench: Bench, index: int, scale: Scale, direction: Tensor, centred: bool = False) -> None:
         """With `centred`, the middle node is the given point, and entries where `direction` is zero stay."""
         self.bench, self.index, self.scale, self.direction = bench, index, scale, direction
-        given = wide(bench.call.point[index])
+        given = wide(self._moving(bench.call.point[index]))
         x = finite(given)
-        size = x.abs() if scale.relative else (typical(x) or 1.0)
+        size = x.abs() if scale.relative else (typical(bench.call.point[index]) or 1.0)
         step, centre = direction * size * scale.spacing, x
         if not centred and scale.relative:
             centre = x * (1 - 5 * scale.spacing)
@@ -133,6 +136,10 @@ class Line:
         if scale.ray:
             self.centre = self.centre + 5 * self.step
         self.length = norm(self.step)
+
+    def _moving(self, variable: Tensor) -> Tensor:
+        """The entries that `direction` and `step` refer to."""
+        return variable
 
     def point(self, node: float) -> Tensors:
         point = list(self.bench.call.point)
@@ -228,15 +235,27 @@ class Line:
         still = [(wide(a) == wide(b)) & mask for a, b, mask in zip(*ends, due, strict=True)]
         return still if 2 * sum(int(mask.sum()) for mask in still) > sum(int(mask.sum()) for mask in due) else None
 
-    def slope(self, cotangents: Cotangents) -> tuple[float, float] | None:
-        """The change of the loss per step at the middle node, and a bound on its error, from the forward pass alone."""
+    @cached_property
+    def moved(self) -> list[tuple[Tensor | slice, Tensors]] | None:
+        """For each output, the flat positions that change along the line, and their values at the nodes."""
         if not self.length or (walked := self._walk(None)) is None:
             return None
-        trace, loss = self._forward(walked[0], cotangents)
-        pairs = zip(cotangents, trace.noise, trace.change, strict=True)
+        flat = [[node.reshape(-1) for node in nodes] for nodes in walked[0]]
+        return [(at, [node[at] for node in nodes]) for nodes, at in zip(flat, map(_changing, flat), strict=True)]
+
+    def slope(self, cotangents: Cotangents) -> tuple[float, float] | None:
+        """The change of the loss per step at the middle node, and a bound on its error, from the forward pass alone."""
+        if self.moved is None:
+            return None
+        weights = [v if v is None else v.reshape(-1)[at] for v, (at, _) in zip(cotangents, self.moved, strict=True)]
+        trace, loss = self._forward([nodes for _, nodes in self.moved], weights)
+        pairs = zip(weights, trace.noise, trace.change, strict=True)
         # Outputs that do not move at all carry no rounding into the difference, if others do move.
         noises = [(wide(v) * noise, change != 0) for v, noise, change in pairs if v is not None]
-        noise = math.hypot(*(norm(n * moved) for n, moved in noises)) or math.hypot(*(norm(n) for n, _ in noises))
+        if not (noise := math.hypot(*(norm(n * moved) for n, moved in noises))):
+            precision, outputs = self.bench.precision, zip(cotangents, self.bench.outputs, strict=True)
+            sizes = [norm(wide(v) * (finite(wide(y)).abs() + precision.tiny)) for v, y in outputs if v is not None]
+            noise = max(math.hypot(*(norm(n) for n, _ in noises)), math.hypot(*sizes) * precision.eps / 2)
         noise = max(noise, max(abs(_apply(row, loss)) for row in FOURTH) / 4)
         value, error = _apply(SLOPE, loss), CLEAR * (noise + abs(_apply(SLOPE_ERROR, loss)))
         return (value, error) if math.isfinite(value + error) else None
@@ -252,6 +271,33 @@ class Line:
             ends.append([wide(y).clone() for y in self.bench.call.values(point)])
         moved = sum(dot(wide(v), finite(a - b)) for v, a, b in zip(cotangents, *ends, strict=True) if v is not None)
         return dot(gradient, step) - moved / (2 * reach)
+
+
+class EntryLine(Line):
+    """A centred line that moves one entry. Its `direction` and `step` are of that entry alone."""
+
+    def __init__(self, bench: Bench, index: int, scale: Scale, position: int) -> None:
+        self.entry = slice(position, position + 1)
+        super().__init__(bench, index, scale, torch.ones_like(wide(self._moving(bench.call.point[index]))), True)
+
+    def _moving(self, variable: Tensor) -> Tensor:
+        return variable.reshape(-1)[self.entry]
+
+    def point(self, node: float) -> Tensors:
+        point = list(self.bench.call.point)
+        variable = point[self.index] = point[self.index].clone(memory_format=torch.contiguous_format)
+        variable.view(-1)[self.entry] = narrow(torch.add(self.centre, self.step, alpha=node), variable)
+        return point
+
+
+def _changing(nodes: Tensors) -> Tensor | slice:
+    """The positions at which flat nodes differ; all of them where picking would gain little."""
+    if len(nodes[0]) <= FEW_OUTPUTS:
+        return slice(None)
+    differs = nodes[0] != nodes[1]
+    for node in nodes[2:]:
+        differs |= node != nodes[0]
+    return slice(None) if 4 * int(differs.count_nonzero()) > len(differs) else differs.nonzero().view(-1)
 
 
 def _blocks(nodes: Tensors) -> Iterator[tuple[int, Tensor]]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradproof.checking.bench import Bench, Itself
 from gradproof.checking.call import Call
-from gradproof.checking.tensors import Cotangents, finite, narrow, norm, typical, wide
+from gradproof.checking.tensors import Cotangents, Tensors, finite, narrow, norm, typical, wide
 from gradproof.checking.truth.line import CLEAR, SIGMAS, Line, Measurement, Scale
 
 POLICY = 2.0**-16
@@ -27,15 +27,17 @@ class Plan:
     """In the order to try them."""
     goal: float
     """The search stops at a line that would show this relative error."""
+    smooth: float
+    """Noise below this many units of rounding hides no tread that the finest scale could see."""
 
 
-def _plan(goal: float, steps: str) -> Plan:
+def _plan(goal: float, steps: str, smooth: float = 0.0) -> Plan:
     """Each number n is a step of 2^-n; "r" marks it as relative and ">" as a ray."""
-    return Plan(tuple(Scale(2.0 ** -int(n.strip("r>")), "r" in n, ">" in n) for n in steps.split()), goal)
+    return Plan(tuple(Scale(2.0 ** -int(n.strip("r>")), "r" in n, ">" in n) for n in steps.split()), goal, smooth)
 
 
-DOUBLE = _plan(2.0**-12, "24 r24 17 31 10 38 r10 45 r38 5")
-SINGLE = _plan(2.0**-9, "7 r8 11 >8 4 15 r14 19")
+DOUBLE = _plan(2.0**-12, "24 r24 17 31 10 38 r10 45 r38 5", smooth=64)
+SINGLE = _plan(2.0**-9, "7 r8 11 >8 4 15 r14 19", smooth=4)
 HALF = _plan(2.0**-4, "4 >5 r5 6 2 8 10")
 BFLOAT = _plan(2.0**-3, "3 >4 r4 5 2 7 1")
 
@@ -48,7 +50,7 @@ def plan_for(bench: Bench, index: int) -> Plan:
     if not 0 < size < 0.25:
         return plan
     uniform = [scale.spacing for scale in plan.scales if not scale.relative]
-    return Plan((*plan.scales, Scale(uniform[0] / size), Scale(max(uniform) / size)), plan.goal)
+    return replace(plan, scales=(*plan.scales, Scale(uniform[0] / size), Scale(max(uniform) / size)))
 
 
 class Search:
@@ -63,6 +65,7 @@ class Search:
         self.matches: list[Measurement] = []
         self.mismatch: Measurement | None = None
         self._seen: dict[Scale, Measurement | None] = {}
+        self._frozen: tuple[Cotangents, Tensors] | None = None
 
     def run(self, is_enough: Callable[[Measurement], bool], scales: tuple[Scale, ...] | None = None) -> None:
         for scale in scales or self.plan.scales:
@@ -106,16 +109,20 @@ class Search:
 
     def _frozen_noise(self, found: Measurement) -> float:
         """Rounding in the backward pass that is the same at every node, and so is not seen along the line."""
-        itself = Itself(self.bench, Call.gradients, found.cotangents)
-        samples = [deviations[self.index] for _ in range(3) if (deviations := itself.rounding())]
-        sizes = [norm(finite(sample * found.line.step)) for sample in samples]
-        # Another scale of the cotangent rounds anew even in logarithms. It counts only so far, since a backward
-        # pass that is not linear differs too.
-        plain = wide(self.bench.backward(found.cotangents)[self.index]).clone()
-        scaled = wide(self.bench.backward([v if v is None else v * 0.75 for v in found.cotangents])[self.index]) / 0.75
+        if self._frozen is None or self._frozen[0] is not found.cotangents:
+            self._frozen = (found.cotangents, self._backward_roundings(found.cotangents))
+        anew, *sizes = (norm(finite(sample * found.line.step)) for sample in self._frozen[1])
+        # The first counts only so far, since a backward pass that is not linear differs too.
         most = found.spread / 2 * math.sqrt(self.bench.precision.eps)
-        anew = min(norm(finite(scaled - plain) * found.line.step), most)
-        return SIGMAS * 8 * max(statistics.median(sizes or [0.0]), anew)
+        return SIGMAS * 8 * max(statistics.median(sizes or [0.0]), min(anew, most))
+
+    def _backward_roundings(self, cotangents: Cotangents) -> Tensors:
+        """The change from another scale of the cotangent, which rounds anew even in logarithms; then from moves."""
+        itself = Itself(self.bench, Call.gradients, cotangents)
+        samples = [deviations[self.index] for _ in range(3) if (deviations := itself.rounding())]
+        plain = wide(self.bench.backward(cotangents)[self.index]).clone()
+        scaled = wide(self.bench.backward([v if v is None else v * 0.75 for v in cotangents])[self.index]) / 0.75
+        return [scaled - plain, *samples]
 
     def _is_confirmed(self, found: Measurement) -> bool:
         seen = 0
@@ -144,9 +151,7 @@ class Search:
         for scale in (*finer, *coarser):
             other = self.at(scale, lambda match: match.allowance < error * match.line.length / 2)
             # A second scale that sees the same error on a smooth output settles it.
-            is_smooth = (
-                other is not None and max(found.roughness, other.roughness) < 4 and not self.bench.precision.is_half
-            )
+            is_smooth = other is not None and max(found.roughness, other.roughness) < self.plan.smooth
             if other and is_smooth and other.margin > 1 and abs(other.residual) > error * other.line.length / 2:
                 return False
             if other is None or other.margin > 1 or other.allowance >= error * other.line.length / 2:
