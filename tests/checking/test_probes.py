@@ -123,3 +123,10 @@ def test_a_gradient_in_a_shared_workspace_fails():
     workspace = torch.empty(6, dtype=torch.float64)
     layer = custom(torch.sin, lambda dy, x: torch.mul(dy, x.cos(), out=workspace))
     assert failed_probe(layer, randn(6)) == "interleaved_calls"
+
+
+def test_a_layer_that_works_in_place_on_some_layouts_only_is_probed():
+    def layer(x):
+        return (x.clone() if x.is_contiguous() else x).mul_(2).sin()
+
+    assert "input_layout" in gp.check(layer, randn(3, 4)).probes

@@ -58,6 +58,7 @@ class Bench:
         """The readings of the same source of truth at other values."""
         self.output_names: Sequence[str] = ()
         self.first: Pass = call.forward()
+        call.takes_leaves = [x._version for x in self.first.fed] == self.first.versions
         self.outputs = [y.clone() for y in self.first.outputs]
         if any(y.element_size() < 2 for y in self.outputs):
             raise UsageError(f"{call.name} returns a float8 tensor; cast it wider in the layer, and pass against=")

@@ -3,6 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -116,6 +117,8 @@ class Call:
         self.given = [slot.tensor.detach() for slot in slots]
         self._plain = list(map(_is_plain, self.given))
         self.point = [as_real(x) for slot, x in zip(slots, self.given, strict=True) if slot.varies]
+        self.takes_leaves = False
+        """Whether the layer is known not to work in place, which autograd forbids on a leaf. Leaves are faster."""
 
     def at(self, point: Tensors) -> Self:
         """The same call with other values of its variables."""
@@ -146,6 +149,21 @@ class Call:
         buffers stay as the last pass left them.
         """
         values = self.point if point is None else point
+        if self.takes_leaves and tangents is None:
+            with suppress(LayerError):  # It may work in place at these values only.
+                return self.run(*self._feed(values, frozen, arrange, None, follow_on, True), draw, follow_on)
+        return self.run(*self._feed(values, frozen, arrange, tangents, follow_on, False), draw, follow_on)
+
+    def _feed(
+        self,
+        values: Tensors,
+        frozen: Collection[int],
+        arrange: Arrange | None,
+        tangents: Cotangents | None,
+        follow_on: bool,
+        as_leaves: bool,
+    ) -> tuple[Tensors, Tensors]:
+        """The leaves of a pass, and the tensors that the layer is given."""
         leaves: Tensors = []
         fed: Tensors = []
         for position, slot in enumerate(self.slots):
@@ -157,14 +175,17 @@ class Call:
             elif slot.captured:
                 leaf = passed = _hold(slot.tensor, _copy(value, given), wanted, next(_versions))
             else:
-                leaf = (value.clone() if value.is_inference() else value.detach()).requires_grad_() if wanted else value
-                # The copy is no leaf, so the layer may work on it in place.
+                leaf = value
+                if wanted and not as_leaves:  # The copy is then no leaf, so the layer may work on it in place.
+                    leaf = (value.clone() if value.is_inference() else value.detach()).requires_grad_()
                 if arrange:
                     passed = arrange(position, leaf)
                 elif self._plain[position]:
                     passed = leaf.clone(memory_format=torch.contiguous_format)
                 else:
                     passed = _copy(leaf, given)
+                if wanted and as_leaves:
+                    leaf = passed.requires_grad_()
                 _set_versions((passed,), (next(_versions),))
             if slot.varies:
                 leaves.append(leaf)
@@ -172,7 +193,7 @@ class Call:
                     with torch.no_grad():
                         passed.copy_(forward_ad.make_dual(value, as_native(tangent, given).clone()))
             fed.append(passed)
-        return self.run(leaves, fed, draw, follow_on)
+        return leaves, fed
 
     def run(self, leaves: Tensors, fed: Tensors, draw: int = 0, follow_on: bool = False) -> Pass:
         """Run the layer on these very tensors."""

@@ -22,7 +22,12 @@ class LayerCall(Call):
     def __init__(
         self, layer: Callable[..., Any], arguments: "Arguments", slots: Sequence[Slot], parameters: Sequence[int]
     ) -> None:
+        count = len(arguments.leaves)
+        is_plain = arguments.is_flat and list(arguments.slot_of.values()) == list(range(count))
+
         def function(tensors: Sequence[Tensor]) -> Any:
+            if is_plain:
+                return layer(*tensors[:count])
             args, kwargs = arguments.fill(tensors)
             return layer(*args, **kwargs)
 
@@ -53,6 +58,8 @@ class Arguments:
             self.names += [name + "".join(f"[{step!r}]" for step in path) for path in paths]
             self._nests.append((start, spec))
         self.positional_leaves = self._nests[self.count][0] if kwargs else len(self.leaves)
+        self.is_flat = not kwargs and all(spec is None for _, spec in self._nests)
+        """Whether there are only positional tensors."""
         self.slot_of: dict[int, int] = {}
         """For each leaf that is a tensor, its slot."""
 

@@ -80,6 +80,7 @@ def mutation(bench: Bench) -> Failures:
     if not bench.writes:
         return
     call, advice = bench.call, "other users of it now see wrong values; write to a copy, or declare ctx.mark_dirty"
+    call.takes_leaves = False  # A declared write shows in the node of our copy.
     run = call.forward()
     after_forward = [x.detach().clone() for x in run.fed]
     run.backward(bench.cotangents)
@@ -190,7 +191,7 @@ def grad_output_scale(bench: Bench) -> Failures:
         when = f"with the cotangent times {scale:g}"
         if scale:
             yield from _changed(bench, f"{when} and the gradient divided by it", [g / scale for g in gradients])
-        elif any(g.any() for g in gradients):
+        elif any(g.count_nonzero() for g in gradients):
             offsets = [g + plain for g, plain in zip(gradients, bench.gradients, strict=True)]
             yield from _changed(bench, "with a zero cotangent, whose gradient is added to the plain one", offsets)
 
