@@ -3,8 +3,8 @@
     python -m benchmarks.explore_corpus faults --seeds 3
     python -m benchmarks.explore_corpus mutants
 
-`faults`, `unseen` and `dormant` are pairs of a faulty layer and its twin. `mutants` drops, doubles and negates each
-term of each gradient in the catalogue, and also scores the diagnosis.
+`faults`, `unseen`, `unseen2` and `dormant` are pairs of a faulty layer and its twin. `mutants` drops, doubles and
+negates each term of each gradient in the catalogue, and also scores the diagnosis.
 """
 
 import argparse
@@ -20,7 +20,12 @@ from gradproof.catalogue import catalogue
 from tests.corpus.verdicts import result_of, verdict
 from tests.diagnose.mutants import mutants
 
-CORPORA = {"faults": "tests.corpus.faults", "unseen": "tests.corpus.unseen", "dormant": "tests.explore.dormant"}
+CORPORA = {
+    "faults": "tests.corpus.faults",
+    "unseen": "tests.corpus.unseen",
+    "unseen2": "tests.corpus.unseen2",
+    "dormant": "tests.explore.dormant",
+}
 
 
 def score_pairs(cases, seeds):

@@ -1,13 +1,15 @@
-"""The labels of these cases, confirmed by plain autograd through each layer's own forward code."""
+"""The labels of both unseen sets, confirmed by plain autograd through each layer's own forward code."""
 
 import pytest
 import torch
 
-from tests.corpus.unseen import CASES
-from tests.corpus.unseen.pairs import FORWARDS
+from tests.corpus import unseen, unseen2
 
+CASES = unseen.CASES + unseen2.CASES
+FORWARDS = unseen.pairs.FORWARDS | unseen2.pairs.FORWARDS
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-3, torch.bfloat16: 4e-3}
 SIZES = (1, 2, 3, 5, 37)
+PAST_A_BLOCK = (3, 700)
 VALUES = (lambda x: x, lambda x: 6 * x, lambda x: 60 * x, torch.round)
 
 
@@ -29,9 +31,9 @@ def wrong_gradients(case, args):
     }
 
 
-def varied_arguments(case, values):
+def varied_arguments(case, values, choices=SIZES):
     args, shapes = list(case.args()), [shape.split() for shape in case.shapes.split(",")] if case.shapes else []
-    sizes = {name: SIZES[torch.randint(len(SIZES), ())] for shape in shapes for name in shape}
+    sizes = {name: choices[torch.randint(len(choices), ())] for shape in shapes for name in shape}
     for i, shape in enumerate([sizes[name] for name in names] for names in shapes):
         x = args[i]
         fresh = values(torch.randn(shape)) if x.is_floating_point() else torch.randint(x.max() + 1, shape)
@@ -46,8 +48,13 @@ def test_the_label_is_true(case):
     # At a kink plain autograd picks one of several right answers, so it cannot judge these twins on rounded values.
     kinked = case.name in (
         "maxout/tie-paid-twice/fixed",
+        "max-feature-map/both-win-a-tie/fixed",
         "mu-law/log-of-mu/fixed",
         "sort/permutation-not-inverted/fixed",
     )
     draws = [varied_arguments(case, values) for values in (VALUES[:2] if kinked else VALUES) for _ in range(6)]
+    if case.kind == "dormant: block":
+        draws += [varied_arguments(case, VALUES[0], PAST_A_BLOCK) for _ in range(6)]
+    if case.kind == "dormant: scale":
+        draws.append([x * 1.5 if x.is_floating_point() else x for x in case.args()])
     assert set().union(*(wrong_gradients(case, args) for args in draws)) == set(case.wrong)
