@@ -37,7 +37,7 @@ class Run:
     def rows(self):
         """The verdict of each line of the summary, by layer."""
         table = self.text.partition("\nverdict  ")[2].splitlines()[1:]
-        return {line.split()[1]: line.split()[0] for line in table if line.split()[0].isupper() and "s  " in line}
+        return {line.split()[1]: line.split()[0] for line in table if "s  " in line and line.split()[0].isupper()}
 
 
 class Project:
