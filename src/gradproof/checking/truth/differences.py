@@ -35,7 +35,7 @@ from gradproof.checking.truth.continuity import impossible_at_the_point
 from gradproof.checking.truth.entries import Entries
 from gradproof.checking.truth.line import Measurement
 from gradproof.checking.truth.search import POLICY, Search
-from gradproof.checking.truth.tails import tail_slack
+from gradproof.checking.truth.tails import SATURATED, tail_slack
 from gradproof.results import Finding
 
 DOUBLED = 0.5
@@ -260,6 +260,14 @@ class Differences:
         cotangents = [v if v is None else narrow(bench.draws.signed(v) * peak(v), v) for v in bench.cotangents]
         return tail_slack(bench, bench.call, Call.gradients, cotangents, index, claimed)
 
+    def _is_below_a_tread(self, found: Measurement) -> bool:
+        """An output in a tail moves in steps of the rounding at its natural size, and stays put for any less."""
+        bench = self.bench
+        if abs(found.observed) >= abs(found.predicted) / SATURATED or bench.precision.is_half:
+            return False
+        treads = [tail_slack(bench, bench.call, Call.values, (), k, wide(y)) for k, y in enumerate(bench.outputs)]
+        return abs(found.predicted) <= found.weighted(treads)
+
     def _mismatch(self, index: int, found: Measurement) -> Reading:
         bench, label, name = self.bench, self.bench.label(index), self.bench.call.variables[index].name
         claimed = wide(bench.backward(found.cotangents)[index]).clone()
@@ -267,6 +275,8 @@ class Differences:
         if bench.precision.is_half and 8 * in_tail.sum().item() < found.total / 8:
             in_tail *= 0  # Half precision has this much slack at ordinary values too.
         if abs(found.residual) <= found.allowance + 8 * min(in_tail.sum().item(), 2 * norm(in_tail)) and claimed.any():
+            return self._weak(index)
+        if self._is_below_a_tread(found):
             return self._weak(index)
         self._mismatches[index] = found
         missing = index in bench.missing
