@@ -89,7 +89,7 @@ def through_torch(name: str, cotangents: list[Any], arguments: list[Any]) -> Cal
     return lambda: torch.autograd.grad(LAYERS[name](*tensors, **CONSTANTS.get(name, {})), inputs, seeds)
 
 
-def compare(name: str, sizes: dict[str, Any], peer: Callable[..., Callable[[], Any]], rounds: int = 9) -> float:
+def compare(name: str, sizes: dict[str, Any], peer: Callable[..., Callable[[], Any]], rounds: int) -> float:
     """Print and return the peer's time over ours. Both sides must first agree; then they take turns."""
     cotangents, arguments = example(name, sizes)
     backward = importlib.import_module(f"gradproof.reference.{name}").backward
@@ -111,8 +111,9 @@ def compare(name: str, sizes: dict[str, Any], peer: Callable[..., Callable[[], A
 
 def against_numpy(name: str, function: Callable[..., Any], shapes: list[tuple[int, int]]) -> None:
     for shape in shapes:
+        rounds = 9 if shape[0] >= 1024 else 99
         sizes = dict(zip(gp.derive(name).size_names, shape, strict=True))
-        compare(name, sizes, lambda cotangents, arguments: partial(function, *cotangents, *arguments))
+        compare(name, sizes, lambda cotangents, arguments: partial(function, *cotangents, *arguments), rounds)
 
 
 def against_torch(names: list[str]) -> None:

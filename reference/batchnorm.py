@@ -25,7 +25,7 @@ def forward(x: Array, gamma: Array, beta: Array, *, eps: float = 1e-05) -> Array
     N = call.shapes.sizes["N"]
 
     # mu[l] = sum(p, x[p, l]) / N
-    mu = x.sum(axis=0) / N
+    mu = _sum_rows(x) / N
     # var[l] = sum(p, (x[p, l] - mu[l])^2) / N
     difference = x - mu
     var = np.einsum("ab,ab->b", difference, difference) / N
@@ -46,7 +46,7 @@ def backward(dy: Array, x: Array, gamma: Array, beta: Array, *, eps: float = 1e-
     N = call.shapes.sizes["N"]
 
     # mu[l] = sum(p, x[p, l]) / N
-    mu = x.sum(axis=0) / N
+    mu = _sum_rows(x) / N
     # var[l] = sum(p, (x[p, l] - mu[l])^2) / N
     difference = x - mu
     var = np.einsum("ab,ab->b", difference, difference) / N
@@ -56,14 +56,14 @@ def backward(dy: Array, x: Array, gamma: Array, beta: Array, *, eps: float = 1e-
     root = np.sqrt(total)
     dgamma = summed / root
     # dbeta[l] = sum(k, dy[k, l])
-    dbeta = dy.sum(axis=0)
+    dbeta = _sum_rows(dy)
     # dx[k, l] = (dy[k, l] - sum(i, dy[i, l]) / N - (x[k, l] - mu[l]) * sum(i, (x[i, l] - mu[l]) * dy[i, l]) / (N * (eps
     #     + var[l]))) * gamma[l] / sqrt(eps + var[l])
     dx = np.multiply(difference, summed / (total * N), out=difference)
     dx = np.subtract(dy, dx, out=dx)
     dx -= dbeta / N
     dx *= gamma / root
-    return (call.result(dx, "N", "H"), call.result(dgamma, "H"), call.result(dbeta, "H"))
+    return (dx, dgamma, dbeta)
 
 
 vars(backward).update(gradients_for=(0, 1, 2))  # the arguments that are inputs
@@ -96,7 +96,7 @@ def jvp(
     N = call.shapes.sizes["N"]
 
     # mu[l] = sum(p, x[p, l]) / N
-    mu = x.sum(axis=0) / N
+    mu = _sum_rows(x) / N
     # var[l] = sum(p, (x[p, l] - mu[l])^2) / N
     difference = x - mu
     var = np.einsum("ab,ab->b", difference, difference) / N
@@ -107,7 +107,7 @@ def jvp(
     root = np.sqrt(total)
     txhat = difference * (summed / (total * N))
     txhat = np.subtract(tx, txhat, out=txhat)
-    txhat -= tx.sum(axis=0) / N
+    txhat -= _sum_rows(tx) / N
     txhat /= root
     # ty[k, l] = gamma[l] * txhat[k, l] + tbeta[l] + (x[k, l] - mu[l]) * tgamma[l] / sqrt(eps + var[l])
     ty = np.multiply(difference, tgamma / root, out=difference)
@@ -147,7 +147,7 @@ def double_backward(
     H = call.shapes.sizes["H"]
 
     # mu[l] = sum(p, x[p, l]) / N
-    mu = x.sum(axis=0) / N
+    mu = _sum_rows(x) / N
     # var[l] = sum(p, (x[p, l] - mu[l])^2) / N
     difference = x - mu
     var = np.einsum("ab,ab->b", difference, difference) / N
@@ -156,7 +156,7 @@ def double_backward(
     summed = np.einsum("ab,ab->b", ddx, difference)
     total = var + eps
     product = total * N
-    summed_2 = ddx.sum(axis=0)
+    summed_2 = _sum_rows(ddx)
     root = np.sqrt(total)
     ddxhat = difference * (summed / product)
     ddxhat = np.subtract(ddx, ddxhat, out=ddxhat)
@@ -180,7 +180,7 @@ def double_backward(
     #     / (N^2 * (eps + var[l])^(3/2)) - gamma[l] * ddx[k, l] * sum(i, (x[i, l] - mu[l]) * dy[i, l]) / (N * (eps +
     #     var[l])^(3/2))
     summed_3 = np.einsum("ab,ab->b", dy, difference)
-    summed_4 = dy.sum(axis=0)
+    summed_4 = _sum_rows(dy)
     total_2 = summed_3 * summed / total * (call.real(1.5) / N) + summed_4 * summed_2 / (2 * N)
     product_3 = call.real(2) / N / total / root * ((total_2 - np.einsum("ab,ab->b", dy, ddx) / 2) * gamma - summed_3 * ddgamma / 2)
     quotient = gamma * summed / total / N
@@ -191,7 +191,7 @@ def double_backward(
     product_5 = np.multiply(dy, (ddgamma - quotient) / root, out=product_4)
     d2x += product_5
     d2x += total_3
-    return (call.result(ddy, "N", "H"), call.result(d2x, "N", "H"), call.result(d2gamma, "H"), call.result(d2beta, "H"))
+    return (ddy, d2x, d2gamma, d2beta)
 
 
 class _Shapes:
@@ -276,19 +276,21 @@ class _Call:
     """Checks the arguments, and brings them to one dtype: float32 if no array is wider, else float64."""
 
     def __init__(self, given: dict[str, Any], sizes: Any = (), integers: Any = ()) -> None:
-        arrays = {name: np.asarray(entry[0]) for name, entry in given.items()}
-        self.shapes = _matched(tuple([(name, arrays[name].shape, entry[1:]) for name, entry in given.items()]), sizes)
-        widest = (False, 0)
-        for name, array in arrays.items():
+        arrays, described, widest = [], [], (False, 0)
+        for name, entry in given.items():
+            array = np.asarray(entry[0])
             kind = array.dtype.kind
             if kind not in ("iu" if name in integers else "biuf"):
                 raise TypeError(f"{name} must hold {'integers' if name in integers else 'reals'}, not {array.dtype}")
-            if kind == "f":  # scalars count only where there is nothing else
-                widest = max(widest, (array.ndim > 0, array.itemsize * (type(given[name][0]) is not float)))
+            if kind == "f" and type(entry[0]) is not float:  # scalars count only where there is nothing else
+                widest = max(widest, (array.ndim > 0, array.itemsize))
+            arrays.append(array)
+            described.append((name, array.shape, entry[1:]))
+        self.shapes = _matched(tuple(described), sizes)
         self.dtype = np.float32 if 0 < widest[1] <= 4 else np.float64
         self.arrays: list[Any] = [
             np.asarray(array, np.int64 if name in integers else self.dtype).reshape(shape)
-            for (name, array), shape in zip(arrays.items(), self.shapes.inner, strict=True)
+            for name, array, shape in zip(given, arrays, self.shapes.inner, strict=True)
         ]
         # With the default, broadcasting copies each row through a buffer. The caller's errstate undoes this.
         np.setbufsize(256)
@@ -309,3 +311,8 @@ class _Call:
 
     def result(self, value: Any, *axes: Axis) -> Array:
         return np.asarray(value).reshape(self.shapes.outer_shape(axes))
+
+
+def _sum_rows(matrix: Any) -> Any:
+    """`matrix.sum(axis=0)`, which BLAS does faster."""
+    return np.ones(len(matrix), matrix.dtype) @ matrix

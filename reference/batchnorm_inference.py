@@ -78,10 +78,10 @@ def backward(
     difference = x - running_mean
     dgamma = np.einsum("ab,ab->b", difference, dy) / root
     # dbeta[h] = sum(n, dy[n, h])
-    dbeta = dy.sum(axis=0)
+    dbeta = _sum_rows(dy)
     # dx[n, h] = gamma[h] * dy[n, h] / sqrt(eps + running_var[h])
     dx = np.multiply(dy, gamma / root, out=difference)
-    return (call.result(dx, "N", "H"), call.result(dgamma, "H"), call.result(dbeta, "H"))
+    return (dx, dgamma, dbeta)
 
 
 vars(backward).update(gradients_for=(0, 3, 4))  # the arguments that are inputs
@@ -174,7 +174,7 @@ def double_backward(
     ddy += ddbeta
     # d2x[n, h] = ddgamma[h] * dy[n, h] / sqrt(eps + running_var[h])
     d2x = np.multiply(dy, quotient, out=product)
-    return (call.result(ddy, "N", "H"), call.result(d2x, "N", "H"), call.result(d2gamma, "H"), call.result(d2beta, "H"))
+    return (ddy, d2x, d2gamma, d2beta)
 
 
 class _Shapes:
@@ -259,19 +259,21 @@ class _Call:
     """Checks the arguments, and brings them to one dtype: float32 if no array is wider, else float64."""
 
     def __init__(self, given: dict[str, Any], sizes: Any = (), integers: Any = ()) -> None:
-        arrays = {name: np.asarray(entry[0]) for name, entry in given.items()}
-        self.shapes = _matched(tuple([(name, arrays[name].shape, entry[1:]) for name, entry in given.items()]), sizes)
-        widest = (False, 0)
-        for name, array in arrays.items():
+        arrays, described, widest = [], [], (False, 0)
+        for name, entry in given.items():
+            array = np.asarray(entry[0])
             kind = array.dtype.kind
             if kind not in ("iu" if name in integers else "biuf"):
                 raise TypeError(f"{name} must hold {'integers' if name in integers else 'reals'}, not {array.dtype}")
-            if kind == "f":  # scalars count only where there is nothing else
-                widest = max(widest, (array.ndim > 0, array.itemsize * (type(given[name][0]) is not float)))
+            if kind == "f" and type(entry[0]) is not float:  # scalars count only where there is nothing else
+                widest = max(widest, (array.ndim > 0, array.itemsize))
+            arrays.append(array)
+            described.append((name, array.shape, entry[1:]))
+        self.shapes = _matched(tuple(described), sizes)
         self.dtype = np.float32 if 0 < widest[1] <= 4 else np.float64
         self.arrays: list[Any] = [
             np.asarray(array, np.int64 if name in integers else self.dtype).reshape(shape)
-            for (name, array), shape in zip(arrays.items(), self.shapes.inner, strict=True)
+            for name, array, shape in zip(given, arrays, self.shapes.inner, strict=True)
         ]
         # With the default, broadcasting copies each row through a buffer. The caller's errstate undoes this.
         np.setbufsize(256)
@@ -292,3 +294,8 @@ class _Call:
 
     def result(self, value: Any, *axes: Axis) -> Array:
         return np.asarray(value).reshape(self.shapes.outer_shape(axes))
+
+
+def _sum_rows(matrix: Any) -> Any:
+    """`matrix.sum(axis=0)`, which BLAS does faster."""
+    return np.ones(len(matrix), matrix.dtype) @ matrix

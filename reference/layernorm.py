@@ -56,7 +56,7 @@ def backward(dy: Array, x: Array, gamma: Array, beta: Array, *, eps: float = 1e-
     product = dy * difference
     dgamma = product.mT @ (1 / root)
     # dbeta[i] = sum(..., dy[..., i])
-    dbeta = dy.sum(axis=0)
+    dbeta = _sum_rows(dy)
     # dx[..., i] = (gamma[i] * dy[..., i] - sum(j, gamma[j] * dy[..., j]) / H - (x[..., i] - mu[...]) * sum(j, (x[...,
     #     j] - mu[...]) * gamma[j] * dy[..., j]) / (H * (eps + var[...]))) / sqrt(eps + var[...])
     summed = product @ gamma
@@ -65,7 +65,7 @@ def backward(dy: Array, x: Array, gamma: Array, beta: Array, *, eps: float = 1e-
     dx -= product_2
     dx -= (dy @ gamma / H)[:, None]
     dx /= root[:, None]
-    return (call.result(dx, "...", "H"), call.result(dgamma, "H"), call.result(dbeta, "H"))
+    return (call.result(dx, "...", "H"), dgamma, dbeta)
 
 
 vars(backward).update(gradients_for=(0, 1, 2))  # the arguments that are inputs
@@ -200,12 +200,7 @@ def double_backward(
     quotient_2 /= H
     d2x += quotient_2
     d2x /= root[:, None]
-    return (
-        call.result(ddy, "...", "H"),
-        call.result(d2x, "...", "H"),
-        call.result(d2gamma, "H"),
-        call.result(d2beta, "H"),
-    )
+    return (call.result(ddy, "...", "H"), call.result(d2x, "...", "H"), d2gamma, d2beta)
 
 
 class _Shapes:
@@ -290,19 +285,21 @@ class _Call:
     """Checks the arguments, and brings them to one dtype: float32 if no array is wider, else float64."""
 
     def __init__(self, given: dict[str, Any], sizes: Any = (), integers: Any = ()) -> None:
-        arrays = {name: np.asarray(entry[0]) for name, entry in given.items()}
-        self.shapes = _matched(tuple([(name, arrays[name].shape, entry[1:]) for name, entry in given.items()]), sizes)
-        widest = (False, 0)
-        for name, array in arrays.items():
+        arrays, described, widest = [], [], (False, 0)
+        for name, entry in given.items():
+            array = np.asarray(entry[0])
             kind = array.dtype.kind
             if kind not in ("iu" if name in integers else "biuf"):
                 raise TypeError(f"{name} must hold {'integers' if name in integers else 'reals'}, not {array.dtype}")
-            if kind == "f":  # scalars count only where there is nothing else
-                widest = max(widest, (array.ndim > 0, array.itemsize * (type(given[name][0]) is not float)))
+            if kind == "f" and type(entry[0]) is not float:  # scalars count only where there is nothing else
+                widest = max(widest, (array.ndim > 0, array.itemsize))
+            arrays.append(array)
+            described.append((name, array.shape, entry[1:]))
+        self.shapes = _matched(tuple(described), sizes)
         self.dtype = np.float32 if 0 < widest[1] <= 4 else np.float64
         self.arrays: list[Any] = [
             np.asarray(array, np.int64 if name in integers else self.dtype).reshape(shape)
-            for (name, array), shape in zip(arrays.items(), self.shapes.inner, strict=True)
+            for name, array, shape in zip(given, arrays, self.shapes.inner, strict=True)
         ]
         # With the default, broadcasting copies each row through a buffer. The caller's errstate undoes this.
         np.setbufsize(256)
@@ -323,3 +320,8 @@ class _Call:
 
     def result(self, value: Any, *axes: Axis) -> Array:
         return np.asarray(value).reshape(self.shapes.outer_shape(axes))
+
+
+def _sum_rows(matrix: Any) -> Any:
+    """`matrix.sum(axis=0)`, which BLAS does faster."""
+    return np.ones(len(matrix), matrix.dtype) @ matrix

@@ -35,12 +35,12 @@ def backward(dy: Array, x: Array, weight: Array, bias: Array) -> tuple[Array, Ar
     dy, x, weight, bias = call.arrays
 
     # dbias[m] = sum(..., dy[..., m])
-    dbias = dy.sum(axis=0)
+    dbias = _sum_rows(dy)
     # dx[..., k] = sum(m, dy[..., m] * weight[m, k])
     dx = dy @ weight
     # dweight[m, k] = sum(..., dy[..., m] * x[..., k])
     dweight = dy.mT @ x
-    return (call.result(dx, "...", "K"), call.result(dweight, "M", "K"), call.result(dbias, "M"))
+    return (call.result(dx, "...", "K"), dweight, dbias)
 
 
 vars(backward).update(gradients_for=(0, 1, 2))  # the arguments that are inputs
@@ -105,12 +105,7 @@ def double_backward(
     d2x = dy @ ddweight
     # d2weight[m, k] = sum(..., ddx[..., k] * dy[..., m])
     d2weight = dy.mT @ ddx
-    return (
-        call.result(ddy, "...", "M"),
-        call.result(d2x, "...", "K"),
-        call.result(d2weight, "M", "K"),
-        call.result(d2bias, "M"),
-    )
+    return (call.result(ddy, "...", "M"), call.result(d2x, "...", "K"), d2weight, d2bias)
 
 
 class _Shapes:
@@ -195,19 +190,21 @@ class _Call:
     """Checks the arguments, and brings them to one dtype: float32 if no array is wider, else float64."""
 
     def __init__(self, given: dict[str, Any], sizes: Any = (), integers: Any = ()) -> None:
-        arrays = {name: np.asarray(entry[0]) for name, entry in given.items()}
-        self.shapes = _matched(tuple([(name, arrays[name].shape, entry[1:]) for name, entry in given.items()]), sizes)
-        widest = (False, 0)
-        for name, array in arrays.items():
+        arrays, described, widest = [], [], (False, 0)
+        for name, entry in given.items():
+            array = np.asarray(entry[0])
             kind = array.dtype.kind
             if kind not in ("iu" if name in integers else "biuf"):
                 raise TypeError(f"{name} must hold {'integers' if name in integers else 'reals'}, not {array.dtype}")
-            if kind == "f":  # scalars count only where there is nothing else
-                widest = max(widest, (array.ndim > 0, array.itemsize * (type(given[name][0]) is not float)))
+            if kind == "f" and type(entry[0]) is not float:  # scalars count only where there is nothing else
+                widest = max(widest, (array.ndim > 0, array.itemsize))
+            arrays.append(array)
+            described.append((name, array.shape, entry[1:]))
+        self.shapes = _matched(tuple(described), sizes)
         self.dtype = np.float32 if 0 < widest[1] <= 4 else np.float64
         self.arrays: list[Any] = [
             np.asarray(array, np.int64 if name in integers else self.dtype).reshape(shape)
-            for (name, array), shape in zip(arrays.items(), self.shapes.inner, strict=True)
+            for name, array, shape in zip(given, arrays, self.shapes.inner, strict=True)
         ]
         # With the default, broadcasting copies each row through a buffer. The caller's errstate undoes this.
         np.setbufsize(256)
@@ -228,3 +225,8 @@ class _Call:
 
     def result(self, value: Any, *axes: Axis) -> Array:
         return np.asarray(value).reshape(self.shapes.outer_shape(axes))
+
+
+def _sum_rows(matrix: Any) -> Any:
+    """`matrix.sum(axis=0)`, which BLAS does faster."""
+    return np.ones(len(matrix), matrix.dtype) @ matrix

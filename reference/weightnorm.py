@@ -47,7 +47,7 @@ def backward(dw: Array, v: Array, g: Array) -> tuple[Array, Array]:
     scattered = call.filled(0, 1, M)
     scattered = _scatter(scattered, summed / norm, call.integer(0), out=scattered)
     dg = call.filled(scattered.mT, M, 1)
-    return (call.result(dv, "M", "K"), call.result(dg, "M", 1))
+    return (dv, dg)
 
 
 vars(backward).update(gradients_for=(0, 1))  # the arguments that are inputs
@@ -112,7 +112,7 @@ def double_backward(ddv: Array, ddg: Array, dw: Array, v: Array, g: Array) -> tu
     scattered = _scatter(scattered, np.vecdot(dw, ddv) / norm, call.integer(0), out=scattered)
     scattered = _scatter(scattered, quotient_2 / norm * -1, call.integer(0), out=scattered)
     d2g = call.filled(scattered.mT, M, 1)
-    return (call.result(ddw, "M", "K"), call.result(d2v, "M", "K"), call.result(d2g, "M", 1))
+    return (ddw, d2v, d2g)
 
 
 class _Shapes:
@@ -197,19 +197,21 @@ class _Call:
     """Checks the arguments, and brings them to one dtype: float32 if no array is wider, else float64."""
 
     def __init__(self, given: dict[str, Any], sizes: Any = (), integers: Any = ()) -> None:
-        arrays = {name: np.asarray(entry[0]) for name, entry in given.items()}
-        self.shapes = _matched(tuple([(name, arrays[name].shape, entry[1:]) for name, entry in given.items()]), sizes)
-        widest = (False, 0)
-        for name, array in arrays.items():
+        arrays, described, widest = [], [], (False, 0)
+        for name, entry in given.items():
+            array = np.asarray(entry[0])
             kind = array.dtype.kind
             if kind not in ("iu" if name in integers else "biuf"):
                 raise TypeError(f"{name} must hold {'integers' if name in integers else 'reals'}, not {array.dtype}")
-            if kind == "f":  # scalars count only where there is nothing else
-                widest = max(widest, (array.ndim > 0, array.itemsize * (type(given[name][0]) is not float)))
+            if kind == "f" and type(entry[0]) is not float:  # scalars count only where there is nothing else
+                widest = max(widest, (array.ndim > 0, array.itemsize))
+            arrays.append(array)
+            described.append((name, array.shape, entry[1:]))
+        self.shapes = _matched(tuple(described), sizes)
         self.dtype = np.float32 if 0 < widest[1] <= 4 else np.float64
         self.arrays: list[Any] = [
             np.asarray(array, np.int64 if name in integers else self.dtype).reshape(shape)
-            for (name, array), shape in zip(arrays.items(), self.shapes.inner, strict=True)
+            for name, array, shape in zip(given, arrays, self.shapes.inner, strict=True)
         ]
         # With the default, broadcasting copies each row through a buffer. The caller's errstate undoes this.
         np.setbufsize(256)

@@ -45,14 +45,16 @@ def function_source(
     schedule = Schedule(sections, results, target, lambda op: formula.is_large(op.sizes), names.fresh)
 
     body = [*_prologue(formula, names, schedule.variables_read()), "", *schedule.lines()]
-    returned = [
-        f"call.result({', '.join([schedule.text(op), *_axes(each)])})"
-        for each, op in zip(outputs, results, strict=True)
-    ]
-    returns = f"tuple[{', '.join(['Array'] * len(outputs))}]" if as_tuple or outputs[1:] else "Array"
-    ending = (
-        wrapped("return (", returned, ")", trailing_comma=True) if as_tuple or outputs[1:] else f"return {returned[0]}"
-    )
+    as_tuple |= len(outputs) > 1
+    returned = []
+    for output, op in zip(outputs, results, strict=True):
+        is_in_shape = set(output.axes) == {1} and BATCH not in output.sizes
+        is_ready = target == "numpy" and as_tuple and is_in_shape
+        returned.append(
+            schedule.text(op) if is_ready else f"call.result({', '.join([schedule.text(op), *_axes(output)])})"
+        )
+    returns = f"tuple[{', '.join(['Array'] * len(outputs))}]" if as_tuple else "Array"
+    ending = wrapped("return (", returned, ")", trailing_comma=True) if as_tuple else f"return {returned[0]}"
     header = signature(name, formula, names, returns)
     decorator = '@np.errstate(all="ignore")\n' if target == "numpy" else ""
     return decorator + header + "\n" + textwrap.indent("\n".join([f'"""{doc}"""', *body, ending]), "    ")

@@ -143,6 +143,8 @@ class Program:
         if not positions:
             return value
         kept = [index for index in value.axes if index not in gone]
+        if kind == "sum" and positions == (0,) and len(kept) == 1:
+            return self.value("sum rows", [value.op], value.op.type, kept)
         return self.value(kind, [value.op], value.op.type, kept, axes=positions if positions[1:] else positions[0])
 
     def kept(self, mask: Value, value: Value) -> Value:

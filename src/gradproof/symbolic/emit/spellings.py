@@ -65,6 +65,7 @@ SPELLINGS: dict[str, Spelling] = {
     "where": Spelling("np.where({all})", "torch.where({all})", "chosen"),
     "keep": Spelling("_keep({all})", "torch.where({all}, 0)", "kept", into="_keep({all}, out={out})"),
     "sum": Spelling("{0}.sum(axis={axes})", "{0}.sum(dim={axes})", "summed", needs=(ATOM,)),
+    "sum rows": Spelling("_sum_rows({0})", "{0}.sum(dim=0)", "summed", needs=(ATOM,)),
     "any": Spelling("{0}.any(axis={axes})", "{0}.any(dim={axes})", "test", needs=(ATOM,)),
     "amax": Spelling("{0}.max(axis={axes})", "{0}.amax(dim={axes})", "largest", needs=(ATOM,)),
     "amin": Spelling("{0}.min(axis={axes})", "{0}.amin(dim={axes})", "smallest", needs=(ATOM,)),
