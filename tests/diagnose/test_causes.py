@@ -4,6 +4,7 @@ import torch.nn.functional as F
 
 import gradproof as gp
 from gradproof.checking.diagnose import api
+from tests.corpus import unseen2
 from tests.explore.dormant import function
 
 
@@ -91,6 +92,37 @@ def test_the_cotangent_of_a_scalar_loss_is_not_taken_for_a_factor(seed):
 def test_entries_too_small_to_show_an_error_are_no_region():
     layers = [lambda x, eps=eps: F.rms_norm(x, (64,), eps=eps) for eps in (1e-3, 1e-6)]
     assert causes(layers[0], randn(32, 64, dtype=torch.float32), against=layers[1]) == []
+
+
+def test_an_error_that_grows_out_of_the_rounding_has_no_threshold():
+    layer = function(torch.sin, lambda dy, x: dy * x.cos() * (1 + x**4 / 10))
+    x = torch.linspace(-1.5, 1.5, 200)[torch.randperm(200, generator=torch.Generator().manual_seed(0))]
+    assert causes(layer, x, against=torch.sin) == []
+
+
+def test_an_error_that_starts_at_once_has_a_threshold():
+    layer = function(torch.sin, lambda dy, x: dy * (x.cos() + (x > 0.4)))
+    (found,) = causes(layer, randn(200), against=torch.sin)
+    assert found.startswith("dx is wrong only where x >= 0.4")
+
+
+def test_explore_does_not_blame_the_rows_that_happen_to_hold_the_bad_values():
+    (case,) = (case for case in unseen2.CASES if case.name == "z-loss/unshifted-softmax")
+    x = randn(5, 13, dtype=torch.float32)
+    found = causes(case.fn, x, checker=gp.explore, against=case.against, shapes=case.shapes)
+    assert not any("rows" in line for line in found)
+
+
+def test_explore_names_rows_that_are_wrong_whatever_the_values():
+    layer = function(torch.sin, SINE["dx is wrong only in the first row"])
+    found = causes(layer, randn(7, 7), checker=gp.explore, against=torch.sin, shapes="N H")
+    assert found == ["dx is wrong only in the first row"]
+
+
+def test_a_factor_that_equals_a_scalar_argument_says_so():
+    layer = function(lambda x, a: a * x.sin(), lambda dy, x, a: (dy * x.cos(), (dy * x.sin()).sum()))
+    found = causes(layer, randn(6), torch.tensor(0.3, dtype=torch.float64))
+    assert found == ["darg0 is 3.33x too large (a factor equal to 1/arg1 here)"]
 
 
 def test_a_missing_conjugate():

@@ -52,6 +52,16 @@ class Diagnosis:
     def has_factors(self) -> bool:
         return any(each.factor not in (0, -1) for cause in self.causes.values() for each in cause.scalings)
 
+    @property
+    def has_places(self) -> bool:
+        return any(cause.place for cause in self.causes.values())
+
+    def confirm_places(self, other: "Diagnosis") -> None:
+        """Drop a cause that names positions unless `other`, at the same sizes with other values, names the same."""
+        for label, cause in list(self.causes.items()):
+            if cause.place and cause.place != other.causes.get(label, Cause()).place:
+                del self.causes[label]
+
     def lines(self, other: "Diagnosis | None" = None) -> list[str]:
         """`other` is of the same failure at other sizes, which tells a constant factor from one that is a size."""
         lines = []

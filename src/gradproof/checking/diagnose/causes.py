@@ -22,6 +22,8 @@ class Cause(NamedTuple):
 
     text: str = ""
     scalings: Sequence[Scaling] = ()
+    place: str = ""
+    """The positions that it names, if any."""
 
 
 def missing(symptom: Symptom) -> Cause | None:
@@ -40,7 +42,7 @@ def not_finite(symptom: Symptom) -> Cause | None:
     if wrong.all():
         return Cause(f"{symptom.label} is {what} throughout")
     region = describe(symptom, wrong, ~wrong)
-    return Cause(f"{symptom.label} is {what} {region[0]}") if region else None
+    return Cause(f"{symptom.label} is {what} {region.text}", place=region.place) if region else None
 
 
 def constant_factor(symptom: Symptom) -> Cause | None:
@@ -52,7 +54,17 @@ def constant_factor(symptom: Symptom) -> Cause | None:
         if factor
         else symptom.entries is None or not symptom.claimed.any()
     )
-    return Cause(scalings=found) if holds else None
+    return Cause(_equal_argument(symptom, found[0]), found) if holds else None
+
+
+def _equal_argument(symptom: Symptom, scaling: Scaling) -> str:
+    """A forgotten scalar argument looks like a constant factor, and one call cannot tell the two apart."""
+    for name, x in _factors(symptom):
+        if x.numel() == 1 and (value := x.item()):
+            for text, factor in ((f"1/{name}", 1 / value), (name, value)):
+                if scaling.factor and scaling.is_near(factor):
+                    return f" (a factor equal to {text} here)"
+    return ""
 
 
 def _matches(symptom: Symptom, predicted: Tensor, extra: Tensor | float = 0.0) -> bool:
@@ -174,9 +186,9 @@ def confined(symptom: Symptom) -> Cause | None:
         wrong, right = zeros & (wrong | ~symptom.known.any(0)), ~zeros
     if not (region := describe(symptom, wrong, right)):
         return None
-    text, inside = region
+    text, inside, place = region
     if not symptom.claimed[:, inside].any():
-        return Cause(f"{symptom.label} is zero {text}, and right elsewhere")
+        return Cause(f"{symptom.label} is zero {text}, and right elsewhere", place=place)
     if found := fit(symptom.within(inside), [symptom.expected]):
-        return Cause(f" {text}, and right elsewhere", found)
-    return Cause(f"{symptom.label} is wrong only {text}")
+        return Cause(f" {text}, and right elsewhere", found, place)
+    return Cause(f"{symptom.label} is wrong only {text}", place=place)

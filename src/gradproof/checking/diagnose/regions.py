@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradproof.checking.diagnose.symptom import Symptom
+from gradproof.checking.diagnose.symptom import CLEAR, Symptom
 from gradproof.checking.tensors import is_inexact, wide
 
-Region = tuple[str, Tensor]
+Candidate = tuple[str, Tensor]
 UNLIKELY = 500
 """A threshold is believed if there are this many other ways to choose as many entries."""
 PLAUSIBLE = 10
@@ -20,6 +21,13 @@ NEAR = 0.5
 MAX_TENSORS = 6
 
 
+class Region(NamedTuple):
+    text: str
+    inside: Tensor
+    place: str
+    """The text again if it goes by position, which a fault that depends on the values can match by chance."""
+
+
 def describe(symptom: Symptom, wrong: Tensor, right: Tensor) -> Region | None:
     """A region that holds all the `wrong` entries and next to none of the `right` ones. Others are not telling."""
     count, total = int(wrong.sum()), int(wrong.sum() + right.sum())
@@ -27,17 +35,19 @@ def describe(symptom: Symptom, wrong: Tensor, right: Tensor) -> Region | None:
         return None
     ways = math.comb(total, min(count, total - count, 4))
     arguments = _arguments(symptom, wrong)
+    excess, places = symptom.excess.amax(0), _by_position(wrong)
+    faint = wrong & (excess > 1) & (excess < CLEAR**2)
     candidates = [
         (PLAUSIBLE, (region for name, x in arguments for region in _special(name, x))),
         (PLAUSIBLE, _by_lookups(symptom, wrong)),
-        (PLAUSIBLE / 2, _by_position(wrong)),
-        (UNLIKELY, (region for name, x in arguments for region in _beyond(name, x, wrong, right))),
+        (PLAUSIBLE / 2, places),
+        (UNLIKELY, (region for name, x in arguments for region in _beyond(name, x, wrong, right, faint))),
     ]
     for needed, regions in candidates:
         for text, region in regions if ways >= needed else ():
             strays = int((region & right).sum())
             if not (wrong & ~region).any() and strays <= (1 - COVER) * count and (right & ~region).any():
-                return text, region
+                return Region(text, region, text if regions is places else "")
     return None
 
 
@@ -55,7 +65,7 @@ def _arguments(symptom: Symptom, like: Tensor) -> list[tuple[str, Tensor]]:
     return found[:MAX_TENSORS]
 
 
-def _special(name: str, x: Tensor) -> Iterator[Region]:
+def _special(name: str, x: Tensor) -> Iterator[Candidate]:
     if x.dtype == torch.bool:
         yield from [(f"where {name} is False", ~x), (f"where {name} is True", x)]
     elif not is_inexact(x):
@@ -81,7 +91,7 @@ def _straddles(gap: Tensor) -> bool:
     return bool(((gap > 0) & (gap < NEAR)).any() and ((gap < 0) & (gap > -NEAR)).any())
 
 
-def _by_lookups(symptom: Symptom, like: Tensor) -> Iterator[Region]:
+def _by_lookups(symptom: Symptom, like: Tensor) -> Iterator[Candidate]:
     call = symptom.bench.call
     for slot, x in zip(call.slots, call.given, strict=True):
         if like.ndim and x.layout == torch.strided and x.dtype in (torch.int32, torch.int64) and x.numel():
@@ -93,7 +103,7 @@ def _along(chosen: Tensor, axis: int, like: Tensor) -> Tensor:
     return chosen.view([-1 if k == axis else 1 for k in range(like.ndim)]).expand(like.shape)
 
 
-def _by_position(wrong: Tensor) -> Iterator[Region]:
+def _by_position(wrong: Tensor) -> Iterator[Candidate]:
     for axis, length in enumerate(wrong.shape):
         unit = ("entry", "entries") if wrong.ndim == 1 else ("row", "rows") if not axis else ("column", "columns")
         suffix = ""
@@ -110,7 +120,7 @@ def _by_position(wrong: Tensor) -> Iterator[Region]:
         yield from [("below the diagonal", everywhere.tril(-1)), ("off the diagonal", ~everywhere.triu().tril())]
 
 
-def _runs(hit: Tensor, one: str, many: str) -> Iterator[Region]:
+def _runs(hit: Tensor, one: str, many: str) -> Iterator[Candidate]:
     places, index = hit.nonzero().reshape(-1), torch.arange(len(hit), device=hit.device)
     first, last, length = int(places[0]), int(places[-1]), len(hit)
     if last == length - 1:
@@ -122,13 +132,16 @@ def _runs(hit: Tensor, one: str, many: str) -> Iterator[Region]:
         yield f"the {'odd' if first % 2 else 'even'} {many}", index % 2 == first % 2
 
 
-def _beyond(name: str, x: Tensor, wrong: Tensor, right: Tensor) -> Iterator[Region]:
-    """The threshold lies somewhere between the values seen, so the text gives the value at which the error starts."""
+def _beyond(name: str, x: Tensor, wrong: Tensor, right: Tensor, faint: Tensor) -> Iterator[Candidate]:
+    """The threshold lies somewhere between the values seen, so the text gives the value at which the error starts.
+
+    An error that is `faint` there has no threshold: it only grows out of the rounding.
+    """
     for text, values in ((name, x), (f"|{name}|", x.abs())) if is_inexact(x) else ():
         low, high = values[wrong].min().item(), values[wrong].max().item()
         if low == high and int(wrong.sum()) > 1:
             yield f"where {text} is {low:.4g}", values == low
-        elif values[right].max() < low:
+        elif values[right].max() < low and not faint[values == low].any():
             yield f"where {text} >= {low:.4g} (right up to {values[right].max().item():.4g})", values >= low
-        elif values[right].min() > high:
+        elif values[right].min() > high and not faint[values == high].any():
             yield f"where {text} <= {high:.4g} (right from {values[right].min().item():.4g})", values <= high

@@ -18,6 +18,8 @@ from gradproof.errors import UsageError
 from gradproof.results import Result
 
 Outcome = tuple[Result, Exception | None]
+OTHER_VALUES = 2
+"""A region named by position has to be the same with this many other sets of values."""
 
 
 def describe(search: Search, said: Spelling) -> Outcome:
@@ -53,6 +55,9 @@ def _likely_causes(shrinker: Shrinker, plain: Draw, smallest: Draw) -> list[str]
     if shrinker.probed or shrinker.runner.is_late:
         return []
     first = diagnosed(plain)
+    for step in range(1, OTHER_VALUES + 1):
+        if first.has_places:
+            first.confirm_places(diagnosed(plain.reseeded(step)))
     other = shrinker.other_size(plain) if first.has_factors else None
     lines = first.lines(diagnosed(other) if other else None)
     sizes = ", ".join(f"{name}={size}" for name, size in plain.lengths.items())
