@@ -1,17 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tensors are small, so each worker gets one thread.
+SINGLE := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
+WORKERS := -n auto --maxprocesses 4 --dist worksteal
 
 .PHONY: verify test lint gpu
 
 # The main job: regenerate reference/ and reports/, then hold the generated code against its sources of truth.
 verify: .venv/installed
 	$(BIN)/gradproof build
-	$(BIN)/gradproof check -n auto --maxprocesses 4
+	$(SINGLE) $(BIN)/gradproof check $(WORKERS)
 
-# Everything that CI runs. Each worker gets one thread, since the tensors are small.
+# Everything that CI runs.
 test: lint
 	$(BIN)/gradproof build --check
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(SINGLE) $(BIN)/pytest -q $(WORKERS)
 
 lint: .venv/installed
 	$(BIN)/ruff check

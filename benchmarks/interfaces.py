@@ -2,7 +2,7 @@
 
     python -m benchmarks.interfaces
 
-Every row is a fresh process on one thread, the best of three. A call is timed after its imports, on first use.
+Every row is a fresh process on one thread, the best of two. A call is timed after its imports, on first use.
 """
 
 import os
@@ -15,7 +15,7 @@ from pathlib import Path
 
 from gradproof.catalogue import catalogue
 
-RUNS = 3
+RUNS = 2
 DEEP = "\n".join(
     [
         "input x[N, H], w[H, H]",
