@@ -42,7 +42,7 @@ def hold(truth, name, module, device="cpu"):
     """Draw sizes, values and the seed of the cotangents. A draw too ill-conditioned to judge is drawn again."""
 
     # The draws are small already, and each failure prints its own case, so nothing is shrunk.
-    @hypothesis.seed(name)
+    @hypothesis.seed(f"{name} {settings.active.seed}")
     @hypothesis.settings(
         max_examples=settings.active.examples(EXAMPLES),
         deadline=None,

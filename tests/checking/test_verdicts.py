@@ -349,3 +349,10 @@ def test_a_detached_branch_below_the_rounding_does_not_pass():
     x, w = randn(4, 8, dtype=BF16), randn(8, 8, dtype=BF16, seed=1)
     assert verdict(lambda x, w: x + 1e-5 * (x @ w.detach()), x, w) == "inconclusive"
     assert "whether dw is zero or only small" in gp.check(lambda x, w: x.sin(), x, w).not_checked
+
+
+def test_a_term_that_rounds_away_in_a_tail_is_no_fault_at_second_order():
+    x = torch.tensor(
+        [-7.700493757825858, -28.536849427477534, -6.77105630526358, 48.23186670052875], dtype=torch.float64
+    )
+    assert gp.check(gp.derive("gelu").apply, x, order=2, probes=[], seed=1).passed

@@ -261,12 +261,14 @@ class Differences:
         return tail_slack(bench, bench.call, Call.gradients, cotangents, index, claimed)
 
     def _is_below_a_tread(self, found: Measurement) -> bool:
-        """An output in a tail moves in steps of the rounding at its natural size, and stays put for any less."""
+        """A saturated output, or a term of one, moves in steps of the rounding at its natural size."""
         bench = self.bench
-        if abs(found.observed) >= abs(found.predicted) / SATURATED or bench.precision.is_half:
+        # Only float64 has treads so fine that one can be allowed to an output which does move.
+        stays = abs(found.observed) < abs(found.predicted) / SATURATED and not bench.precision.is_half
+        if not (stays or bench.precision.dtype == torch.float64) or max(peak(finite(x)) for x in bench.call.point) <= 1:
             return False
         treads = [tail_slack(bench, bench.call, Call.values, (), k, wide(y)) for k, y in enumerate(bench.outputs)]
-        return abs(found.predicted) <= found.weighted(treads)
+        return abs(found.residual) <= found.weighted(treads)
 
     def _mismatch(self, index: int, found: Measurement) -> Reading:
         bench, label, name = self.bench, self.bench.label(index), self.bench.call.variables[index].name
