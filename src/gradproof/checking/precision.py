@@ -1,7 +1,6 @@
 """The precision that a layer works in, which can be lower than its dtype."""
 
 import sys
-from collections.abc import Iterable
 from contextlib import ExitStack, nullcontext, suppress
 from typing import Any, Self
 
@@ -75,10 +74,6 @@ class _Watch(OperatorMode):
 def _narrows(source: Any, result: Tensor) -> bool:
     both = isinstance(source, Tensor) and source.dtype in FORMATS and result.dtype in FORMATS
     return both and source.layout == torch.strided and FORMATS.index(result.dtype) < FORMATS.index(source.dtype)
-
-
-def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
-    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
 
 
 class Precision:

@@ -10,7 +10,7 @@ from sympy import Expr, S
 from .formula import Argument, Definition, Formula
 from .functions import RULES
 from .indices import free_indices, fresh_index, fresh_name, renaming, substitute, symbol_names, unshadowed
-from .nodes import Element, Index, Sum, compare, element, names_in
+from .nodes import Element, Index, compare, element, names_in
 from .slopes import Path, paths
 from .sums import Guard, guarded, is_finite, total, unguarded
 
@@ -30,21 +30,7 @@ class Step:
     """The gradient of the loss for `result`."""
     paths: tuple[Path, ...]
     contribution: Expr
-    """What the gradient for `source` gains: `chained` with its deltas contracted."""
-
-    @property
-    def local(self) -> Expr:
-        """d result / d source, with a delta for each subscript."""
-        return sympy.Add(*(Sum(path.term(self.source), *path.bound) for path in self.paths))
-
-    @property
-    def jacobian(self) -> Expr:
-        """`local` with its own sums contracted."""
-        return sympy.Add(*(total(path.bound, path.term(self.source)) for path in self.paths))
-
-    @property
-    def chained(self) -> Expr:
-        return Sum(self.cotangent * self.jacobian, *self.result.subscripts)
+    """What the gradient for `source` gains: the cotangent times the paths, summed, with deltas contracted."""
 
 
 @dataclass(frozen=True)

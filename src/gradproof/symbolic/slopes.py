@@ -9,7 +9,7 @@ from sympy import Expr, S
 from .functions import RULES
 from .indices import free_indices, rebound
 from .nodes import Chain, Delta, Element, Index, Reduction, Stop, Sum, Surrogate, Where, compare, names_in
-from .sums import Guard, guarded, product, total, unguarded
+from .sums import Guard, guarded, product, unguarded
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,6 @@ def paths(expr: Expr, names: Collection[str], avoid: Collection[str] = ()) -> li
         route = replace(path, slope=S.One)
         slopes[route] = slopes[route] + path.slope if route in slopes else path.slope
     return [replace(route, slope=slope) for route, slope in slopes.items() if slope is not S.Zero]
-
-
-def partial(expr: Expr, target: Element) -> Expr:
-    """The declared derivative of `expr` in one array entry, with every other array held fixed."""
-    found = paths(expr, [target.name], [index.name for index in free_indices(target)])
-    return sympy.Add(*(total(path.bound, path.term(target)) for path in found))
 
 
 def _walk(expr: Expr, names: Collection[str], scope: set[str]) -> Iterator[Path]:

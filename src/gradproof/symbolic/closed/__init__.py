@@ -1,11 +1,10 @@
 """Compact forms of gradients and other expressions, each proved equal to what it replaces."""
 
-from .forms import ClosedForm, closed_form, closed_gradient, difference, expectation, simplify, total_derivative
+from .forms import ClosedForm, closed_gradient, difference, expectation, simplify, total_derivative
 from .terms import length
 
 __all__ = [
     "ClosedForm",
-    "closed_form",
     "closed_gradient",
     "difference",
     "expectation",

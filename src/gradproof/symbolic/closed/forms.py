@@ -52,11 +52,6 @@ def _closed_gradient(theory: Theory, name: str) -> ClosedForm:
     return ClosedForm(raw, False)
 
 
-def closed_form(formula: Formula, name: str) -> Expr:
-    """The body of `closed_gradient`."""
-    return closed_gradient(formula, name).definition.body
-
-
 def simplify(formula: Formula, expr: Expr) -> tuple[Expr, tuple[Identity, ...]]:
     """A shorter form of `expr`, or `expr` itself, and the identities that removed terms. Gradients keep their names."""
     theory = theory_of(formula)
