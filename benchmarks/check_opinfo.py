@@ -11,8 +11,8 @@ from collections import Counter
 import torch
 
 from gradproof.checking.judge import judge
+from gradproof.checking.layers.pytorch.prepare import prepare
 from gradproof.checking.options import Options
-from gradproof.checking.prepare import prepare
 from tests.corpus.opinfo import opinfo_cases, spoiled
 
 FACTORS = {"float64": 1.001, "float32": 1.01, "float16": 1.05, "bfloat16": 1.25}

@@ -21,7 +21,7 @@ from torch.autograd import gradcheck
 
 import gradproof as gp
 from benchmarks.check_speed import LAYERS, arguments
-from gradproof.checking.hardware import is_present
+from gradproof.checking.layers.pytorch.hardware import is_present
 from gradproof.cli.status import Status
 from gradproof.plugin.page import environment
 from tests.corpus import faults, unseen

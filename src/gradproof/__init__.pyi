@@ -1,7 +1,7 @@
 from . import strategies as strategies
 from .checking.api import check as check
 from .checking.explore.api import explore as explore
-from .checking.numpy_layer import from_numpy as from_numpy
+from .checking.layers.numpy_pair import from_numpy as from_numpy
 from .errors import FormulaError as FormulaError
 from .errors import GradientError as GradientError
 from .errors import Inconclusive as Inconclusive

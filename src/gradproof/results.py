@@ -9,6 +9,9 @@ Cause = Literal["refused", "not finite", "straight-through", "not repeatable", "
 """Why there is no verdict. "refused": the layer raised on these arguments. "not finite": the truth is NaN or does
 not fit the layer's dtype."""
 
+Fault = Literal["mathematics", "accuracy"]
+"""Why a gradient is wrong. "accuracy": the same code is right once its rounding is taken away."""
+
 FORWARD = "forward"
 """The key of the finding on the forward value."""
 
@@ -23,7 +26,7 @@ class Finding:
     detail: str = ""
     """For a failure, where and by how much. Without a verdict, what would settle it."""
     summary: str = ""
-    """A clause for the headline, where "dx is wrong" would not be accurate."""
+    """A clause for the headline, where "dx is wrong" or "dx is right" would not say it all."""
     cause: Cause | None = None
     probe: str | None = None
     margin: float | None = None
@@ -34,6 +37,7 @@ class Finding:
     """The index of the worst entry, where a failure was located."""
     error_map: list[list[float]] | None = None
     """Error over allowance in a failure: the last axis as columns, the others as rows, pooled by maximum."""
+    fault: Fault | None = None
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,8 @@ class Result:
 
     layer: str
     truth: str
-    """The source of truth: "finite differences", "reference NAME" or "formula NAME"."""
+    """The source of truth: "a float64 replay", "finite differences", the same "in DTYPE", "reference NAME"
+     or "formula NAME"."""
     dtype: str
     device: str
     verdict: Verdict
@@ -100,7 +105,9 @@ class Result:
         setting = ", ".join([self.dtype, self.device, *(sizes or shapes)])
         right = _are([finding.label for finding in self._with("pass")], "right")
         if self.passed:
-            return f"PASS {self.layer}: {right or 'nothing was found'} ({setting})"
+            remarks = [finding.summary for finding in self.findings.values() if finding.summary]
+            but = f", but {'; '.join(remarks[:MAX_DETAILS])}" * bool(remarks)
+            return f"PASS {self.layer}: {right or 'nothing was found'}{but} ({setting})"
         found = self._with(self.verdict)
         state = "wrong" if self.verdict == "fail" else "undecided"
         clauses = [_are([finding.label for finding in found if not finding.summary], state)]
@@ -112,7 +119,8 @@ class Result:
 
     def _body(self) -> list[str]:
         details = list(dict.fromkeys(finding.detail for finding in self._with(self.verdict) if finding.detail))
-        lines = [line for text in [*details[:MAX_DETAILS], *self.notes] for line in text.splitlines()]
+        lines = list(dict.fromkeys(line for text in details[:MAX_DETAILS] for line in text.splitlines()))
+        lines += [line for text in self.notes for line in text.splitlines()]
         basis = f"against {self.truth}"
         if self.precision and self.precision != self.dtype:
             basis += f", at a working precision of {self.precision}"

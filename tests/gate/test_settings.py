@@ -3,7 +3,7 @@
 import pytest
 
 from gradproof import settings
-from gradproof.checking import hardware
+from gradproof.checking.layers.pytorch import hardware
 
 
 @pytest.fixture

@@ -6,10 +6,10 @@ from typing import Any
 from gradproof import settings
 from gradproof.checking.diagnose.api import Diagnosis
 from gradproof.checking.judge import Report, judge
-from gradproof.checking.omissions import advice, left_out
+from gradproof.checking.layers.pytorch.against import as_formula, inputs_of
+from gradproof.checking.layers.pytorch.omissions import advice, left_out
+from gradproof.checking.layers.pytorch.prepare import prepare
 from gradproof.checking.options import Options
-from gradproof.checking.prepare import prepare
-from gradproof.checking.truth.against import as_formula, inputs_of
 from gradproof.errors import GradientError, Inconclusive, UsageError
 from gradproof.results import Result, publish
 
@@ -47,8 +47,8 @@ def check(
     if formula and wrt is None and not all(slot.tensor.requires_grad for slot in call.variables):
         call = prepare(layer, args, kwargs, inputs_of(call, formula), names)
     report = judge(call, options)
-    if wrt is None and report.bench:
-        report.not_checked |= left_out(call, report.bench.first, report.reference)
+    if wrt is None and report.start:
+        report.not_checked |= left_out(call, report.start.run, report.reference)
     result = explain(report) if report.failures else report.result
     if result.cause == "refused":
         detail = next(finding.detail for finding in result.findings.values() if finding.cause == "refused")
@@ -59,8 +59,7 @@ def check(
 
 
 def explain(report: Report) -> Result:
-    """The result of a failed report, with the worst entries located and the likely cause where one is found."""
-    report.locate()
+    """The result of a failed report, with the likely cause where one is found."""
     result = report.result
     result.notes.extend(Diagnosis(report).lines())
     return result

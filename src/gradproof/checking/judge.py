@@ -1,25 +1,31 @@
 """The whole check as a function from a prepared call to a report. It does not raise a verdict, diagnose or publish."""
 
 import time
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from gradproof.checking.bench import Bench
-from gradproof.checking.call import Call, GradientCall, LayerError
+from gradproof.checking import messages
 from gradproof.checking.evidence import Reading
+from gradproof.checking.layers.base import LayerError
+from gradproof.checking.layers.pytorch.adapter import TorchLayer
+from gradproof.checking.layers.pytorch.against import ReferenceCall, reference_for
+from gradproof.checking.layers.pytorch.call import Call, GradientCall
+from gradproof.checking.layers.pytorch.prepare import LayerCall
+from gradproof.checking.layers.pytorch.state import isolated
+from gradproof.checking.numerics.tensors import Tensors, all_finite, dtype_name, magnitudes, moved
 from gradproof.checking.options import Options
-from gradproof.checking.prepare import LayerCall
-from gradproof.checking.probes import PROBES, is_refusal
-from gradproof.checking.state import isolated
-from gradproof.checking.tangent import judge_tangents
-from gradproof.checking.tensors import Tensors, all_finite, dtype_name, wide
-from gradproof.checking.truth.against import ReferenceCall, reference_for
-from gradproof.checking.truth.base import Truth
-from gradproof.checking.truth.differences import Differences
-from gradproof.checking.truth.reference import Reference, widened
-from gradproof.checking.truth.sampled import Sampled
-from gradproof.results import FORWARD, Finding, Result, Verdict
+from gradproof.checking.probes import PROBES
+from gradproof.checking.probes.base import Baseline, JudgeAt, is_refusal
+from gradproof.checking.start import Start, begin, reference_truth
+from gradproof.checking.truth.entries import Truth
+from gradproof.checking.verdicts.comparison import Comparison
+from gradproof.checking.verdicts.gradients import Gradients
+from gradproof.checking.verdicts.means import judge_means
+from gradproof.checking.verdicts.sources import DIFFERENCES, earned_replay
+from gradproof.checking.verdicts.tangents import judge_tangents
+from gradproof.errors import UsageError
+from gradproof.results import Result, Verdict
 
 SECOND_ORDER = " (order 2)"
 
@@ -32,10 +38,11 @@ class Report:
     options: Options
     reference: ReferenceCall | None
     readings: dict[str, Reading] = field(default_factory=dict)
-    bench: Bench | None = None
-    """The bench that the evidence refers to: that of the double backward if the failure is there."""
-    truth: Truth | None = None
-    """The source of truth for `bench`."""
+    start: Start | None = None
+    """The first pass that the evidence refers to: that of the double backward if the failure is there."""
+    truths: dict[int, Truth] = field(default_factory=dict)
+    """By variable of `start`, the truth that judged it."""
+    truth_name: str = DIFFERENCES
     error: Exception | None = None
     """What the layer raised, if that decided the verdict."""
     probes: list[str] = field(default_factory=list)
@@ -47,18 +54,8 @@ class Report:
         return [reading for reading in self.readings.values() if reading.failed]
 
     def resumed(self) -> AbstractContextManager[None]:
-        """Within this, `bench` and `truth` may be used: the layer is called in isolation."""
+        """Within this, `start` and `truths` may be used: the layer is called in isolation."""
         return isolated(self.options.seed, self.call, self.reference)
-
-    def locate(self) -> None:
-        """Find the worst entry of failures that were only seen along a direction. It changes no verdict."""
-        with self.resumed():
-            for reading in self.failures[:3] if self.truth else ():
-                assert self.truth is not None
-                if reading.evidence and reading.evidence.expected is None and reading.evidence.kind == "gradient":
-                    found = self.truth.locate(reading)
-                    finding = replace(found.finding, label=reading.finding.label)
-                    self.readings[reading.key] = replace(found, key=reading.key, finding=finding)
 
     @property
     def result(self) -> Result:
@@ -67,10 +64,9 @@ class Report:
         verdict: Verdict = "fail" if "fail" in verdicts else "inconclusive" if "inconclusive" in verdicts else "pass"
         lead = self.call.variables[0].tensor
         dtypes = dict.fromkeys(dtype_name(slot.tensor.dtype) for slot in self.call.variables)
-        precision = self.bench.precision.name if self.bench else ""
         return Result(
             layer=self.call.name,
-            truth=self.reference.name if self.reference else "finite differences",
+            truth=self.reference.name if self.reference else self.truth_name,
             dtype="+".join(dtypes),
             device=str(lead.device),
             verdict=verdict,
@@ -80,7 +76,7 @@ class Report:
             findings=findings,
             margin=max((f.margin for f in findings.values() if f.margin is not None), default=None),
             resolution=max((f.resolution for f in findings.values() if f.resolution is not None), default=None),
-            precision=precision,
+            precision=str(self.start.subject.precision) if self.start else "",
             probes=self.probes,
             not_checked=self.not_checked,
             waived=dict(self.options.waive),
@@ -94,87 +90,124 @@ class Report:
     def raised(self, error: LayerError, probe: str | None = None) -> None:
         """Record that the layer raised: a refusal leaves no verdict, and anything else is a failure."""
         self.error = error.error
-        if probe is None and (error.stage == "forward" or is_refusal(error.error)):
-            finding = Finding(error.stage, "inconclusive", str(error), "the layer refuses this call", "refused")
-        else:
-            finding = Finding(error.stage, "fail", str(error), f"the {error.stage} pass raises", probe=probe)
-        self.add([Reading(error.stage, finding)])
+        self.add(
+            [messages.raised(error, probe is None and (error.stage == "forward" or is_refusal(error.error)), probe)]
+        )
 
 
 def judge(call: LayerCall, options: Options) -> Report:
     """Judge the call at its values. Raises only `UsageError` and `FormulaError`."""
-    start = time.perf_counter()
+    for name in (*(options.probes or ()), *options.waive):
+        if name not in PROBES:
+            raise UsageError(f"there is no probe {name!r}; the probes are {', '.join(PROBES)}")
+    started = time.perf_counter()
     report = Report(call, options, None if options.against is None else reference_for(call, options.against))
     with report.resumed():
         try:
             _judge(report)
         except LayerError as error:
             report.raised(error)
-    report.seconds = time.perf_counter() - start
+    report.seconds = time.perf_counter() - started
     return report
 
 
 def _judge(report: Report) -> None:
-    options = report.options
-    bench = report.bench = Bench(report.call, options.seed, options.approx)
-    bench.not_checked, bench.hasty = report.not_checked, options.hasty
-    if report.reference and report.reference.formula:
-        bench.output_names = report.reference.formula.outputs
-    bench.take_gradients(twice=options.runs("backward_twice"), watch=options.runs("mutation"))
-    for index, used in enumerate(bench.used):
+    options, reference = report.options, report.reference
+    names = reference.formula.outputs if reference and reference.formula else ()
+    start = report.start = begin(report.call, options, names, options.runs("backward_twice"), options.runs("mutation"))
+    subject, first = start.subject, start.claim
+    for index, used in enumerate(subject.used):
         if not used:
             report.not_checked[f"the gradient of output {index}"] = "it does not require grad"
-    _first_order(report, bench)
-    # A gradient that is not finite has nothing for a probe to agree with.
-    is_open = any(reading.finding.verdict != "pass" for reading in report.readings.values())
-    if is_open and (report.failures or not all(map(all_finite, bench.gradients))):
+    if not all(subject.finite):
+        report.not_checked["infinite outputs"] = "they have no derivative"
+    truth = reference and reference_truth(start, reference)
+    is_exact = _first_order(report, start, truth)
+    # A gradient that is not finite, or never the same, has nothing for a probe to agree with.
+    is_open = not all(reading.passed for reading in report.readings.values())
+    varies = any(reading.finding.cause == "not repeatable" for reading in report.readings.values())
+    if is_open and (report.failures or varies or not all(map(all_finite, first.gradients))):
         return
-    bench.judge_at = partial(_judge_at, report)
-    _probe(report, bench)
+    judge_at = partial(_judge_at, report, truth) if is_exact else lambda *_: {}
+    if not is_open:
+        _away_from_zero(report, start, judge_at)
+    if not report.failures:
+        _probe(report, Baseline(start, judge_at, report.not_checked))
     if is_open or report.failures:
         return
-    exact = report.truth if type(report.truth) is Reference else None
+    truth = truth if is_exact else None
     if options.jvp:
-        report.add(judge_tangents(bench, exact))
+        report.add(judge_tangents(subject, first, truth or earned_replay(subject, first.cotangents)))
     if options.order == 2 and not report.failures:
-        _second_order(report, bench, exact)
+        _second_order(report, start, truth)
 
 
-def _first_order(report: Report, bench: Bench) -> None:
-    reference = report.reference
-    if reference is None:
-        report.truth = Differences(bench)
-        report.add(report.truth.judge())
-        return
-    if not reference.draws_noise:
-        report.truth = Reference(bench, reference, reference.fixed)
-        readings = report.truth.judge()
+def _first_order(report: Report, start: Start, truth: Truth | None) -> bool:
+    """Returns whether single values could be compared, and not only means."""
+    subject, reference = start.subject, report.reference
+    if truth and reference:
+        report.truths = dict.fromkeys(range(len(subject.names)), truth)
+        forward = (
+            None if reference.draws_noise else Comparison(subject, truth, "forward", (), subject.outputs).judge_all()
+        )
         # Random layers that share a seed may still draw differently, if only because their dtypes differ.
-        if not (reference.state.is_random and readings[0].key == FORWARD and readings[0].failed):
-            report.add(readings)
+        if forward is None or (forward.failed and reference.state.is_random):
+            report.add(judge_means(subject, start.claim, truth, report.options.samples, report.not_checked))
+            return False
+        report.add([forward])
+        if not forward.passed:
+            return True
+    gradients = Gradients(subject, start.claim, truth)
+    readings = gradients.judge(range(len(subject.names)))
+    report.add(list(readings.values()))
+    report.truths |= gradients.truths
+    report.truth_name = gradients.truth_name([k for k in readings if not readings[k].passed] or readings)
+    if truth and reference:
+        report.add([messages.Wording(subject, "forward", k).detached(truth.name) for k in start.detached(reference)])
+        for k in (k for k, used in gradients.truths.items() if used is not truth):
+            why = f"its gradient is NaN here, so the truth was {gradients.truths[k].name}"
+            report.not_checked[f"{subject.label(k)} against the {truth.name}"] = why
+    return True
+
+
+def _judge_at(report: Report, truth: Truth | None, point: Tensors, indices: list[int]) -> dict[int, Reading]:
+    """The readings of some gradients at other values; none if the layer or the reference does not take those."""
+    with suppress(LayerError):
+        start = begin(report.call.at(point), report.options)
+        return Gradients(start.subject, start.claim, truth and truth.at(point)).judge(indices)
+    return {}
+
+
+def _away_from_zero(report: Report, start: Start, judge_at: JudgeAt) -> None:
+    """A gradient that is zero here may only be hidden, as by the zero-initialised half of an adapter."""
+    subject, point = start.subject, start.subject.layer.point
+    zero = [
+        k
+        for k, gradient in enumerate(start.claim.gradients)
+        if report.readings.get(subject.names[k])
+        and report.readings[subject.names[k]].finding.resolution is None
+        and gradient.numel()
+    ]
+    empty = [not x.any() for x in point] if zero else []
+    for moving in ([empty] if any(empty) and not all(empty) else []) + [[True] * len(point)]:
+        if not zero:
             return
-    report.truth = sampled = Sampled(bench, reference, reference.fixed)
-    sampled.samples = report.options.samples
-    report.add(sampled.judge())
+        elsewhere = [
+            moved(x, magnitudes(x) * subject.draws.uniform(x), 2 * each) for x, each in zip(point, moving, strict=True)
+        ]
+        for k, reading in judge_at(elsewhere, zero).items():
+            if reading.failed or reading.finding.resolution:
+                report.add([messages.at_moved_values(reading) if reading.failed else reading])
+                zero.remove(k)
+    report.add([messages.stays_zero(report.readings[subject.names[k]]) for k in zero])
 
 
-def _judge_at(report: Report, point: Tensors) -> list[Reading]:
-    reference, options = report.reference, report.options
-    if isinstance(report.truth, Sampled):
-        return []
-    bench = Bench(report.call.at(point), options.seed, options.approx)
-    bench.take_gradients()
-    if reference is None:
-        return Differences(bench).judge()
-    return Reference(bench, reference.at([wide(x) for x in point]), reference.fixed).judge()
-
-
-def _probe(report: Report, bench: Bench) -> None:
+def _probe(report: Report, baseline: Baseline) -> None:
     for name, probe in PROBES.items():
         if not report.options.runs(name):
             continue
         try:
-            failures = list(probe(bench))
+            failures = list(probe(baseline))
         except LayerError as error:
             if not is_refusal(error.error):
                 report.raised(error, name)
@@ -182,33 +215,32 @@ def _probe(report: Report, bench: Bench) -> None:
             report.not_checked[name] = f"the {error}"
             continue
         # Of several failures of one argument, the first stays.
-        report.add([replace(found, finding=replace(found.finding, probe=name)) for found in reversed(failures)])
+        report.add([found.but(probe=name) for found in reversed(failures)])
         if failures:
             return
         if name not in report.not_checked:
             report.probes.append(name)
 
 
-def _second_order(report: Report, first: Bench, exact: Reference | None) -> None:
+def _second_order(report: Report, first: Start, truth: Truth | None) -> None:
     """The same check, applied to the backward pass."""
-    call: Call = GradientCall(report.call, first.cotangents)
+
+    def backward_of(call: Call) -> Call:
+        return GradientCall(call, first.claim.cotangents, differentiable=True)
+
     try:
-        bench = Bench(call, report.options.seed + 1, first.approx, first.precision)
+        start = begin(backward_of(report.call), replace(report.options, seed=report.options.seed + 1), uses_all=True)
     except LayerError as error:
         raise LayerError("backward", error.error) from error.error
-    bench.take_gradients()
-    truth: Truth = Differences(bench)
-    if exact:
-        truth = Reference(bench, GradientCall(exact.call, widened(first.cotangents)), exact.fixed, with_forward=False)
-    readings = [
-        replace(
-            found,
-            key=found.key + SECOND_ORDER,
-            finding=replace(found.finding, label=found.finding.label + SECOND_ORDER),
-        )
-        for found in truth.judge()
-    ]
-    report.add(readings)
-    report.not_checked.update(bench.not_checked)
+    start.subject.precisions.update(first.subject.precisions)
+    if truth and report.reference:
+        second = [
+            TorchLayer(backward_of(call).widened(report.reference.point[0].dtype))
+            for call in report.reference.conventions
+        ]
+        truth = replace(truth, layer=second[0], conventions=second[1:])
+    gradients = Gradients(start.subject, start.claim, truth)
+    readings = gradients.judge(range(len(start.subject.names))).values()
+    report.add([each.renamed(each.key + SECOND_ORDER, each.finding.label + SECOND_ORDER) for each in readings])
     if report.failures:
-        report.bench, report.truth = bench, truth
+        report.start, report.truths = start, gradients.truths

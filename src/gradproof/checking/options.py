@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradproof.checking.probes import PROBES
 from gradproof.errors import UsageError
 
 
@@ -21,8 +20,6 @@ class Options:
     approx: float = 0.0
     samples: int = 2048
     """The most draws used to compare the mean of a layer that makes its own noise."""
-    hasty: bool = False
-    """Gather less evidence before a failure: for shrinking, where the final case is judged again in full."""
 
     def __post_init__(self) -> None:
         if self.order not in (1, 2):
@@ -37,9 +34,6 @@ class Options:
             isinstance(s, str) and s.strip() for s in self.waive.values()
         ):
             raise UsageError('waive needs a reason for each probe: waive={"mutation": "why"}')
-        for name in [*(self.probes or ()), *self.waive]:
-            if name not in PROBES:
-                raise UsageError(f"there is no probe {name!r}; the probes are {', '.join(PROBES)}")
 
     def runs(self, probe: str) -> bool:
         return probe not in self.waive and (self.probes is None or probe in self.probes)

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from gradproof.checking.call import LayerError
 from gradproof.checking.diagnose import causes, formula
 from gradproof.checking.diagnose.causes import Cause
 from gradproof.checking.diagnose.scaling import Sizes, in_words
 from gradproof.checking.diagnose.symptom import Symptom, observe
 from gradproof.checking.judge import Report
+from gradproof.checking.layers.base import LayerError
 
 EXPLANATIONS: tuple[Callable[[Symptom], Cause | None], ...] = (
     # The simplest first: the first that explains the error is the cause.

@@ -9,7 +9,7 @@ from torch import Tensor
 from gradproof.checking.diagnose.regions import describe
 from gradproof.checking.diagnose.scaling import Scaling, fit
 from gradproof.checking.diagnose.symptom import CLEAR, Symptom
-from gradproof.checking.tensors import Cotangents, identical, wide
+from gradproof.checking.numerics.tensors import Cotangents, identical, wide
 
 MIN_VALUES = 3
 """An explanation with no free number still has to match this many values."""
@@ -76,13 +76,13 @@ def _conjugate(real: Tensor) -> Tensor:
 
 
 def conjugate(symptom: Symptom) -> Cause | None:
-    bench, label = symptom.bench, symptom.label
+    label = symptom.label
     if not symptom.is_gradient:
         return None
-    is_complex = bench.call.variables[symptom.evidence.index].tensor.is_complex()
+    is_complex = symptom.call.variables[symptom.evidence.index].tensor.is_complex()
     if is_complex and _matches(symptom, _conjugate(symptom.expected)):
         return Cause(f"{label} is the conjugate of the true gradient: a conjugate is missing, or there is one too many")
-    outputs = [y.is_complex() for y in bench.first.native]
+    outputs = [y.is_complex() for y in symptom.start.run.native]
     if not any(outputs):
         return None
     flipped = [
@@ -119,7 +119,7 @@ MISUSES: list[tuple[str, Change, Change]] = [
 def cotangent_misused(symptom: Symptom) -> Cause | None:
     if not symptom.is_gradient:
         return None
-    bench, first = symptom.bench, symptom.cotangents[0]
+    subject, first = symptom.subject, symptom.cotangents[0]
     used = [k for k, v in enumerate(first) if v is not None and v.numel()]
     for chosen in [used, *([k] for k in used[:MAX_OTHERS] if len(used) > 1)]:
 
@@ -127,11 +127,11 @@ def cotangent_misused(symptom: Symptom) -> Cause | None:
             return [change(v).contiguous() if v is not None and k in chosen else v for k, v in enumerate(cotangents)]
 
         for text, misuse, unnoticed in MISUSES:
-            again = wide(bench.backward(changed(first, unnoticed))[symptom.evidence.index])
+            again = wide(symptom.call.backward(changed(first, unnoticed))[symptom.evidence.index])
             if identical(again, symptom.claimed[0]):
                 value, error = symptom.truth_for([changed(each, misuse) for each in symptom.cotangents])
                 if _matches(symptom, value, error):
-                    names = ", ".join(f"d{bench.output_name(k)}" for k in chosen[:MAX_OTHERS])
+                    names = ", ".join(f"d{subject.output_name(k)}" for k in chosen[:MAX_OTHERS])
                     return Cause(f"{symptom.label} {text.format(names)}")
     return None
 
@@ -142,16 +142,16 @@ def misplaced(symptom: Symptom) -> Cause | None:
     is_square = expected.ndim > 2 and expected.shape[-1] == expected.shape[-2]
     if is_square and symptom.entries is None and _matches(symptom, expected.mT, symptom.allowance.mT):
         return Cause(f"{label} is transposed")
-    point = symptom.bench.call.point if symptom.is_gradient else []
+    point = symptom.call.point if symptom.is_gradient else []
     alike = [k for k, x in enumerate(point) if k != symptom.evidence.index and x.shape == expected.shape[1:]]
     for k in alike[:MAX_OTHERS]:
         if _matches(symptom, *symptom.truth_for(symptom.cotangents, k)):
-            return Cause(f"{label} holds the gradient of {symptom.bench.call.variables[k].name}")
+            return Cause(f"{label} holds the gradient of {symptom.call.variables[k].name}")
     return None
 
 
 def _factors(symptom: Symptom) -> Iterator[tuple[str, Tensor]]:
-    call, shape = symptom.bench.call, symptom.expected.shape[1:]
+    call, shape = symptom.call, symptom.expected.shape[1:]
     for slot, x in list(zip(call.slots, call.given, strict=True))[:MAX_OTHERS]:
         if x.layout == torch.strided and x.is_floating_point() and x.ndim <= len(shape):
             for start in range(len(shape) - x.ndim + 1):

@@ -10,7 +10,7 @@ from torch import Tensor
 from gradproof.checking.diagnose.causes import Cause
 from gradproof.checking.diagnose.scaling import ROUND_FACTORS, fit
 from gradproof.checking.diagnose.symptom import Symptom
-from gradproof.checking.tensors import Cotangents, is_inexact, wide
+from gradproof.checking.numerics.tensors import Cotangents, is_inexact, wide
 
 MAX_FITS = 400
 USUAL_CONSTANTS = (0.0, *(10.0**-k for k in range(1, 13)), 2.0**-23, 2.0**-52)
@@ -20,7 +20,7 @@ USUAL_CONSTANTS = (0.0, *(10.0**-k for k in range(1, 13)), 2.0**-23, 2.0**-52)
 def _arguments(symptom: Symptom) -> list[Any] | None:
     """The formula's arguments as arrays; None if the failure is not one of its own functions."""
     reference = symptom.report.reference
-    if not reference or not reference.formula or reference.draws_noise or symptom.bench.call is not symptom.report.call:
+    if not reference or not reference.formula or reference.draws_noise or symptom.call is not symptom.report.call:
         return None
     given = {name: reference.given[k] for k, name in reference.formula_names.items()}
     numbers = iter(leaf for leaf in symptom.report.call.arguments.leaves if type(leaf) in (int, float))
@@ -32,7 +32,7 @@ def _array(tensor: Tensor) -> Any:
 
 
 def _cotangents(symptom: Symptom, cotangents: Cotangents) -> list[Any]:
-    pairs = zip(cotangents, symptom.bench.outputs, strict=True)
+    pairs = zip(cotangents, symptom.subject.outputs, strict=True)
     return [_array(torch.zeros_like(y) if v is None else v) for v, y in pairs]
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradproof.checking.diagnose.symptom import CLEAR, Symptom
-from gradproof.checking.tensors import is_inexact, wide
+from gradproof.checking.numerics.tensors import is_inexact, wide
 
 Candidate = tuple[str, Tensor]
 UNLIKELY = 500
@@ -53,7 +53,7 @@ def describe(symptom: Symptom, wrong: Tensor, right: Tensor) -> Region | None:
 
 def _arguments(symptom: Symptom, like: Tensor) -> list[tuple[str, Tensor]]:
     """The real tensors that line up with the entries, by their last axes or their first. Its own comes first."""
-    call = symptom.bench.call
+    call = symptom.call
     own = call.variables[symptom.evidence.index] if symptom.is_gradient else None
     found = []
     for slot, x in sorted(zip(call.slots, call.given, strict=True), key=lambda pair: pair[0] is not own):
@@ -92,7 +92,7 @@ def _straddles(gap: Tensor) -> bool:
 
 
 def _by_lookups(symptom: Symptom, like: Tensor) -> Iterator[Candidate]:
-    call = symptom.bench.call
+    call = symptom.call
     for slot, x in zip(call.slots, call.given, strict=True):
         if like.ndim and x.layout == torch.strided and x.dtype in (torch.int32, torch.int64) and x.numel():
             counts = x[(x >= 0) & (x < len(like))].bincount(minlength=len(like)).to(like.device)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradproof.checking.diagnose.symptom import Symptom
-from gradproof.checking.tensors import finite
+from gradproof.checking.numerics.tensors import finite
 
 ROUND_FACTORS = (0.0, -1.0, 2.0, 0.5)
 SPARE_VALUES = 2
@@ -38,11 +38,11 @@ def fit(symptom: Symptom, parts: Sequence[Tensor], names: Sequence[str] = ("",))
     if len(target) < len(parts) or not (columns.isfinite().all() and target.isfinite().all()):
         return None
     # Entries that are known exactly, such as zeros, would outweigh all others.
-    sharpest = 1 / (4 * symptom.bench.precision.eps)
+    sharpest = 1 / (4 * symptom.subject.precision.eps)
     weights = (sharpest / torch.maximum(columns.abs().amax(1), target.abs())).clamp(max=1)
     inverse = torch.linalg.pinv(columns * weights[:, None])
     changes, errors = (inverse @ (target * weights)).tolist(), (2 * torch.linalg.vector_norm(inverse, dim=1)).tolist()
-    floor = 2 * symptom.bench.precision.eps + symptom.bench.approx
+    floor = 2 * symptom.subject.precision.eps + symptom.subject.approx
     found = [
         Scaling(1 + change, (error + floor) * max(1, abs(1 + change)), name)
         for change, error, name in zip(changes, errors, names, strict=True)
@@ -65,7 +65,7 @@ def fit(symptom: Symptom, parts: Sequence[Tensor], names: Sequence[str] = ("",))
 def _independent_values(symptom: Symptom, parts: Sequence[Tensor]) -> int:
     """Further cotangents tell more only as far as the output has entries."""
     entries = int(torch.stack([symptom.stands_out(part) for part in parts]).any(0).any(0).sum())
-    outputs = sum(y.numel() for y in symptom.bench.outputs)
+    outputs = sum(y.numel() for y in symptom.subject.outputs)
     return entries + min(len(symptom.claimed), outputs) - 1 if entries else 0
 
 

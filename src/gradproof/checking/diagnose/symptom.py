@@ -7,14 +7,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from gradproof.checking.bench import Bench
-from gradproof.checking.compare import outright
-from gradproof.checking.evidence import Estimate, Evidence, Reading
+from gradproof.checking.evidence import Evidence, Reading
 from gradproof.checking.judge import Report
-from gradproof.checking.tensors import Cotangents, dot, finite, norm, typical, wide
+from gradproof.checking.layers.pytorch.call import Call
+from gradproof.checking.numerics import policy
+from gradproof.checking.numerics.tensors import Cotangents, dot, finite, norm, typical, wide
+from gradproof.checking.start import Start
+from gradproof.checking.subject import Subject
 from gradproof.checking.truth.differences import Differences
-from gradproof.checking.truth.reference import Reference
-from gradproof.checking.truth.search import POLICY
+from gradproof.checking.truth.entries import Truth
 
 CLEAR = 4
 """A value stands out from rounding if it is this many times its allowance."""
@@ -44,9 +45,17 @@ class Symptom:
     """The flat positions at which the truth was asked for, if not at all."""
 
     @property
-    def bench(self) -> Bench:
-        assert self.report.bench
-        return self.report.bench
+    def start(self) -> Start:
+        assert self.report.start
+        return self.report.start
+
+    @property
+    def subject(self) -> Subject:
+        return self.start.subject
+
+    @property
+    def call(self) -> Call:
+        return self.start.call
 
     @property
     def is_gradient(self) -> bool:
@@ -68,7 +77,7 @@ class Symptom:
     def is_explained_by(self, predicted: Tensor, extra: Tensor | float = 0.0) -> bool:
         """Whether the claimed values are `predicted`, up to rounding and the `extra` allowance."""
         size = finite(predicted).abs()
-        allowance = self.allowance + extra + outright(self.bench.precision) * size
+        allowance = self.allowance + extra + 2 * self.subject.precision.outright * size
         left = ((self.claimed - predicted).abs() / allowance).where(self.claimed != predicted, 0.0)[self.known]
         error = finite((self.claimed - self.expected) / allowance)[self.known]
         return bool((left <= 1).all() and (error.abs() > 1).any()) and norm(left) * EXPLAINED <= norm(error)
@@ -77,69 +86,77 @@ class Symptom:
         """Where only some entries are known, test a corrected first row along a direction through all."""
         if self.entries is None:
             return True
-        assert self.report.truth
-        direction = self.bench.draws.signed(corrected) * (1 if within is None else within)
-        slope, error = self.report.truth.slope(self.evidence.index, self.cotangents[0], direction)
-        rounding = (POLICY + outright(self.bench.precision) + self.bench.approx) * norm(corrected * direction)
+        subject, index = self.subject, self.evidence.index
+        direction = subject.draws.signed(corrected) * (1 if within is None else within)
+        differences = Differences(self.report.truths[index].layer, self.cotangents[0])
+        ((slope, error),) = differences.slopes(index, direction, self.cotangents[:1])
+        rounding = (policy.CONVERGENCE + subject.precision.outright + subject.approx) * norm(corrected * direction)
         return abs(dot(corrected, direction) - slope) <= error + CLEAR * rounding
 
     def within(self, region: Tensor) -> "Symptom":
         return replace(self, expected=self.expected.where(region, torch.nan))
 
-    def truth_for(self, cotangents: Sequence[Cotangents], index: int | None = None) -> Estimate:
-        """The true gradient of this variable or another, for other cotangents."""
+    def truth_for(self, cotangents: Sequence[Cotangents], index: int | None = None) -> tuple[Tensor, Tensor]:
+        """The true gradient of this variable or another for other cotangents, and its allowance."""
         index = self.evidence.index if index is None else index
-        return _truth(self.report, self.evidence, index, cotangents, self.entries)
+        truth = self.report.truths[self.evidence.index]
+        return _truth(self.subject, truth, self.evidence, index, cotangents, self.entries)
 
 
 def observe(report: Report, reading: Reading) -> Symptom | None:
-    evidence, bench = reading.evidence, report.bench
-    if evidence is None or bench is None or report.truth is None:
+    if (evidence := reading.evidence) is None or report.start is None:
         return None
-    label, claimed = reading.finding.label, wide(evidence.claimed)
+    subject, label, claimed = report.start.subject, reading.finding.label, wide(evidence.claimed)
     if evidence.kind != "gradient":
         if evidence.expected is None or evidence.allowance is None:
             return None
-        label = bench.output_name(evidence.index) if evidence.kind == "forward" else label
-        expected = evidence.expected
-        if evidence.kind == "forward" and isinstance(report.truth, Reference):
-            expected = wide(report.truth.first.outputs[evidence.index])
-        return Symptom(report, label, evidence, [], claimed[None], expected[None], evidence.allowance[None])
-    cotangents = [evidence.seeds]
+        label = subject.output_name(evidence.index) if evidence.kind == "forward" else label
+        return Symptom(report, label, evidence, [], claimed[None], evidence.expected[None], evidence.allowance[None])
+    cotangents, truth = [evidence.seeds], report.truths[evidence.index]
     # With a single cotangent of a scalar loss, any misuse of it would look like a constant factor.
-    if any(y.numel() < WANTED_VALUES for y in bench.outputs):
+    if any(y.numel() < WANTED_VALUES for y in subject.outputs):
         cotangents.append([v if v is None else v * OTHER_SCALE for v in evidence.seeds])
     while len(cotangents) * claimed.numel() < WANTED_VALUES and len(cotangents) < MAX_COTANGENTS:
-        cotangents.append(bench.as_cotangents([bench.draws.signed(y) for y in bench.outputs]))
-    claims = [claimed, *(wide(bench.backward(each)[evidence.index]).detach().clone() for each in cotangents[1:])]
-    entries = _entries(report, reading, claimed.numel())
-    expected, allowance = _truth(report, evidence, evidence.index, cotangents, entries)
+        cotangents.append(subject.cotangents())
+    claims = [claimed, *(wide(subject.claim(each).gradients[evidence.index]) for each in cotangents[1:])]
+    entries = _entries(subject, reading, claimed) if truth.is_twin else None
+    expected, allowance = _truth(subject, truth, evidence, evidence.index, cotangents, entries)
     return Symptom(report, label, evidence, cotangents, torch.stack(claims), expected, allowance, entries)
 
 
-def _entries(report: Report, reading: Reading, count: int) -> list[int] | None:
-    assert report.bench and reading.evidence
-    affordable = MAX_WORK // report.bench.largest
-    if not isinstance(report.truth, Differences) or count <= min(ALL_ENTRIES, affordable):
+def _entries(subject: Subject, reading: Reading, claimed: Tensor) -> list[int] | None:
+    count, affordable = claimed.numel(), MAX_WORK // subject.largest
+    if count <= min(ALL_ENTRIES, affordable):
         return None
     chosen = {0, count - 1, *random.Random(0).sample(range(count), min(count, SOME_ENTRIES, max(affordable, 4)))}
     if reading.finding.worst:
-        chosen.add(int(torch.arange(count).view(reading.evidence.claimed.shape)[tuple(reading.finding.worst)]))
+        chosen.add(int(torch.arange(count).view(claimed.shape)[tuple(reading.finding.worst)]))
     return sorted(chosen)
 
 
 def _truth(
-    report: Report, evidence: Evidence, index: int, cotangents: Sequence[Cotangents], entries: Sequence[int] | None
-) -> Estimate:
-    truth, bench = report.truth, report.bench
-    assert truth and bench
-    unit = outright(bench.precision) + bench.approx
-    if isinstance(truth, Reference) and evidence.allowance is not None:
+    subject: Subject,
+    truth: Truth,
+    evidence: Evidence,
+    index: int,
+    cotangents: Sequence[Cotangents],
+    entries: Sequence[int] | None,
+) -> tuple[Tensor, Tensor]:
+    """A cause is only likely, so it is fitted more loosely than a verdict is reached."""
+    unit = 2 * subject.precision.outright + subject.approx
+    if not truth.is_twin:
+        value = torch.stack([wide(truth.layer.evaluate("gradient", each)[index]).detach() for each in cotangents])
+        error = unit * (finite(value).abs() + typical(value))
         # How rounding is amplified here was measured for the verdict, and differs little between cotangents.
-        value = torch.stack([wide(truth.expected(each)[index]) for each in cotangents])
-        return Estimate(value, torch.maximum(evidence.allowance, unit * (finite(value).abs() + typical(value))))
-    found = [truth.gradient(index, each, entries) for each in cotangents]
-    value, error = (torch.stack([wide(part) for part in parts]) for parts in zip(*found, strict=True))
-    if isinstance(truth, Differences):  # Its bound leaves out the rounding of the backward pass.
-        error = error + (unit + POLICY / 256) * (finite(value).abs() + typical(value))
-    return Estimate(value, error.clamp(min=torch.finfo(torch.float64).tiny))
+        error = error if evidence.allowance is None else torch.maximum(evidence.allowance, error)
+    else:
+        like = wide(truth.layer.point[index])
+        value, error = like.new_full((2, len(cotangents), *like.shape), torch.nan)
+        differences = Differences(truth.layer, cotangents[0])
+        for at in range(like.numel()) if entries is None else entries:
+            found = like.new_tensor(differences.slopes(index, differences.entry(index, at), cotangents))
+            value.view(len(found), -1)[:, at], error.view(len(found), -1)[:, at] = found.T
+        error = error.nan_to_num(torch.inf, torch.inf) + (unit + policy.CONVERGENCE / 256) * (
+            finite(value).abs() + typical(value)
+        )
+    return value, error.clamp(min=torch.finfo(torch.float64).tiny)

@@ -21,9 +21,9 @@ from gradproof.checking.explore.spaces import Request, Setting, spaces_for
 from gradproof.checking.explore.summary import summarise
 from gradproof.checking.explore.trials import Runner, Trial
 from gradproof.checking.explore.watch import CompileWatch, progress
+from gradproof.checking.layers.pytorch.against import as_formula
+from gradproof.checking.layers.pytorch.prepare import name_of
 from gradproof.checking.options import Options
-from gradproof.checking.prepare import name_of
-from gradproof.checking.truth.against import as_formula
 from gradproof.errors import UsageError
 from gradproof.results import Result
 

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradproof.checking.call import LayerError
 from gradproof.checking.explore.draw import Draw
 from gradproof.checking.explore.sizes import nearest
 from gradproof.checking.explore.sources import Outside
 from gradproof.checking.explore.trials import Runner
-from gradproof.checking.precision import OperatorMode
-from gradproof.checking.state import isolated
-from gradproof.checking.truth.against import reference_for
+from gradproof.checking.layers.base import LayerError
+from gradproof.checking.layers.pytorch.against import reference_for
+from gradproof.checking.layers.pytorch.operators import OperatorMode
+from gradproof.checking.layers.pytorch.state import isolated
 from gradproof.errors import UsageError
 
 

@@ -28,10 +28,8 @@ def describe(search: Search, said: Spelling) -> Outcome:
     shrinker = Shrinker(search, failure)
     plain = shrinker.plainest()
     smallest = shrinker.smallest(plain)
-    # Shrinking was hasty, so the draw that is shown is judged again in full.
     for draw in (smallest, plain, failure.draw):
         with runner.report(draw, shrinker.probed) as report:
-            report.locate()
             result, error = report.result, report.error
             call = reproduce(said, runner.space, draw, report.call)
         if report.failures:
@@ -48,8 +46,7 @@ def _likely_causes(shrinker: Shrinker, plain: Draw, smallest: Draw) -> list[str]
     """From the well-conditioned draw: at the smallest sizes, terms vanish or coincide."""
 
     def diagnosed(draw: Draw) -> Diagnosis:
-        with shrinker.runner.report(draw, shrinker.probed, hasty=True) as report:
-            report.locate()
+        with shrinker.runner.report(draw, shrinker.probed) as report:
             return Diagnosis(report, draw.lengths)
 
     if shrinker.probed or shrinker.runner.is_late:

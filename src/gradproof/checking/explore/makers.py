@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradproof.checking.call import Slot
 from gradproof.checking.explore.draw import Draw
 from gradproof.checking.explore.sizes import (
     FEW_OPTIONS,
@@ -39,8 +38,9 @@ from gradproof.checking.explore.sources import (
     is_permutation,
 )
 from gradproof.checking.explore.values import REGIONS, Array
-from gradproof.checking.prepare import LayerCall, argument_names
-from gradproof.checking.tensors import CPU, Tensors, is_inexact
+from gradproof.checking.layers.pytorch.call import Slot
+from gradproof.checking.layers.pytorch.prepare import LayerCall, argument_names
+from gradproof.checking.numerics.tensors import CPU, Tensors, is_inexact
 from gradproof.errors import UsageError
 
 if TYPE_CHECKING:

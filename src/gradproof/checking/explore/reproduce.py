@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gradproof.checking.explore.draw import Draw
 from gradproof.checking.explore.spaces import Setting, Space
-from gradproof.checking.prepare import LayerCall, name_of
+from gradproof.checking.layers.pytorch.prepare import LayerCall, name_of
 
 MAX_WRITTEN_OUT = 16
 """Tensors with more entries than this, all together, are replayed from their seed instead of being written out."""

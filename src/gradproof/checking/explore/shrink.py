@@ -35,7 +35,7 @@ class Shrinker:
         """The draw, perhaps reseeded, if it fails with all `needed` faults. Otherwise whether it is known to pass."""
         clean = []
         for step in range(0 if self.is_spent else SEEDS):
-            trial = self.runner.attempt(draw.reseeded(step), self.probed, hasty=True)
+            trial = self.runner.attempt(draw.reseeded(step), self.probed)
             self.checked.add(trial.draw.token)
             if trial.faults & self.failure.faults and trial.faults >= needed:
                 self.failures += [trial.draw] * (trial.draw not in self.failures)
@@ -49,7 +49,7 @@ class Shrinker:
 
     def is_reliable(self, draw: Draw) -> bool:
         """Whether it fails with other values of the same kinds too."""
-        trials = (self.runner.attempt(draw.reseeded(step), self.probed, hasty=True) for step in range(SEEDS - 1))
+        trials = (self.runner.attempt(draw.reseeded(step), self.probed) for step in range(SEEDS - 1))
         return not self.is_spent and all(trial.faults for trial in trials)
 
     def _vanishes(self, trial: Trial) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradproof.checking.explore.draw import GIVEN, Draw
 from gradproof.checking.explore.values import ANYWHERE, KINDS, REGIONS, Array, Bounds, Canvas, fold
-from gradproof.checking.tensors import CPU, as_real, is_inexact
+from gradproof.checking.numerics.tensors import CPU, as_real, is_inexact
 
 Shape = tuple[int, ...]
 SHAKEN, SCALED, RANGE = "shaken", "scaled", "the example's range"

@@ -11,15 +11,15 @@ import optree
 import torch
 from torch import Tensor, nn
 
-from gradproof.checking.call import tensors_in
 from gradproof.checking.explore.draw import GIVEN, Draw
 from gradproof.checking.explore.makers import Maker, Rules, after_example, after_formula, after_shapes
 from gradproof.checking.explore.sizes import allowed_sizes, nearest
 from gradproof.checking.explore.sources import Outside
-from gradproof.checking.prepare import LayerCall, prepare
-from gradproof.checking.state import State, isolated
-from gradproof.checking.tensors import is_inexact
-from gradproof.checking.truth.against import inputs_of, reference_for
+from gradproof.checking.layers.pytorch.against import inputs_of, reference_for
+from gradproof.checking.layers.pytorch.call import tensors_in
+from gradproof.checking.layers.pytorch.prepare import LayerCall, prepare
+from gradproof.checking.layers.pytorch.state import State, isolated
+from gradproof.checking.numerics.tensors import is_inexact
 from gradproof.errors import UsageError
 
 if TYPE_CHECKING:

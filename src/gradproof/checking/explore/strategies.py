@@ -15,8 +15,8 @@ from gradproof.checking.explore.makers import Maker, after_example, after_formul
 from gradproof.checking.explore.sizes import ANY_SIZE, Axes, edges
 from gradproof.checking.explore.sources import Outside
 from gradproof.checking.explore.values import tempered
-from gradproof.checking.prepare import prepare
-from gradproof.checking.truth.against import as_formula
+from gradproof.checking.layers.pytorch.against import as_formula
+from gradproof.checking.layers.pytorch.prepare import prepare
 from gradproof.errors import UsageError
 
 T = TypeVar("T")

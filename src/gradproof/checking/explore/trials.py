@@ -91,11 +91,11 @@ class Runner:
             raise Found(trial)
         return trial
 
-    def attempt(self, draw: Draw, probed: bool = False, hasty: bool = False) -> Trial:
-        """Try a draw without counting it. A `hasty` failure is one that more evidence might still excuse."""
+    def attempt(self, draw: Draw, probed: bool = False) -> Trial:
+        """Try a draw without counting it."""
         key = (draw.token, probed)
         if key not in self._seen:
-            self._seen[key] = self._run(draw, probed, hasty=hasty)
+            self._seen[key] = self._run(draw, probed)
             self.tick(self._seen[key])
         return self._seen[key]
 

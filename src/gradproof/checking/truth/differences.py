@@ -1,365 +1,205 @@
-"""Finite differences of the layer itself as the truth.
-
-A quick test along one random direction can only pass. What it leaves is judged one variable at a time: by lines
-near the given point, and then by whether the gradient at the point is one that its neighbours allow.
-"""
+"""Finite differences: the slope of a loss along a line, from the forward pass alone."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import cache, partial
-from itertools import chain
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from gradproof.checking.bench import Bench
-from gradproof.checking.call import Call, LayerError
-from gradproof.checking.compare import outright
-from gradproof.checking.evidence import Estimate, Evidence, Reading, bounded, located, or_failed
-from gradproof.checking.tensors import (
+from gradproof.checking.layers.base import Layer
+from gradproof.checking.numerics import policy
+from gradproof.checking.numerics.precision import Precision, precision_of
+from gradproof.checking.numerics.tensors import (
     Cotangents,
     Tensors,
-    all_finite,
     dot,
     finite,
-    identical,
-    narrow,
+    magnitudes,
+    moved,
     norm,
-    peak,
     typical,
     wide,
 )
-from gradproof.checking.truth import zeros
-from gradproof.checking.truth.continuity import impossible_at_the_point
-from gradproof.checking.truth.entries import Entries
-from gradproof.checking.truth.line import Measurement
-from gradproof.checking.truth.search import POLICY, Search
-from gradproof.checking.truth.tails import SATURATED, tail_slack
-from gradproof.results import Finding
+from gradproof.checking.truth.arithmetic import copies, sample
 
-DOUBLED = 0.5
-"""The error of a doubled gradient, relative to what it claims. A pass must be able to see this much."""
-QUICK_STEP, QUICK_TOLERANCE, QUICK_RESOLUTION = 2.0**-26, 2.0**-20, 2.0**-11
-ENTRY_POLICY = 2.0**-11
-"""The relative error of a single entry that is never reported."""
-SUSPECT = 0.3
-"""A residual above this share of its noise bound is traced to an entry."""
-ROUGH_ZERO = 256
-"""Noise in units of rounding, beyond which a forward pass is too rough to show that its gradient is zero."""
+NODES = range(-4, 5)
+
+
+def _slope_weights(degree: int) -> list[float]:
+    """The slope at the middle of a least-squares polynomial, which passes on less noise than one through all nodes."""
+    return list(np.linalg.pinv(np.vander(NODES, degree + 1, increasing=True))[1])
+
+
+SLOPE, FINER_SLOPE = _slope_weights(4), _slope_weights(6)
+FOURTH_DIFFERENCES = np.diff(np.eye(len(NODES)), 4, axis=0)
+FOURTH_GAIN = float(np.linalg.norm(FOURTH_DIFFERENCES[0]))
+CHUNK = 2**15
+"""Entries worked on at once, which keeps the nine rows in cache."""
+
+
+def sharpest(precision: Precision) -> float:
+    """The relative error of a line at which the search for a better step ends."""
+    return max(math.sqrt(precision.eps), policy.QUICK_TOLERANCE)
+
+
+class Spacing(NamedTuple):
+    size: float
+    """Relative to a typical entry."""
+    is_relative: bool = False
+    """Relative to each entry instead: for values of many sizes, or beside a kink or the edge of a domain at zero."""
+
+
+@dataclass(frozen=True)
+class Line:
+    """All figures are changes of the loss over one step."""
+
+    steps: Cotangents
+    """Of each variable that moved, as rounding left them."""
+    slope: float
+    noise: float
+    """The error of the slope that the outputs which moved show."""
+    doubt: float
+    """A generous bound on it, for a mismatch to be believed."""
+    is_flat: bool
+    """No output moved at all."""
 
 
 class Differences:
-    def __init__(self, bench: Bench) -> None:
-        self.bench = bench
-        self._mismatches: dict[int, Measurement] = {}
-        self._jumps: dict[int, Reading] | None = None
-        self._changes: Tensors | None = None
-        self._entries = cache(partial(Entries, bench))
+    """For one layer, at one point, for one loss."""
 
-    def judge(self) -> list[Reading]:
-        bench = self.bench
-        indices = range(len(bench.gradients))
-        if not all(bench.finite):
-            outputs = [y for y, v in zip(bench.outputs, bench.cotangents, strict=True) if v is not None]
-            if any(y.isnan().any() for y in outputs) or not any(y.isfinite().any() for y in outputs):
-                return [
-                    bench.undecided(k, "not finite", "the output is not finite; check at other values") for k in indices
-                ]
-            bench.not_checked["infinite outputs"] = "they have no derivative"
-        is_double = bench.precision.dtype == torch.float64 and all(bench.finite)
-        quick = self._quick([bench.draws.signed(x) for x in bench.call.point]) if is_double else {}
-        if len(quick) < len(indices) and not self._repeats():
-            detail = "two calls with the same arguments and seed differ; pass the noise or its generator as an argument"
-            return [bench.undecided(k, "not repeatable", detail) for k in indices]
-        readings: list[Reading] = []
-        for k in indices:
-            # Once the check has failed, the other variables need only the test that a pass would have had.
-            cleared = quick.get(k) or (is_double and any(r.failed for r in readings) and self._quick_alone(k))
-            readings.append(cleared or self.judge_variable(k))
-        if any(reading.finding.verdict != "pass" for reading in readings):
-            return readings
-        for other in filter(None, chain([bench.balanced(self._changes if quick else None)], bench.each_output())):
-            again = Differences(other)
-            again._mismatches = self._mismatches
-            further = again.judge()
-            readings = or_failed(readings, further)
-            for reading in further:
-                if reading.finding.verdict == "inconclusive":
-                    bench.not_checked[f"{reading.finding.label} through the smaller outputs"] = reading.finding.detail
-            if any(reading.failed for reading in readings):
-                break
-        return readings
+    def __init__(self, layer: Layer, cotangents: Cotangents) -> None:
+        self.layer, self.cotangents = layer, cotangents
 
-    def _quick_alone(self, index: int) -> Reading | None:
-        """The quick test for one variable, on both sides so that no tie with another escapes it."""
-        point = self.bench.call.point
-        move = self.bench.draws.signed(point[index])
-        sides = [[side if k == index else x.new_zeros(()) for k, x in enumerate(point)] for side in (move, -move)]
-        return self._quick(sides[0]).get(index) and self._quick(sides[1]).get(index)
+    @cached_property
+    def outputs(self) -> Tensors:
+        return [y.clone() for y in self.layer.evaluate("forward", point=self.layer.point)]
 
-    def _quick(self, moves: Tensors) -> dict[int, Reading]:
-        """One more forward pass, with all variables moved at once. Gives the variables that it clears."""
-        bench, moved, reaches = self.bench, [], []
-        for x, move in zip(bench.call.point, moves, strict=True):
-            reaches.append(QUICK_STEP * (norm(x) / math.sqrt(x.numel() or 1) or 1.0))
-            moved.append(torch.add(x, move, alpha=reaches[-1] if math.isfinite(reaches[-1]) else 0))
-        try:
-            outputs = bench.call.values(moved)
-        except LayerError:
-            return {}
-        if [y.shape for y in outputs] != [y.shape for y in bench.outputs]:
-            return {}
-        self._changes = [after - before for after, before in zip(outputs, bench.outputs, strict=True)]
-        observed = sum(
-            dot(v, change) for v, change in zip(bench.cotangents, self._changes, strict=True) if v is not None
-        )
-        predicted = [dot(g, to.sub_(x)) for g, to, x in zip(bench.gradients, moved, bench.call.point, strict=True)]
-        residual, cleared = abs(observed - sum(predicted)), {}
-        for index, (gradient, reach, share) in enumerate(zip(bench.gradients, reaches, predicted, strict=True)):
-            allowance = QUICK_TOLERANCE * norm(gradient) * reach
-            if residual <= allowance < QUICK_RESOLUTION * abs(share):
-                cleared[index] = bench.passed(
-                    index, residual / allowance, allowance / abs(share) + POLICY + bench.approx
-                )
-        return cleared
+    def spacings(self, index: int, precision: Precision) -> list[Spacing]:
+        """The steps that the precision resolves, the most promising first."""
+        eps = max(precision.eps, precision_of(self.layer.point[index].dtype).eps)
+        ratio, usual = max(eps**-0.125, 3.0), typical(self.layer.point[index]) or 1.0
+        sizes = [eps ** (1 / 3) * ratio**k for k in sorted(range(-8, 9), key=lambda k: abs(k + 0.25))]
+        sizes = [size for size in sizes if 2 * eps <= size <= 2]
+        found = [Spacing(size, is_relative) for size in sizes for is_relative in (False, True)]
+        # Small values may be far below the scale on which the layer turns.
+        return found + [Spacing(size / usual) for size in sizes if usual < 1 / ratio and size / usual > max(sizes)]
 
-    def _repeats(self) -> bool:
-        """Whether the forward pass gives the same again, up to the rounding that atomic sums reorder."""
-        bench = self.bench
-        again = bench.call.values(bench.call.point)
-        if all(map(identical, again, bench.outputs)):
-            return True
-        limit = math.sqrt(bench.precision.eps)
-        return all(
-            a.shape == b.shape and norm(finite(wide(a) - wide(b))) <= limit * norm(finite(wide(b)))
-            for a, b in zip(again, bench.outputs, strict=True)
-        )
+    def step(self, index: int, direction: Tensor, spacing: Spacing) -> Tensor:
+        x = self.layer.point[index]
+        return direction * (magnitudes(x) if spacing.is_relative else typical(x) or 1.0) * spacing.size
 
-    def judge_variable(self, index: int) -> Reading:
-        bench = self.bench
-        x, claimed = bench.call.point[index], bench.gradients[index]
-        if not x.numel():
-            return bench.passed(index, 0.0, None)
-        bench.precision.measure()
-        if not all_finite(claimed):
-            return self._judge_not_finite(index)
-        scattered = Search(bench, index, bench.cotangents, bench.draws.signed(x))
-        is_zero = self._is_zero(index)
-        if is_zero:
-            scattered.run(self._is_calm)
-            if not scattered.mismatch:  # A slope may hide below the rounding of a large output.
-                scattered.run(lambda _: True, (max(scale for scale in scattered.plan.scales if not scale.relative),))
-        else:
-            goal = 4 * scattered.plan.goal
-            scattered.run(lambda found: found.noise <= goal * found.spread)
-        searches = [scattered] if is_zero or scattered.mismatch else [scattered, self._aligned(index)]
-        # Over many treads, a quantiser has the slope that a straight-through gradient claims.
-        if scattered.mismatch and scattered.mismatch.is_flat and zeros.is_reduced(bench, index):
-            # A loss can be level along one random direction by chance.
-            aligned = self._aligned(index)
-            searches += [aligned] if aligned.mismatch else []
-        mismatch = searches[-1].mismatch
-        matches = [found for search in searches for found in search.matches]
-        if (tread := searches[-1].on_a_tread()) is not None:
-            if is_zero and mismatch:
-                return self._at_the_point(index) or self._conclude(index, [tread], is_zero)
-            is_unseen = mismatch or not any(found.resolution < DOUBLED for found in matches)
-            if not is_zero and (is_unseen or abs(tread.predicted) > max(tread.noise / 2, 2 * abs(tread.observed))):
-                return self._at_the_point(index) or self._straight_through(index)
-        if mismatch and not mismatch.is_flat:
-            return self._mismatch(index, mismatch)
-        if not mismatch and (unclaimed := zeros.along_claimed_zeros(bench, index)):
-            return self._mismatch(index, unclaimed)
-        if is_zero and (zeros.could_hide_a_slope(bench, index, matches) or zeros.matters_from_afar(bench, index)):
-            return self._weak(index)
-        is_noise = is_zero and bool(claimed.any())
-        if not is_noise and (
-            reading := (None if mismatch else self._lone_entry(index, scattered)) or self._at_the_point(index)
-        ):
-            return reading
-        if mismatch:
-            return bench.passed(index, 0.0, None) if self._is_negligible(index) else self._straight_through(index)
-        return self._conclude(index, matches, is_zero)
+    def line(self, steps: Cotangents, is_aligned: bool = False) -> Line | None:
+        """Nine evenly spaced points through the point. None if they leave the layer's domain, or step over a feature.
 
-    def _straight_through(self, index: int) -> Reading:
-        detail = (
-            f"the output is flat in {self.bench.call.variables[index].name}, yet {self.bench.label(index)} predicts "
-            "a change: it looks straight-through; pass against= with the intended gradient"
-        )
-        return self.bench.undecided(index, "straight-through", detail)
+        Fourth differences measure the rounding, and show any kink or jump that the line crosses.
+        """
+        walk = self._walk(steps)
+        return walk and self._read(*walk, self.cotangents, is_aligned)
 
-    def _aligned(self, index: int) -> Search:
-        """Every entry steps uphill, so that an error common to all of them adds up."""
-        bench = self.bench
-        cotangents = bench.structured_cotangents()
-        uphill = finite(wide(bench.backward(cotangents)[index]))
-        search = Search(bench, index, cotangents, bench.draws.signed(uphill).abs() * uphill.sign(), aligned=True)
-        search.run(lambda found: found.noise <= search.plan.goal * abs(found.predicted))
-        return search
+    def _walk(self, steps: Cotangents) -> tuple[list[Tensors], Cotangents] | None:
+        """The outputs at each node, and the steps as rounding left them."""
+        rows: list[Tensors] = []
+        taken = [step if step is None else torch.zeros_like(step) for step in steps]
+        for node, weight in zip(NODES, SLOPE, strict=True):
+            point = self._moved(steps, node)
+            if not (found := sample(self.layer, "forward", (), self.outputs, point) if node else copies(self.outputs)):
+                return None
+            rows.append(found)
+            for total, there, here in zip(taken, point, self.layer.point, strict=True):
+                if total is not None:
+                    total.add_(wide(there) - wide(here), alpha=weight)
+        return rows, [total if total is None else finite(total) for total in taken]
 
-    def _conclude(self, index: int, matches: list[Measurement], is_zero: bool) -> Reading:
-        bench = self.bench
-        if not matches:
-            detail = f"no step in {bench.call.variables[index].name} gives finite, consistent outputs; pass against="
-            return bench.undecided(index, "weak evidence", detail)
-        margin = max(found.margin for found in matches)
-        resolution = min(found.resolution for found in matches)
-        if resolution < DOUBLED and not is_zero:
-            if zeros.could_hide_entries(bench, index, resolution):
-                bench.not_checked[f"parts of {bench.label(index)}"] = (
-                    "the rounding of so few outputs can hide wrong entries or rows; pass against= to judge each entry"
-                )
-            return bench.passed(index, margin, resolution)
-        if (is_zero or self._is_negligible(index)) and any(map(self._is_calm, matches)):
-            if bench.precision.is_half and not bench.weights:
-                unseen = zeros.unseen_slope(bench, index, matches)
-                bench.not_checked[f"whether {bench.label(index)} is zero or only small"] = (
-                    f"a gradient of norm below about {unseen:.1g} would not have been seen; pass against="
-                )
-            return bench.passed(index, margin, None)
-        return self._weak(index)
+    def _moved(self, steps: Cotangents, times: float = 1.0) -> Tensors:
+        return [x if step is None else moved(x, step, times) for x, step in zip(self.layer.point, steps, strict=True)]
 
-    def _weak(self, index: int) -> Reading:
-        precision, label = self.bench.precision.name, self.bench.label(index)
-        unseen = f"a doubled {label}" if self.bench.gradients[index].any() else f"that {label} is zero, as claimed"
-        detail = f"in {precision}, finite differences could not have seen {unseen}; pass against="
-        return self.bench.undecided(index, "weak evidence", detail)
-
-    def _is_zero(self, index: int) -> bool:
-        """Whether the claimed gradient is zero, or only the rounding of terms that cancel."""
-        bench = self.bench
-        size = norm(wide(bench.gradients[index]))
-        if size <= bench.precision.tiny * bench.precision.eps * 4 * math.sqrt(bench.gradients[index].numel()):
-            return True
-        # A scaled cotangent rounds differently, but would only scale a true gradient.
-        other = [v if v is None else v * 0.75 for v in bench.cotangents]
-        again = wide(bench.backward(other)[index]) / 0.75
-        change = norm(again - wide(bench.gradients[index]))
-        return change > size / 4 and self._is_small(index, outright(bench.precision) * 2**12)
-
-    def _is_small(self, index: int, share: float) -> bool:
-        """Whether the claimed gradient is below a share of the outputs' size over the variable's."""
-        bench = self.bench
-        size = max(1.0, *(peak(finite(y)) for y in bench.outputs)) / min(typical(bench.call.point[index]) or 1.0, 1.0)
-        return peak(bench.gradients[index]) <= share * size
-
-    def _is_negligible(self, index: int) -> bool:
-        """Whether the gradient is below the rounding of a unit slope, as in a saturated activation."""
-        return peak(self.bench.gradients[index]) <= min(outright(self.bench.precision), 2.0**-14)
-
-    def _is_calm(self, found: Measurement) -> bool:
-        """Whether the outputs are no rougher than rounding, of their own size or of the variable's."""
-        units = [torch.ones_like(noise) for noise in found.trace.noise]
-        terms = found.weighted(units) * typical(found.line.centre) * self.bench.precision.eps
-        limit = 16 if self.bench.precision.is_half else ROUGH_ZERO
-        return found.weighted(found.trace.noise) <= limit * (found.weighted(found.trace.rounding) + terms)
-
-    def _tail_slack(self, index: int, claimed: Tensor) -> Tensor:
-        bench = self.bench
-        cotangents = [v if v is None else narrow(bench.draws.signed(v) * peak(v), v) for v in bench.cotangents]
-        return tail_slack(bench, bench.call, Call.gradients, cotangents, index, claimed)
-
-    def _is_below_a_tread(self, found: Measurement) -> bool:
-        """A saturated output, or a term of one, moves in steps of the rounding at its natural size."""
-        bench = self.bench
-        # Only float64 has treads so fine that one can be allowed to an output which does move.
-        stays = abs(found.observed) < abs(found.predicted) / SATURATED and not bench.precision.is_half
-        if not (stays or bench.precision.dtype == torch.float64) or max(peak(finite(x)) for x in bench.call.point) <= 1:
-            return False
-        treads = [tail_slack(bench, bench.call, Call.values, (), k, wide(y)) for k, y in enumerate(bench.outputs)]
-        return abs(found.residual) <= found.weighted(treads)
-
-    def _mismatch(self, index: int, found: Measurement) -> Reading:
-        bench, label, name = self.bench, self.bench.label(index), self.bench.call.variables[index].name
-        claimed = wide(bench.backward(found.cotangents)[index]).clone()
-        in_tail = self._tail_slack(index, claimed) * found.line.step.abs()
-        if bench.precision.is_half and 8 * in_tail.sum().item() < found.total / 8:
-            in_tail *= 0  # Half precision has this much slack at ordinary values too.
-        if abs(found.residual) <= found.allowance + 8 * min(in_tail.sum().item(), 2 * norm(in_tail)) and claimed.any():
-            return self._weak(index)
-        if self._is_below_a_tread(found):
-            return self._weak(index)
-        self._mismatches[index] = found
-        missing = index in bench.missing
-        predicted, observed, slack = (
-            x / found.line.length / 8 for x in (found.predicted, found.observed, found.allowance)
-        )
-        detail = (
-            f"along a test direction, {label} predicts a slope of {predicted:.6g}, not {observed:.6g} ± {slack:.1g}"
-        ) + ("; the backward pass gave None" if missing else "")
-        evidence = Evidence("gradient", index, found.cotangents, claimed, missing=missing)
-        return Reading(name, Finding(label, "fail", detail, margin=bounded(found.margin)), evidence)
-
-    def _lone_entry(self, index: int, search: Search) -> Reading | None:
-        """A residual that is small beside the whole gradient may still be all in one entry."""
-        if not search.matches or self.bench.approx:
+    def _read(
+        self, rows: list[Tensors], taken: Cotangents, cotangents: Cotangents, is_aligned: bool = False
+    ) -> Line | None:
+        loss, short, norms = np.zeros(len(NODES)), 0.0, np.zeros(4)
+        for block, weights, precision in self._blocks(rows, cotangents):
+            rounding = block.abs().amax(0).mul_(precision.eps / 2).add_(precision.underflow).mul_(weights.abs())
+            block = (block - block[len(NODES) // 2]).mul_(weights)
+            loss += block.sum(1).cpu().numpy()
+            bends = (block.new_tensor(FOURTH_DIFFERENCES) @ block).abs_().amax(0).div_(FOURTH_GAIN)
+            reach = block.abs_().amax(0)
+            parts = (torch.maximum(bends, rounding * reach.sign() / 2), torch.maximum(bends, rounding), rounding, reach)
+            norms = np.hypot(norms, list(map(norm, parts)))
+            # Outputs that move by less than their spacing may all fall short, so their errors add up.
+            short += dot(rounding, (reach <= len(NODES) * rounding).to(rounding)) if is_aligned else 0.0
+        shown, assumed, rounded, reached = norms.tolist()
+        if shown > max(reached / policy.WILD, rounded * policy.WILD):
             return None
-        entries, found = self._entries(index), search.matches[-1]
-        suspects = [search.matches[0].roughest]
-        if abs(found.residual) > SUSPECT * found.noise:
-            suspects.append(entries.bisect(found))
-        claimed = wide(self.bench.gradients[index])
-        largest = max(peak(finite(gradient)) for gradient in self.bench.gradients)
-        for position in dict.fromkeys(suspects):
-            if position is None:
+        slope = float(loss @ SLOPE)
+        truncation, bend = abs(slope - float(loss @ FINER_SLOPE)), float(abs(FOURTH_DIFFERENCES @ loss).max())
+        doubt = 4 * assumed + bend / 2 + 2 * truncation + short / 2
+        if not math.isfinite(slope + doubt):
+            return None
+        return Line(taken, slope, 2 * shown + truncation if shown else assumed, doubt, not shown)
+
+    def _blocks(self, rows: list[Tensors], cotangents: Cotangents) -> Iterator[tuple[Tensor, Tensor, Precision]]:
+        """The outputs at the nodes as the rows of matrices, a chunk of entries at a time, with their cotangents."""
+        for k, (v, y) in enumerate(zip(cotangents, self.outputs, strict=True)):
+            for start in range(0, 0 if v is None else y.numel(), CHUNK):
+                assert v is not None
+                weights = wide(v.reshape(-1)[start : start + CHUNK])
+                block = torch.stack([row[k].reshape(-1)[start : start + CHUNK] for row in rows])
+                yield block if weights.all() else block.masked_fill_(weights == 0, 0.0), weights, precision_of(y.dtype)
+
+    def rise(self, index: int, step: Tensor) -> tuple[float, float] | None:
+        """How the loss changes over one step, and the part of that which rounding could make."""
+        if not (found := sample(self.layer, "forward", (), self.outputs, self._moved(self.only(index, step)))):
+            return None
+        rise = rounding = 0.0
+        for v, there, here in zip(self.cotangents, found, self.outputs, strict=True):
+            if v is not None:
+                change = there.sub_(here).where(here.isfinite(), 0.0) * v
+                rise += change.sum().item()
+                rounding += 2 * precision_of(here.dtype).eps * norm(finite(wide(here)) * v * change.sign())
+        return (rise, rounding) if math.isfinite(rise) else None
+
+    def only(self, index: int, step: Tensor) -> Cotangents:
+        return [step if k == index else None for k in range(len(self.layer.point))]
+
+    def entry(self, index: int, position: int) -> Tensor:
+        """The direction of one entry."""
+        direction = wide(self.layer.point[index]).new_zeros(self.layer.point[index].shape)
+        direction.view(-1)[position] = 1
+        return direction
+
+    def slopes(self, index: int, direction: Tensor, losses: Sequence[Cotangents]) -> list[tuple[float, float]]:
+        """For each loss, the slope along a direction and a bound on its error, at the best of a few steps."""
+        precision = precision_of(self.layer.point[index].dtype)
+        found: list[list[tuple[float, float]]] = [[] for _ in losses]
+        uniform = [spacing for spacing in self.spacings(index, precision) if not spacing.is_relative]
+        for spacing in uniform[: policy.QUICK_TRIES]:
+            walk = self._walk(self.only(index, self.step(index, direction, spacing)))
+            taken = walk and walk[1][index]
+            if not walk or taken is None or not (length := dot(taken, direction) / dot(direction, direction)):
                 continue
-            claim = claimed.reshape(-1)[position].item()
-            slack = (ENTRY_POLICY + 4 * outright(self.bench.precision)) * (abs(claim) + typical(claimed))
-            slack += 0.0 if self.bench.precision.is_half else outright(self.bench.precision) * largest
-            slack += self._tail_slack(index, claimed).reshape(-1)[position].item()
-            if entries.refutes(position, self.bench.cotangents, claim, slack) and entries.is_steady(position):
-                return self._wrong_entries(index, self.bench.cotangents, [position])
-        return None
+            turned = norm(taken / length - direction) / norm(direction)  # Rounding the step turns it a little.
+            lines = [self._read(*walk, cotangents) for cotangents in losses]
+            for each, line in zip(found, lines, strict=True):
+                each += [(line.slope / length, (line.doubt + 3 * turned * abs(line.slope)) / length)] if line else []
+            if all(line and (line.is_flat or line.noise <= sharpest(precision) * abs(line.slope)) for line in lines):
+                break
+        return [min(each, key=lambda pair: pair[1], default=(math.nan, math.inf)) for each in found]
 
-    def _wrong_entries(self, index: int, cotangents: Cotangents, entries: Sequence[int] | None) -> Reading | None:
-        bench = self.bench
-        claimed = wide(bench.backward(cotangents)[index]).clone()
-        expected, error = self.gradient(index, cotangents, entries)
-        policy = (ENTRY_POLICY if entries else POLICY) + bench.approx + outright(bench.precision)
-        allowance = error + policy * (finite(expected).abs() + typical(claimed))
-        if not (wrong := ~((claimed - expected).abs() <= allowance) & ~expected.isnan()).any():
-            return None
-        evidence = Evidence("gradient", index, cotangents, claimed, expected, allowance, index in bench.missing)
-        margin = bounded(peak(((claimed - expected) / allowance)[wrong]))
-        finding = Finding(bench.label(index), "fail", margin=margin)
-        return Reading(bench.call.variables[index].name, located(finding, finding.label, evidence), evidence)
-
-    def _judge_not_finite(self, index: int) -> Reading:
-        """A NaN or infinite gradient is wrong wherever the output has a slope that the dtype can hold."""
-        bench, entries = self.bench, self._entries(index)
-        claimed = wide(bench.gradients[index])
-        bad = (~claimed.isfinite()).reshape(-1).nonzero().reshape(-1)
-        positions = bad[torch.linspace(0, len(bad) - 1, min(len(bad), 4), device=bad.device).long()].tolist()
-        slopes = [entries.tame_slope(position, bench.cotangents) for position in positions]
-        if not all(bench.finite) or None in slopes:
-            detail = (
-                f"the true {bench.label(index)} may be infinite here, or too large for its dtype; check at other values"
-            )
-            return bench.undecided(index, "not finite", detail)
-        expected, allowance = claimed.new_full(claimed.shape, torch.nan), claimed.new_ones(claimed.shape)
-        expected.view(-1)[positions], allowance.view(-1)[positions] = claimed.new_tensor(slopes).T
-        evidence = Evidence("gradient", index, bench.cotangents, claimed, expected, allowance)
-        finding = located(Finding(bench.label(index), "fail", margin=bounded(math.inf)), bench.label(index), evidence)
-        detail = f"{len(bad)} of {claimed.numel()} entries are not finite; {finding.detail.partition('; ')[2]}"
-        return Reading(bench.call.variables[index].name, replace(finding, detail=detail), evidence)
-
-    def _at_the_point(self, index: int) -> Reading | None:
-        """The lines pass near the given point. The gradient there must be one that its neighbours allow."""
-        if self._jumps is None:
-            self._jumps = impossible_at_the_point(self.bench)
-        return self._jumps.get(index)
-
-    def gradient(self, index: int, cotangents: Cotangents, entries: Sequence[int] | None = None) -> Estimate:
-        return self._entries(index).estimate(cotangents, entries)
-
-    def slope(self, index: int, cotangents: Cotangents, direction: Tensor) -> tuple[float, float]:
-        return self._entries(index).slope(cotangents, direction)
-
-    def locate(self, reading: Reading) -> Reading:
-        evidence = reading.evidence
-        if evidence is None or reading.finding.probe or (found := self._mismatches.get(evidence.index)) is None:
-            return reading
-        entries = self._entries(evidence.index)
-        chosen = None if entries.are_few else [entries.bisect(found)]
-        return self._wrong_entries(evidence.index, found.cotangents, chosen) or reading
+    def limit(self, index: int, position: int) -> float | None:
+        """The slope beside an entry, roughly. None if secants over shrinking steps grow without bound on a side."""
+        x, found = self.layer.point[index], None
+        size, eps = magnitudes(x).reshape(-1)[position].item(), precision_of(x.dtype).eps
+        for sign in (1, -1):
+            steps = [sign * size * eps ** (power / 6) for power in (1, 2, 3)]
+            rises = [self.rise(index, self.entry(index, position) * step) for step in steps]
+            secants = [(rise[0] / step, abs(rise[1] / step)) for rise, step in zip(rises, steps, strict=True) if rise]
+            if len(secants) == len(steps):
+                (first, _), (second, _), (found, noise) = secants
+                growth, before = abs(found) - abs(second), max(abs(second) - abs(first), 0.0)
+                if growth > policy.CONVERGES * before + noise + policy.CLEAR_SHARE**2 * abs(found):
+                    return None
+        return found

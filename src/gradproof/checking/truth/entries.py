@@ -1,176 +1,196 @@
-"""Finite differences for single entries and chosen directions: to locate a failure, and to describe it."""
+"""A truth that gives every entry, and the allowance of each from the terms that make it."""
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
-from gradproof.checking.bench import Bench, Itself
-from gradproof.checking.call import Call, LayerError
-from gradproof.checking.evidence import Estimate
-from gradproof.checking.precision import OVERFLOW_ROOM
-from gradproof.checking.tensors import Cotangents, dot, finite, narrow, norm, peak, typical, ulp, wide
-from gradproof.checking.truth.line import FEW_OUTPUTS, EntryLine, Line, Measurement, Scale
-from gradproof.checking.truth.search import plan_for
+from gradproof.checking.layers.base import Kind, Layer, Noise
+from gradproof.checking.numerics import policy
+from gradproof.checking.numerics.decide import Estimate
+from gradproof.checking.numerics.precision import Precision, coarsest
+from gradproof.checking.numerics.tensors import Cotangents, Tensors, dot, finite, peak, rms, wide
+from gradproof.checking.subject import Subject
+from gradproof.checking.truth.arithmetic import Arithmetic, sample, simulate
 
-FEW_ENTRIES, FEW_VALUES = 128, 2**20
-"""Every entry of a variable is estimated if it has this few, and they times the largest tensor are this few."""
-SHRINKS = 24
-"""How often the step is quartered to see whether a slope is infinite."""
-STEADY_NEIGHBOURS = 16
-KEPT_VALUES = 2**8 * FEW_OUTPUTS
-"""Lines through single entries serve any cotangent, so they are kept, up to this many outputs in all."""
+
+@dataclass(frozen=True)
+class Truth:
+    """A layer whose results stand for the true ones."""
+
+    name: str
+    layer: Layer
+    is_own: bool = False
+    """It comes from the forward pass of the layer under test, not from a reference."""
+    is_twin: bool = False
+    """It is the code under test, so its gradient is believed only as far as finite differences confirm it."""
+    fixed: frozenset[int] = frozenset()
+    """The variables whose slope at a kink is fixed by a `surrogate`."""
+    conventions: Sequence[Layer] = ()
+    """The same function with other valid slopes at its kinks."""
+
+    def at(self, point: Tensors) -> "Truth":
+        return replace(self, layer=self.layer.at(point), conventions=[each.at(point) for each in self.conventions])
+
+
+class Deviations:
+    """For each result, the largest deviation that samples have shown: by entry, and along the result itself."""
+
+    def __init__(self, samples: Callable[[], Iterator[Tensors | None]], directions: Tensors) -> None:
+        self._start, self._directions = samples, directions
+        self._samples: Iterator[Tensors | None] | None = None
+        self.count = 0
+        self.entries: Tensors = [d.new_zeros(()) for d in directions]
+        self.pooled = [0.0] * len(directions)
+
+    def counts(self) -> Iterator[int]:
+        """Take more samples, one for each item. It starts with those that other results needed."""
+        if self.count:
+            yield self.count
+        self._samples = self._samples or self._start()
+        while self.count < policy.MOST_SAMPLES:
+            self.count += 1
+            for k, deviation in enumerate(next(self._samples) or ()):
+                deviation.nan_to_num_(0.0, 0.0, 0.0)
+                self.pooled[k] = max(self.pooled[k], abs(dot(deviation, self._directions[k])))
+                self.entries[k] = deviation.abs_().clamp_(min=self.entries[k])
+            yield self.count
+
+    def of(self, index: int, pooled: bool) -> Tensor:
+        return self.entries[index].new_tensor(self.pooled[index]) if pooled else self.entries[index]
 
 
 class Entries:
-    def __init__(self, bench: Bench, index: int) -> None:
-        self.bench, self.index = bench, index
-        self.plan, count = plan_for(bench, index), bench.call.point[index].numel()
-        self.are_few = count <= FEW_ENTRIES and count * bench.largest <= FEW_VALUES
-        self._lines: dict[tuple[int, Scale], Line] = {}
-        self._room = KEPT_VALUES
-        # With no kink to avoid, a longer step than the search starts with is the more accurate.
-        first = [Scale(2.0**-11)] if bench.precision.dtype == torch.float64 else []
-        self.scales = [*first, *self.plan.scales]
+    """One quantity as the truth gives it, beside the layer's own `results`. Evidence is gathered as it is asked for."""
 
-    @property
-    def x(self) -> Tensor:
-        return wide(self.bench.call.point[self.index])
+    def __init__(
+        self, subject: Subject, truth: Truth, kind: Kind, seeds: Cotangents, results: Tensors, values: Tensors
+    ) -> None:
+        self.subject, self.truth, self.kind, self.seeds, self.values = subject, truth, kind, seeds, values
+        self.own = Arithmetic(subject.layer, kind, seeds, results, subject.draws)
+        self.directions = [finite(value).sign_() for value in values]
+        """Along these, an error that is common to all entries adds up."""
+        simulated = {"cancellation": "terms", "conditioning": "results", "float8": "products"}
+        self._deviations = {
+            term: Deviations(partial(self._simulated, where), self.directions) for term, where in simulated.items()
+        } | {"own rounding": Deviations(self.own.deviations, self.directions)}
+        self._theirs: list[Precision] = []
 
-    def _unit(self, position: int) -> Tensor:
-        direction = torch.zeros_like(self.x, memory_format=torch.contiguous_format)
-        direction.view(-1)[position] = 1
-        return direction
+    @cached_property
+    def truths_precisions(self) -> list[Precision]:
+        """A reference may round too, and a twin does."""
+        like = self.truth.layer.point if self.kind == "gradient" else self.values
+        results = [value.to(x.dtype) for value, x in zip(self.values, like, strict=True)]
+        arithmetic = Arithmetic(self.truth.layer, self.kind, self.seeds, results, self.subject.draws)
+        if self.truth.is_twin:
+            arithmetic.feel()
+        elif not self.truth.is_own:
+            arithmetic.watch()
+        self._theirs = arithmetic.precisions
+        return self._theirs
 
-    def _entry_slopes(self, cotangents: Cotangents, position: int) -> Iterator[tuple[float, float]]:
-        """The slope in one entry with its error bound, at one scale after another."""
-        for scale in self.scales:
-            if scale.ray:
-                continue
-            if (line := self._lines.get((position, scale))) is None:
-                line = EntryLine(self.bench, self.index, scale, position)
-                if (size := sum(len(nodes[0]) for _, nodes in line.moved or ())) <= self._room:
-                    self._lines[position, scale], self._room = line, self._room - size
-            if (found := line.slope(cotangents)) is not None:
-                yield found[0] / line.step.item(), found[1] / line.step.item()
-
-    def _slopes(self, cotangents: Cotangents, direction: Tensor) -> Iterator[tuple[float, float]]:
-        """The same along a direction."""
-        top, single = peak(direction), int(direction.count_nonzero()) == 1
-        for scale in self.scales:
-            if scale.ray or (scale.relative and not single):
-                continue
-            line = Line(self.bench, self.index, scale, direction / top, centred=True)
-            if (found := line.slope(cotangents)) is not None:
-                # Rounding the step to the grid turns it a little.
-                per_step = dot(line.step, direction) / dot(direction, direction)
-                turned = norm(line.step / per_step - direction) / norm(direction)
-                yield found[0] / per_step, (found[1] + 3 * turned * abs(found[0])) / per_step
-
-    def slope(self, cotangents: Cotangents, direction: Tensor) -> tuple[float, float]:
-        return self._sharpest(self._slopes(cotangents, direction)) if peak(direction) else (0.0, 0.0)
-
-    def _sharpest(self, slopes: Iterator[tuple[float, float]]) -> tuple[float, float]:
-        found = []
-        for value, error in slopes:
-            found.append((value, error))
-            if error <= self.plan.goal / 16 * abs(value) or value == 0:
-                break
-        # A long step over a fast oscillation gives a small bound on nothing, so a slope that is seen comes first.
-        return min(found, key=lambda pair: (4 * pair[1] > abs(pair[0]), pair[1]), default=(math.nan, math.inf))
-
-    def refutes(self, position: int, cotangents: Cotangents, claim: float, slack: float) -> bool:
-        """Whether the first scale and another rule the claim out, and none that is as sharp bears it out."""
-        gaps, supports = [], []
-        for value, error in self._entry_slopes(cotangents, position):
-            if abs(value - claim) > error + slack:
-                gaps.append(abs(value - claim))
-            elif not gaps:
-                return False
-            else:
-                supports.append(error)
-        return len(gaps) > 1 and not any(error < max(gaps) / 2 for error in supports)
-
-    def is_steady(self, position: int) -> bool:
-        """Whether the claim for an entry holds all around the point. The middle of three tied values is linear in
-        each alone, so differences of one entry do not show that kink."""
-        bench = self.bench
-        itself, claim = (
-            Itself(bench, Call.gradients, bench.cotangents),
-            bench.gradients[self.index].reshape(-1)[position],
-        )
-        for _ in range(STEADY_NEIGHBOURS):
-            found = itself.nearby([bench.draws.signed(x) for x in bench.call.point])
-            if (
-                found
-                and not abs(found[self.index].reshape(-1)[position].item() - claim.item()) <= abs(claim.item()) / 4
-            ):
-                return False
-        return True
-
-    def estimate(self, cotangents: Cotangents, entries: Sequence[int] | None) -> Estimate:
-        x = self.x
-        value, error = x.new_full(x.shape, torch.nan), x.new_full(x.shape, torch.inf)
-        for at in range(x.numel()) if entries is None else entries:
-            value.view(-1)[at], error.view(-1)[at] = self._sharpest(self._entry_slopes(cotangents, at))
-        return Estimate(value, error)
-
-    def bisect(self, found: Measurement) -> int:
-        """The position of an entry that carries much of a line's residual."""
-        line, cotangents = found.line, found.cotangents
-        gradient = finite(wide(self.bench.call.gradients(line.point(0), cotangents)[self.index])).clone()
-        start, stop = 0, gradient.numel()
-        try:
-            residual = line.residual(cotangents, gradient, slice(start, stop))
-            while stop - start > 1:
-                middle = (start + stop) // 2
-                left = line.residual(cotangents, gradient, slice(start, middle))
-                in_left = abs(left) >= abs(residual - left)
-                start, stop, residual = (start, middle, left) if in_left else (middle, stop, residual - left)
-        except LayerError:
-            pass  # The entry is only a candidate; its own estimate decides.
-        return start
-
-    def one_sided(self, position: int, cotangents: Cotangents, step: float) -> tuple[float, float] | None:
-        """The slope of the loss over one step in one entry, and the part of it that rounding could make."""
-        bench, point = self.bench, list(self.bench.call.point)
-        point[self.index] = narrow(self.x + step * self._unit(position), point[self.index])
-        taken = (wide(point[self.index]) - self.x).reshape(-1)[position].item()
-        try:
-            outputs = bench.call.values(point)
-        except LayerError:
-            return None
-        if not taken or [y.shape for y in outputs] != [y.shape for y in bench.outputs]:
-            return None
-        moved = noise = 0.0
-        for v, after, before in zip(cotangents, map(wide, outputs), map(wide, bench.outputs), strict=True):
-            if v is not None:
-                moved += dot(wide(v), (after - before).where(before.isfinite(), 0.0))
-                noise = math.hypot(noise, norm(wide(v) * finite(before) * (after != before)))
-        slope = moved / taken
-        return (slope, 2 * bench.precision.eps * noise / abs(taken)) if math.isfinite(slope) else None
-
-    def tame_slope(self, position: int, cotangents: Cotangents) -> tuple[float, float] | None:
-        """The slope beside an entry, roughly. None if it grows without bound or comes near overflow."""
-        precision, found = self.bench.precision, None
-        value = finite(self.x).reshape(-1)[position].abs()
-        size, smallest = value.item() or typical(self.x) or 1.0, ulp(value, precision.dtype).item()
-        steps = [step for k in range(2, SHRINKS) if (step := size / 4**k) >= smallest]
-        least = 4 if precision.is_half else 32
-        for sign in (1, -1):
-            slopes = [seen for step in steps if (seen := self.one_sided(position, cotangents, sign * step))]
-            if not slopes:
-                continue
-            clear = [(slope, noise) for slope, noise in slopes if abs(slope) > least * noise] or slopes[:1]
-            # The rises of a slope that converges shrink with the step. Those of log(x) stay, and those of 1/x grow.
-            rises = [abs(b) - abs(a) for (a, _), (b, _) in itertools.pairwise(clear[-3:])]
-            slope, noise = clear[-1]
-            grows = len(rises) == 2 and rises[1] > 0.7 * rises[0] > 0 and rises[1] > max(abs(slope) / 64, 2 * noise)
-            # Half precision may have room for only two steps.
-            grows = grows or (len(rises) == 1 and rises[0] > max(abs(slope) / 4, 2 * noise))
-            if grows or (abs(slope) + noise) * OVERFLOW_ROOM > precision.max:
-                return None
-            found = (slope, noise + abs(sum(rises)) + precision.tiny)
+    def precision(self, index: int) -> Precision:
+        """A layer cannot be held to more than the precision of its truth."""
+        found = coarsest(self.own.precisions[index], *self._theirs[index : index + 1])
+        self.subject.precisions.add(found)
         return found
+
+    def _simulated(self, where: str) -> Iterator[Tensors | None]:
+        eps = coarsest(*self.truths_precisions).eps
+        amplitude = min(policy.LINEAR_UNITS * eps if where != "terms" else math.sqrt(eps), policy.MOST_AMPLITUDE)
+        base = self.values
+        if where == "terms" and self.truth.is_twin:
+            base = sample(self.truth.layer, self.kind, self.seeds, base) or base
+        while True:
+            noise = Noise(where, amplitude, self.subject.draws.random.getrandbits(32))  # type: ignore[arg-type]
+            yield simulate(self.truth.layer, self.kind, self.seeds, base, noise)
+
+    @cached_property
+    def unsaturated(self) -> Tensors:
+        """The size of each entry at arguments no larger than 1, in proportion. A saturated layer keeps the absolute
+        accuracy that it has there, but not the relative."""
+        point = self.truth.layer.point
+        shrink = [1 / max(peak(finite(x)), 1.0) for x in point]
+        found = min(shrink) < 1 and sample(
+            self.truth.layer, self.kind, self.seeds, self.values, [x * by for x, by in zip(point, shrink, strict=True)]
+        )
+        sizes = []
+        for k, value in enumerate(self.values):
+            there, here = finite(found[k] if found else value).abs_(), peak(finite(value))
+            # A result that merely falls as 1/x is not saturated.
+            least = shrink[k] if self.kind == "gradient" else 1.0
+            sizes.append(there.mul_(max(least, min(1.0, here / (peak(there) or 1.0)))))
+        return sizes
+
+    def stages(self, index: int, pooled: bool = False) -> Iterator[Iterator[Estimate]]:
+        """Estimates of one result with ever more of its allowance; with `pooled`, of its sum along `directions`."""
+        now = partial(self.estimate, index, pooled)
+
+        def sampled(term: str) -> Iterator[Estimate]:
+            return (now(count) for count in self._deviations[term].counts())
+
+        yield iter([now()])
+        self.own.watch()
+        if self.kind != "forward":
+            yield sampled("cancellation")
+        if self.precision(index).operand_eps:
+            yield sampled("float8")
+        yield sampled("conditioning")
+        self.own.feel()
+        if self.precision(index).operand_eps:
+            yield sampled("float8")
+        yield itertools.chain([now()], sampled("own rounding"))
+
+    def estimate(self, index: int, pooled: bool = False, samples: int = 0) -> Estimate:
+        """From the evidence so far."""
+        precision, value = self.precision(index), self.values[index]
+        size = finite(value).abs_()
+        count = value.numel() if pooled else 1
+        approx = self.subject.approx and self.subject.approx * min(peak(size), policy.APPROX_RMS * rms(size))
+        faint = size.new_tensor(max(precision.underflow, approx) * count)
+        if pooled:
+            value, size = size.sum(), size.sum()
+        converged = policy.CONVERGENCE if self.truth.is_own else 0.0
+        # Where several terms are multiples of one tensor, only the largest is made.
+        outright = {"rounding": precision.outright, "convergence": converged, "approx": self.subject.approx}
+        term = max(outright, key=lambda name: outright[name])
+        error = {term: size.mul_(outright[term]), "underflow or approx": faint}
+        seen = {name: each.of(index, pooled) for name, each in self._deviations.items() if each.count}
+        units = {"cancellation": max(precision.unit, converged / 4), "conditioning": precision.unit}
+        for name, unit in (units | {"float8": precision.operand_eps / 2}).items():
+            if name in seen:
+                error[name] = seen[name] * (policy.SAMPLE_FACTOR * unit)
+        if "own rounding" in seen:
+            # Both are capped, so that an unstable algorithm cannot excuse itself.
+            cap = self._cap(index) * count
+            if "cancellation" in seen:
+                cap = (seen["cancellation"] * (policy.SAMPLE_FACTOR * precision.unit)).clamp_(min=cap)  # type: ignore[assignment]
+            error["own rounding"] = (seen["own rounding"] * policy.SAMPLE_FACTOR).clamp_(max=cap)
+            of_truth = torch.maximum(seen["conditioning"], seen.get("cancellation", faint * 0))
+            of_truth = (of_truth * (policy.SAMPLE_FACTOR * self.truths_precisions[index].unit)).clamp_(max=cap)
+            faint = torch.maximum(error["own rounding"], of_truth).clamp_(min=faint)
+        return Estimate(value, value, error, faint, samples)
+
+    def _cap(self, index: int) -> float:
+        precision = self.precision(index)
+        natural = max(peak(finite(self.values[index])), peak(self.unsaturated[index]))
+        return precision.outright * (1 if precision.is_half else policy.OWN_UNITS) * natural or math.inf
+
+    def uncapped(self, index: int) -> Tensor:
+        """The layer's own rounding, as far as it has been sampled."""
+        return self._deviations["own rounding"].entries[index] * policy.SAMPLE_FACTOR
+
+    def settled(self, index: int) -> Estimate:
+        """With a few samples of every term, for where there is no claim to say how many are needed."""
+        for stage in self.stages(index):
+            for estimate in stage:
+                if estimate.samples >= policy.FEW_SAMPLES:
+                    break
+        return self.estimate(index)
+
+    def pooled(self, index: int, claimed: Tensor) -> Tensor:
+        return self.directions[index].new_tensor(dot(finite(wide(claimed)), self.directions[index]))

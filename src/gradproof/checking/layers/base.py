@@ -1,0 +1,77 @@
+"""What the sources of truth need of a layer, whatever its framework."""
+
+from typing import Literal, NamedTuple, Protocol
+
+import torch
+
+from gradproof.checking.numerics.precision import Precision
+from gradproof.checking.numerics.tensors import Cotangents, Tensors
+
+Kind = Literal["forward", "gradient", "tangent"]
+"""A quantity of a layer. Its seeds are nothing, a cotangent for each output, or a tangent for each variable."""
+
+
+class LayerError(Exception):
+    """The layer raised. The original exception is the `__cause__`."""
+
+    def __init__(self, stage: str, error: Exception) -> None:
+        first_line = next(iter(str(error).strip().splitlines()), "")
+        super().__init__(f"{stage} raised {type(error).__name__}" + (f": {first_line[:200]}" if first_line else ""))
+        self.stage, self.error = stage, error
+
+
+class Noise(NamedTuple):
+    """Simulated rounding: values change by up to `amplitude` of their size, in a pattern that the seed fixes."""
+
+    where: Literal["terms", "results", "products"]
+    """The terms that are linear in the seeds; the arguments and every result; or the operands of matrix products."""
+    amplitude: float
+    seed: int
+    exact_in: torch.dtype | None = None
+    """Values that this dtype holds exactly are left alone, as true rounding leaves them."""
+    still: frozenset[int] = frozenset()
+    """Variables that are left alone."""
+
+
+class Layer(Protocol):
+    """A pure function from real tensors to real tensors, at a point. Its methods raise only `LayerError`."""
+
+    @property
+    def point(self) -> Tensors:
+        """The values of its variables."""
+
+    @property
+    def has_steps(self) -> bool:
+        """Whether it may compare or round values, and so be a staircase."""
+
+    def evaluate(
+        self,
+        kind: Kind,
+        seeds: Cotangents = (),
+        point: Tensors | None = None,
+        noise: Noise | None = None,
+        draw: int = 0,
+    ) -> Tensors:
+        """The outputs, the gradients or the tangents. Calls with the same `draw` see the same random numbers.
+
+        Seeds and point are rounded to the layer's dtypes. The results stay valid until the next call.
+        """
+
+    def precisions(self, kind: Kind, seeds: Cotangents) -> tuple[list[Precision], Precision]:
+        """For each result, the formats that are seen on the way to it; and the coarsest seen anywhere."""
+
+    def at(self, point: Tensors) -> "Layer":
+        """The same layer at another point."""
+
+    def replay(self, results: Tensors | None = None) -> "Layer | None":
+        """The forward pass in float64, differentiated by the framework. None if any of its arithmetic is hidden.
+
+        With `results`, also None unless the run that was recorded gave exactly those. The amplitude of noise is then
+        a multiple of the rounding that each operator really had.
+        """
+
+    def widened(self, dtype: torch.dtype) -> "Layer":
+        """The same code, given its floating tensors in a wider dtype."""
+
+    def backward_layer(self, cotangents: Cotangents) -> "Layer | None":
+        """The layer whose outputs are the gradients of this one, if there is a way to look inside it."""

@@ -1,0 +1,217 @@
+"""From the user's `against` to a `Call` in float64 over the same tensors as the layer's."""
+
+import copy
+import inspect
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from gradproof.checking.layers.pytorch.call import Call
+from gradproof.checking.layers.pytorch.prepare import LayerCall, name_of
+from gradproof.checking.layers.pytorch.state import State, reachable, without_autocast
+from gradproof.checking.numerics.tensors import Tensors, wide_device
+from gradproof.errors import UsageError
+
+if TYPE_CHECKING:
+    from gradproof.symbolic.derivation import Derivation
+
+
+class ReferenceCall(Call):
+    def __init__(self, name: str, function: Callable[[Tensors], Any], call: Call, holders: Sequence[object]) -> None:
+        slots = call.float64_slots()
+        state = State(holders, (slot.tensor.device for slot in slots))
+        super().__init__(name, partial(without_autocast, function), slots, state)
+        self.reusable = True
+        self.formula: Derivation | None = None
+        self.formula_names: dict[int, str] = {}
+        """For each slot that the formula takes, its name there."""
+        self.sizes: dict[str, Any] = {}
+        self.fixed: set[int] = set()
+        """The variables whose slope at a kink is fixed by a `surrogate`."""
+        self.draws_noise = False
+        """The call omits the formula's noise, so only means can be compared."""
+        self.other_conventions: list[Callable[[Tensors], Any]] = []
+        """The same function with other valid slopes at its kinks."""
+
+    @property
+    def conventions(self) -> list[Call]:
+        """Itself, and then the others."""
+        return [self, *(self.with_function(partial(without_autocast, each)) for each in self.other_conventions)]
+
+
+def as_formula(against: Any, kwargs: Mapping[str, Any] | None = None) -> "Derivation | None":
+    """The formula that `against` names, with the constants among `kwargs` set. None for a function or a module."""
+    module = sys.modules.get("gradproof.symbolic.derivation")
+    if not isinstance(against, str | os.PathLike) and not (module and isinstance(against, module.Derivation)):
+        return None
+    from gradproof.symbolic.derivation import derive
+
+    formula = derive(against)  # type: ignore[arg-type, unused-ignore]
+    constants = {name: value for name, value in (kwargs or {}).items() if name in formula.constants}
+    changed = any(formula.constants[name] != value for name, value in constants.items())
+    return derive(formula, **constants) if changed else formula
+
+
+def reference_for(call: LayerCall, against: Any) -> ReferenceCall:
+    if formula := as_formula(against, call.arguments.fill(call.given)[1]):
+        return _from_formula(call, formula)
+    if isinstance(against, type) and issubclass(against, torch.autograd.Function):
+        against = against.apply
+    if isinstance(against, nn.Module):
+        return _from_module(call, against)
+    if not callable(against) or isinstance(against, type):
+        raise UsageError(f"against must be a function, a module instance or a formula, not {against!r:.60}")
+    return _from_function(call, against)
+
+
+def _passed(call: LayerCall) -> list[int]:
+    """The slots of the call's tensors, then of the module's parameters."""
+    return [*call.arguments.slot_of.values(), *call.parameters]
+
+
+def _listed(call: LayerCall, slots: Sequence[int]) -> str:
+    return ", ".join(f"{call.slots[k].name}{list(call.given[k].shape)}" for k in slots)
+
+
+def _from_function(call: LayerCall, plain: Callable[..., Any]) -> ReferenceCall:
+    arguments = call.arguments
+    keywords = arguments.fill(call.given)[1]
+
+    def as_called(tensors: Tensors) -> tuple[list[Any], dict[str, Any]]:
+        args, kwargs = arguments.fill(tensors)
+        return [*args, *(tensors[k] for k in call.parameters)], kwargs
+
+    def tensors_only(tensors: Tensors) -> tuple[list[Any], dict[str, Any]]:
+        slots = [slot for leaf, slot in arguments.slot_of.items() if leaf < arguments.positional_leaves]
+        return [tensors[k] for k in (*slots, *call.parameters)], arguments.fill(tensors)[1]
+
+    spread = next(
+        (way for way in (as_called, tensors_only) if _accepts(plain, len(way(call.given)[0]), keywords)), None
+    )
+    if spread is None:
+        given = ", ".join([_listed(call, _passed(call)), *(f"{keyword}=" for keyword in keywords)])
+        raise UsageError(f"{name_of(plain)} takes {inspect.signature(plain)}, but the call has ({given})")
+
+    def function(tensors: Tensors) -> Any:
+        args, kwargs = spread(tensors)
+        return plain(*args, **kwargs)
+
+    return ReferenceCall(f"reference {name_of(plain)}", function, call, [*reachable(plain), *arguments.leaves])
+
+
+def _accepts(function: Callable[..., Any], count: int, keywords: Mapping[str, Any]) -> bool:
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):  # Built-in functions have none.
+        return True
+    try:
+        signature.bind(*range(count), **keywords)
+    except TypeError:
+        return False
+    return True
+
+
+def _from_module(call: LayerCall, module: nn.Module) -> ReferenceCall:
+    twin = copy.deepcopy(module)
+    layer = call.layer if isinstance(call.layer, nn.Module) else getattr(call.layer, "__self__", None)
+    slot_of: dict[str, int] = {}
+    if isinstance(layer, nn.Module):
+        layer = layer._modules.get("_orig_mod") or layer
+        ours, theirs = layer.state_dict(), twin.state_dict()
+        sides = [", ".join(f"{k}{list(getattr(v, 'shape', ()))}" for k, v in sorted(s.items())) for s in (ours, theirs)]
+        if sides[0] != sides[1]:
+            raise UsageError(f"the layer's state_dict has ({sides[0]}), but that of against has ({sides[1]})")
+        slots = {id(call.slots[k].tensor): k for k in call.parameters}
+        slot_of = {name: slots[id(parameter)] for name, parameter in layer.named_parameters(remove_duplicate=False)}
+    twin.to(wide_device(call.given[0].device)).double()
+    if isinstance(layer, nn.Module):
+        twin.load_state_dict(layer.state_dict())
+        twin.train(layer.training)
+
+    def function(tensors: Tensors) -> Any:
+        args, kwargs = call.arguments.fill(tensors)
+        parameters = {name: tensors[k] for name, k in slot_of.items()}
+        return torch.func.functional_call(twin, parameters, tuple(args), kwargs, tie_weights=False)
+
+    return ReferenceCall(f"reference {name_of(module)}", function, call, [twin, *call.arguments.leaves])
+
+
+def _from_formula(call: LayerCall, formula: "Derivation") -> ReferenceCall:
+    bound = _bind(call, formula)
+
+    def given(tensors: Tensors) -> list[Any]:
+        return [None if (way := bound.get(argument.name)) is None else way(tensors) for argument in formula.arguments]
+
+    try:
+        sizes = formula.sizes_of(*given(call.given))
+    except ValueError as error:
+        raise UsageError(f"the call ({_listed(call, _passed(call))}) does not fit {formula.name}: {error}") from None
+    shapes = formula.shapes(sizes)
+
+    def function(tensors: Tensors) -> Any:
+        device = tensors[0].device
+        return formula.apply(
+            *(
+                torch.rand(shapes[argument.name], dtype=torch.float64, device=device) if value is None else value
+                for argument, value in zip(formula.arguments, given(tensors), strict=True)
+            )
+        )
+
+    reference = ReferenceCall("formula" if formula.name == "formula" else f"formula {formula.name}", function, call, [])
+    reference.formula, reference.sizes = formula, {k: list(n) if isinstance(n, tuple) else n for k, n in sizes.items()}
+    reference.draws_noise = len(bound) < len(formula.arguments)
+    reference.formula_names = {way.slot: name for name, way in bound.items() if way.slot is not None}
+    varied = [k for k, slot in enumerate(call.slots) if slot.varies]
+    reference.fixed = {
+        index for index, k in enumerate(varied) if reference.formula_names.get(k) in formula.surrogate_inputs
+    }
+    return reference
+
+
+def inputs_of(call: LayerCall, formula: "Derivation") -> list[str]:
+    """The names of the call's variables that are inputs of the formula, not its data or noise."""
+    inputs = {argument.name for argument in formula.arguments if argument.kind == "input"}
+    slots = [source.slot for name, source in _bind(call, formula).items() if name in inputs]
+    return [slot.name for position, slot in enumerate(call.slots) if position in slots and slot.varies]
+
+
+class _Source:
+    """Where a formula's argument comes from: a slot of the call, or a number in it."""
+
+    def __init__(self, slot: int | None, number: float = 0.0) -> None:
+        self.slot, self.number = slot, number
+
+    def __call__(self, tensors: Tensors) -> Any:
+        return self.number if self.slot is None else tensors[self.slot]
+
+
+def _bind(call: LayerCall, formula: "Derivation") -> dict[str, _Source]:
+    """Keywords go by name and the rest by position. Noise may be left out, and numbers stand for scalars."""
+    arguments = call.arguments
+    sources = {
+        leaf: _Source(arguments.slot_of.get(leaf), value)
+        for leaf, value in enumerate(arguments.leaves)
+        if leaf in arguments.slot_of or type(value) in (int, float)
+    }
+    declared = [argument.name for argument in formula.arguments]
+    by_name = {
+        arguments.names[leaf]: sources.pop(leaf)
+        for leaf in list(sources)
+        if leaf >= arguments.positional_leaves and arguments.names[leaf] in (*declared, *formula.constants)
+    }
+    by_name = {name: source for name, source in by_name.items() if name in declared}
+    with_numbers = [*sources.values(), *map(_Source, call.parameters)]
+    noise = {argument.name for argument in formula.arguments if argument.kind == "noise"}
+    tensors = [source for source in with_numbers if source.slot is not None]
+    for omitted, offered in ((set(), tensors), (noise, tensors), (set(), with_numbers), (noise, with_numbers)):
+        wanted = [name for name in declared if name not in by_name and name not in omitted]
+        if len(wanted) == len(offered):
+            return by_name | dict(zip(wanted, offered, strict=True))
+    raise UsageError(
+        f"the formula {formula.name} takes ({', '.join(declared)}), but the call has ({_listed(call, _passed(call))})"
+    )

@@ -1,0 +1,334 @@
+"""A layer with its arguments, as a function from real tensors to real tensors that is safe to call many times."""
+
+import copy
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+import optree
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.autograd.graph import _engine_run_backward
+
+from gradproof.checking.layers.base import LayerError
+from gradproof.checking.layers.pytorch.state import State, Undo
+from gradproof.checking.numerics.tensors import (
+    Cotangents,
+    Tensors,
+    as_native,
+    as_real,
+    is_inexact,
+    narrow,
+    wide_device,
+    widen,
+)
+
+Arrange = Callable[[int, Tensor], Tensor]
+"""Makes the copy of the tensor at a position that the layer is given, in some memory layout."""
+Within = Callable[[Tensors], AbstractContextManager[Any]]
+"""Makes a context for a backward pass from the seeds that it starts with."""
+
+# Copies reuse addresses. Each gets a version of its own, so that a cache keyed on address and version stays valid.
+_versions = itertools.count(1 << 16, 4)
+_set_versions = torch._C._autograd._unsafe_set_version_counter
+
+
+class WrongShape(ValueError):
+    """A gradient that does not have its argument's shape. We raise it, but it is no refusal: the layer is wrong."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One distinct tensor of the call."""
+
+    name: str
+    tensor: Tensor
+    """The user's tensor. It is only read."""
+    varies: bool
+    """Whether its gradient is checked."""
+    captured: bool = False
+    """The layer holds it itself, as a module does its parameters, so its data is swapped for each pass."""
+
+
+@dataclass
+class Pass:
+    """One forward pass, with its graph."""
+
+    leaves: Tensors
+    """What gradients are taken with respect to: one per variable."""
+    fed: Tensors
+    """The tensors that the layer was given: one per slot."""
+    returned: Tensors
+    """All tensors that it returned."""
+    versions: Sequence[int] = ()
+    """The version of each fed tensor before the pass."""
+
+    def __post_init__(self) -> None:
+        self.native = [y for y in self.returned if is_inexact(y)]
+        self.outputs = [as_real(y.detach()) for y in self.native]
+        """The floating outputs. They alias what the layer returned."""
+        self.sent: list[Tensor | None] = []
+        """The cotangents that the last backward pass was given."""
+        self.missing: set[int] = set()
+        """The variables for which the last backward pass gave None."""
+
+    def backward(
+        self,
+        cotangents: Cotangents,
+        *,
+        retain: bool = False,
+        create: bool = False,
+        arrange: Arrange | None = None,
+        within: Within | None = None,
+    ) -> Tensors:
+        """The gradient of each variable; zeros where there is none."""
+        self.sent, outputs, seeds = [], [], []
+        for k, (v, y) in enumerate(zip(cotangents, self.native, strict=True)):
+            is_sent = v is not None and y.requires_grad
+            self.sent.append(_send(k, as_native(narrow(v, self.outputs[k]), y), y, arrange) if is_sent else None)  # type: ignore[arg-type]
+            if (seed := self.sent[-1]) is not None:
+                outputs.append(y)
+                seeds.append(seed)
+        wanted = tuple([leaf for leaf in self.leaves if leaf.requires_grad])
+        found: Sequence[Tensor | None] = [None] * len(wanted)
+        if outputs and wanted:
+            # What `torch.autograd.grad` calls, less its checks of the seeds: they cost as much as a small pass.
+            try:
+                with within(seeds) if within else nullcontext():
+                    found = _engine_run_backward(
+                        tuple(outputs), tuple(seeds), retain or create, create, wanted, True, accumulate_grad=False
+                    )
+            except Exception as error:
+                raise LayerError("backward", error) from error
+        remaining, gradients, self.missing = iter(found), [], set()
+        for k, leaf in enumerate(self.leaves):
+            if (gradient := next(remaining) if leaf.requires_grad else None) is None:
+                self.missing.add(k)
+            gradients.append(as_real(torch.zeros_like(leaf) if gradient is None else gradient))
+        return gradients
+
+
+def _send(position: int, cotangent: Tensor, output: Tensor, arrange: Arrange | None) -> Tensor:
+    if output.layout != torch.strided:
+        return cotangent.to_sparse(layout=output.layout)
+    return arrange(position, cotangent) if arrange else cotangent.clone(memory_format=torch.contiguous_format)
+
+
+class Call:
+    """`function` takes one tensor per slot. `variables` are the slots whose gradients are checked, and `point`
+    their values."""
+
+    def __init__(self, name: str, function: Callable[[Tensors], Any], slots: Sequence[Slot], state: State) -> None:
+        self.name, self.function, self.slots, self.state = name, function, list(slots), state
+        self.variables = [slot for slot in slots if slot.varies]
+        self.given = [slot.tensor.detach() for slot in slots]
+        self._plain = list(map(_is_plain, self.given))
+        self.point = [as_real(x) for slot, x in zip(slots, self.given, strict=True) if slot.varies]
+        self.takes_leaves = False
+        """Whether the layer is known not to work in place, which autograd forbids on a leaf. Leaves are faster."""
+
+        self.reusable = False
+        """Whether a graph is known to give the same gradient twice."""
+        self.dtype: torch.dtype | None = None
+        """What the buffers of its modules are widened to."""
+        self._graph: tuple[int, Pass] | None = None
+
+    def _but(self, **changes: Any) -> Self:
+        other = copy.copy(self)
+        vars(other).update(changes, _graph=None)
+        return other
+
+    def at(self, point: Tensors) -> Self:
+        """The same call with other values of its variables."""
+        return self._but(point=point)
+
+    def with_function(self, function: Callable[[Tensors], Any]) -> Self:
+        return self._but(function=function)
+
+    def widened(self, dtype: torch.dtype) -> Self:
+        """The same call with its floating tensors and buffers in at least this precision."""
+        given, point = ([widen(x, dtype) for x in tensors] for tensors in (self.given, self.point))
+        return self._but(given=given, point=point, dtype=dtype, reusable=False)
+
+    def float64_slots(self) -> list[Slot]:
+        """Its slots at the point, for another function that is passed them all in float64."""
+        point = iter(self.point)
+        values = [
+            as_native(next(point), x) if slot.varies else x for slot, x in zip(self.slots, self.given, strict=True)
+        ]
+        return [
+            Slot(slot.name, widen(x.to(wide_device(x.device))), slot.varies)
+            for slot, x in zip(self.slots, values, strict=True)
+        ]
+
+    def isolate(self, seed: int, undo: Undo) -> None:
+        """Prepare for passes. `undo` gets what puts the user's tensors, modules and generators back as they were."""
+        self.state.isolate(seed, undo)
+        for slot, data in zip(self.slots, self.given, strict=True):
+            if slot.captured:
+                undo.append(partial(_hold, slot.tensor, data, slot.tensor.requires_grad, slot.tensor._version))
+
+    def forward(
+        self,
+        point: Tensors | None = None,
+        *,
+        frozen: Collection[int] = (),
+        arrange: Arrange | None = None,
+        draw: int = 0,
+        tangents: Cotangents | None = None,
+        follow_on: bool = False,
+    ) -> Pass:
+        """Run the layer on copies.
+
+        `frozen` variables do not require grad. `tangents` need a dual level. With `follow_on`, parameters and
+        buffers stay as the last pass left them.
+        """
+        values = self.point if point is None else point
+        if self.takes_leaves and tangents is None:
+            with suppress(LayerError):  # It may work in place at these values only.
+                return self.run(*self._feed(values, frozen, arrange, None, follow_on, True), draw, follow_on)
+        return self.run(*self._feed(values, frozen, arrange, tangents, follow_on, False), draw, follow_on)
+
+    def _feed(
+        self,
+        values: Tensors,
+        frozen: Collection[int],
+        arrange: Arrange | None,
+        tangents: Cotangents | None,
+        follow_on: bool,
+        as_leaves: bool,
+    ) -> tuple[Tensors, Tensors]:
+        """The leaves of a pass, and the tensors that the layer is given."""
+        leaves: Tensors = []
+        fed: Tensors = []
+        for position, slot in enumerate(self.slots):
+            k, given = len(leaves), self.given[position]
+            value = as_native(values[k], given) if slot.varies else given
+            wanted = slot.varies and k not in frozen
+            if slot.captured and follow_on:
+                leaf = passed = slot.tensor
+            elif slot.captured:
+                leaf = passed = _hold(slot.tensor, _copy(value, given), wanted, next(_versions))
+            else:
+                leaf = value
+                if wanted and not as_leaves:  # The copy is then no leaf, so the layer may work on it in place.
+                    leaf = (value.clone() if value.is_inference() else value.detach()).requires_grad_()
+                if arrange:
+                    passed = arrange(position, leaf)
+                elif self._plain[position]:
+                    passed = leaf.clone(memory_format=torch.contiguous_format)
+                else:
+                    passed = _copy(leaf, given)
+                if wanted and as_leaves:
+                    leaf = passed.requires_grad_()
+                _set_versions((passed,), (next(_versions),))
+            if slot.varies:
+                leaves.append(leaf)
+                if tangents is not None and (tangent := tangents[k]) is not None:
+                    with torch.no_grad():
+                        passed.copy_(forward_ad.make_dual(value, as_native(narrow(tangent, values[k]), given).clone()))
+            fed.append(passed)
+        return leaves, fed
+
+    def run(self, leaves: Tensors, fed: Tensors, draw: int = 0, follow_on: bool = False) -> Pass:
+        """Run the layer on these very tensors."""
+        versions = [x._version for x in fed]
+        self.state.rewind(draw, keep_modules=follow_on, dtype=self.dtype)
+        try:
+            returned = self.function(fed)
+        except Exception as error:
+            raise LayerError("forward", error) from error
+        self.state.observe()
+        found: list[Any] = [returned] if isinstance(returned, Tensor) else tensors_in(returned)
+        return Pass(leaves, fed, found, versions)
+
+    def graph(self) -> Pass:
+        """A pass at the point: the last one, if it can be used again."""
+        if not (self.reusable and self._graph and (self.state.is_pure or self._graph[0] == self.state.passes)):
+            run = self.forward()
+            self._graph = (self.state.passes, run)
+        return self._graph[1]
+
+    def backward(self, cotangents: Cotangents, arrange: Arrange | None = None, within: Within | None = None) -> Tensors:
+        """The gradients at the point."""
+        return self.graph().backward(cotangents, retain=self.reusable, arrange=arrange, within=within)
+
+    def tangents(self, point: Tensors | None, tangents: Cotangents) -> Tensors:
+        """The derivative of each output along `tangents`, by forward mode."""
+        with forward_ad.dual_level():
+            outputs = self.forward(point, tangents=tangents).native
+            found = [forward_ad.unpack_dual(y).tangent for y in outputs]
+            pairs = zip(outputs, found, strict=True)
+            return [as_real((torch.zeros_like(y) if t is None else t).detach()) for y, t in pairs]
+
+
+class GradientCall(Call):
+    """The backward pass of a call as a layer of its own, taking the call's variables and then its cotangents.
+
+    If it is `differentiable`, checking it checks the double backward.
+    """
+
+    def __init__(self, inner: Call, cotangents: Cotangents, differentiable: bool) -> None:
+        count, used = len(inner.slots), [v is not None for v in cotangents]
+
+        def function(tensors: Tensors) -> Tensors:
+            slots, seeds = list(zip(inner.slots, tensors, strict=False)), iter(tensors[count:])
+            fed = [x if slot.captured else _copy(x, x.detach()) for slot, x in slots]
+            run = Pass([x for slot, x in slots if slot.varies], fed, tensors_in(inner.function(fed)))
+            try:
+                return run.backward([next(seeds) if each else None for each in used], create=differentiable)
+            except LayerError as error:
+                raise error.error from None
+
+        names = ["dy" if len(cotangents) == 1 else f"dy{k}" for k in range(len(cotangents))]
+        extra = [Slot(name, v, True) for name, v in zip(names, cotangents, strict=True) if v is not None]
+        super().__init__(inner.name, function, [*inner.slots, *extra], inner.state)
+        self.given[:count], self.point[: len(inner.point)], self.dtype = inner.given, inner.point, inner.dtype
+
+
+def tensors_in(nest: Any) -> Tensors:
+    """The tensors in nested containers and dataclasses; dictionaries go by sorted key."""
+    found: Tensors = []
+    for leaf in optree.tree_leaves(nest):
+        if isinstance(leaf, Tensor):
+            found.append(leaf)
+        elif isinstance(leaf, dict):
+            found += tensors_in(dict(leaf))
+        elif hasattr(leaf, "__dataclass_fields__") and not isinstance(leaf, type):
+            found += tensors_in([getattr(leaf, name) for name in leaf.__dataclass_fields__])
+    return found
+
+
+def _hold(held: Tensor, data: Tensor, requires_grad: bool, version: int) -> Tensor:
+    held.data = data
+    _set_versions((held,), (version,))
+    return held.requires_grad_(requires_grad)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and tensor.is_contiguous() and not tensor.storage_offset()
+
+
+def _copy(value: Tensor, given: Tensor) -> Tensor:
+    """A copy of `value` laid out in memory as `given` is."""
+    if given.layout != torch.strided:
+        return value.clone()
+    if _is_plain(given) or given.dtype != value.dtype or overlaps(given):
+        return value.clone(memory_format=torch.contiguous_format)
+    whole = given.as_strided((given.untyped_storage().nbytes() // given.element_size(),), (1,), 0).clone()
+    return whole.as_strided(given.shape, given.stride(), given.storage_offset()).detach().copy_(value)
+
+
+def overlaps(tensor: Tensor) -> bool:
+    """Whether two entries may share memory, as in an expanded tensor."""
+    reach = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1:
+            if stride < reach:
+                return True
+            reach += stride * (size - 1)
+    return False

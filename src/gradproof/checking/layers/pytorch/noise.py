@@ -1,0 +1,98 @@
+"""Running wide code as if it were rounded: values are disturbed a little, operator by operator."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Self
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from gradproof.checking.layers.base import Noise
+from gradproof.checking.layers.pytorch.operators import PRODUCTS, OperatorMode, each, memory_of, tensors_among, traits
+from gradproof.checking.layers.pytorch.record import EXACT, Step
+from gradproof.checking.numerics.precision import precision_of
+from gradproof.checking.numerics.tensors import Draws, Tensors, is_inexact, narrow
+
+
+class Disturber(OperatorMode):
+    def __init__(self, noise: Noise) -> None:
+        super().__init__()
+        self.noise, self._draws = noise, Draws(noise.seed)
+        self.amplitude = noise.amplitude
+
+    def disturb(self, value: Any, in_place: bool = False) -> Any:
+        """Zeros and infinities stay as they are."""
+        if not isinstance(value, Tensor) or not is_inexact(value) or value.layout != torch.strided:
+            return value
+        if value._is_zerotensor() or (in_place and 0 in value.stride()):
+            return value
+        pattern = self._draws.uniform(value)
+        if self.noise.exact_in and not value.is_complex():
+            pattern = pattern * (value != value.to(self.noise.exact_in))
+        target = value if in_place else torch.empty_like(value)
+        return torch.addcmul(value, value, narrow(pattern, value.real), value=self.amplitude, out=target)
+
+
+class Results(Disturber):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        known, kwargs = traits(func), kwargs or {}
+        if known.expansion and not self.noise.exact_in:
+            with self:
+                return known.expansion(*args, **kwargs)
+        returned = func(*args, **kwargs)
+        # An infinite order makes a norm a maximum, which its derivative finds again by comparing.
+        if not known.is_exact and not any(isinstance(arg, float) and math.isinf(arg) for arg in args):
+            for result in tensors_among(returned):
+                self.disturb(result, in_place=True)
+        return returned
+
+    def as_recorded(self, step: Step, run: Callable[[], Any]) -> Any:
+        """Run a step of a tape with the amplitude as a multiple of the rounding that it really had."""
+        inside = min(step.rounding.unit, precision_of(torch.float32).unit)  # Half-precision kernels round only once.
+        self.amplitude = self.noise.amplitude * inside
+        with self:
+            returned = run()
+        if step.rounding != EXACT:
+            self.amplitude = self.noise.amplitude * step.rounding.unit
+            for result in tensors_among(returned):
+                self.disturb(result.data, in_place=True)
+        return returned
+
+
+class Products(Disturber):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*(each(self.disturb, args) if traits(func).name in PRODUCTS else args), **(kwargs or {}))
+
+
+class Terms(Disturber):
+    """Disturbs each use of a value that comes from the cotangents. The gradient is linear in those, so no kink is
+    crossed, and what shows is the size of the terms that make each entry."""
+
+    def __init__(self, noise: Noise) -> None:
+        super().__init__(noise)
+        self._linear: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
+    def following(self, tensors: Tensors) -> Self:
+        self._linear.update({id(memory): memory for memory in map(memory_of, filter(is_inexact, tensors))})
+        return self
+
+    def _is_linear(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and id(memory_of(value)) in self._linear
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        known, kwargs = traits(func), kwargs or {}
+        if known.is_factory or func.is_view or not any(map(self._is_linear, tensors_among(args))):
+            return func(*args, **kwargs)
+        if known.expansion and torch.Tag.pointwise not in func.tags:
+            with self:
+                return known.expansion(*args, **kwargs)
+        if not known.is_exact:
+            kept = int(known.writes)
+            args = (*args[:kept], *each(lambda x: self.disturb(x) if self._is_linear(x) else x, args[kept:]))
+        returned = func(*args, **kwargs)
+        self.following(tensors_among(returned))
+        return returned
+
+
+DISTURBERS = {"terms": Terms, "results": Results, "products": Products}

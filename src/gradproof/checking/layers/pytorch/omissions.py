@@ -1,0 +1,90 @@
+"""What a check leaves out that its user may take to be covered, and what to try when the layer refuses the call."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from gradproof.checking.layers.base import LayerError
+from gradproof.checking.layers.pytorch.against import ReferenceCall
+from gradproof.checking.layers.pytorch.call import Pass
+from gradproof.checking.layers.pytorch.prepare import LayerCall
+from gradproof.checking.numerics.tensors import is_inexact
+
+MAX_LISTED, MAX_TRIED = 5, 16
+
+
+def left_out(call: LayerCall, first: Pass, reference: ReferenceCall | None) -> dict[str, str]:
+    """The gradients that the default of `wrt` does not cover, with reasons."""
+    found, arguments = {}, call.arguments
+    if len(call.variables) < len(call.slots):
+        has_none = _without_gradient(call, reference)
+        skipped = [
+            slot.name
+            for position, slot in enumerate(call.slots)
+            if is_inexact(slot.tensor) and not (slot.varies or slot.captured or position in has_none)
+        ]
+        if skipped:
+            found[_gradient_of(skipped)] = "requires_grad is off here and on for another argument; set it, or pass wrt="
+    if held := list(_other_leaves(first)):
+        known = {id(p): name for module in reversed(call.state.modules) for name, p in module.named_parameters()}
+        names = [known.get(id(leaf), f"a tensor{list(leaf.shape)}") for leaf in held]
+        found[_gradient_of(sorted(names))] = "closed over by the layer; pass the module itself, or the tensors in wrt="
+    for leaf, position in arguments.slot_of.items():
+        slot = call.slots[position]
+        if slot.varies and slot.name != arguments.names[leaf]:
+            pair = f"the gradients of {slot.name} and {arguments.names[leaf]} apart"
+            found[pair] = "one tensor is passed for both, so only their sum was judged"
+    return found
+
+
+def _gradient_of(names: list[str]) -> str:
+    more = f" and {len(names) - MAX_LISTED} more" * (len(names) > MAX_LISTED)
+    return f"the gradient of {', '.join(names[:MAX_LISTED])}{more}"
+
+
+def _without_gradient(call: LayerCall, reference: ReferenceCall | None) -> set[int]:
+    """The slots that a formula or a NumPy layer declares to have no gradient."""
+    slots: set[int] = set()
+    if reference and reference.formula:
+        inputs = {argument.name for argument in reference.formula.arguments if argument.kind == "input"}
+        slots |= {position for position, name in reference.formula_names.items() if name not in inputs}
+    if (declared := getattr(call.layer, "gradients_for", None)) is not None:
+        slots |= {position for leaf, position in call.arguments.slot_of.items() if leaf not in declared}
+    return slots
+
+
+def _other_leaves(run: Pass) -> Iterator[Tensor]:
+    """The leaves of the pass's graph that are none of its variables."""
+    ours = set(map(id, run.leaves))
+    pending: list[Any] = [y.grad_fn for y in run.native]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) in seen:
+            continue
+        seen.add(node)
+        if edges := node.next_functions:
+            pending += [edge[0] for edge in edges]
+        elif isinstance(leaf := getattr(node, "variable", None), Tensor) and id(leaf) not in ours:
+            yield leaf
+
+
+def advice(call: LayerCall, args: tuple[Any, ...]) -> str:
+    """What may help, as a clause for the message of a refusal. The call must be isolated."""
+    indices = set(range(len(call.variables)))
+    if _runs(call, frozen=indices):
+        accepted = [call.variables[k].name for k in sorted(indices)[:MAX_TRIED] if _runs(call, frozen=indices - {k})]
+        if 0 < len(accepted) < len(indices) <= MAX_TRIED:
+            return f"; it accepts a gradient for some arguments only: pass wrt={accepted}"
+    elif len(args) == 1 and isinstance(args[0], tuple | list):
+        return "; if the one sequence holds its arguments, unpack it: check(layer, *inputs)"
+    return ""
+
+
+def _runs(call: LayerCall, frozen: set[int]) -> bool:
+    try:
+        run = call.forward(frozen=frozen)
+        run.backward(run.outputs)
+    except LayerError:
+        return False
+    return True

@@ -1,0 +1,116 @@
+"""Watching torch's operators, and what is known of each."""
+
+import functools
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gradproof.checking.numerics.tensors import is_inexact
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+ROUNDING = _names("ceil floor round sgn sign trunc")
+SELECTING = ROUNDING | _names(
+    """abs adaptive_max_pool2d adaptive_max_pool3d amax amin aminmax clamp clamp_max clamp_min cummax cummin fmax fmin
+    hardshrink hardtanh kthvalue max max_pool2d_with_indices max_pool3d_with_indices maximum median min minimum mode
+    nanmedian relu sort threshold topk"""
+)
+KINKED = SELECTING | _names("_prelu_kernel fmod frac hardsigmoid hardswish leaky_relu remainder softshrink")
+MOVING = _names(
+    """_to_copy _unsafe_view cat clone constant_pad_nd copy embedding fill flip gather hardtanh_backward index
+    index_select masked_fill masked_select neg repeat roll scatter_reduce select_backward slice_backward stack
+    threshold_backward tril triu where zero"""
+)
+PRODUCTS = _names("_scaled_mm addbmm addmm baddbmm bmm convolution convolution_backward dot mm mv")
+FUSED = _names(
+    """_log_softmax _log_softmax_backward_data _softmax _softmax_backward_data elu_backward gelu gelu_backward
+    log_sigmoid_backward mish_backward native_batch_norm native_batch_norm_backward native_group_norm
+    native_group_norm_backward native_layer_norm native_layer_norm_backward sigmoid_backward silu_backward
+    softplus_backward tanh_backward"""
+)
+"""Operators that cancel inside. Their parts show how far rounding is amplified."""
+
+
+class Traits(NamedTuple):
+    name: str
+    """Without the underscore of an operator that works in place."""
+    is_factory: bool
+    """It takes at most the shape of its operands."""
+    is_exact: bool
+    """It only moves or selects values, so it rounds nothing."""
+    writes: bool
+    expansion: Callable[..., Any] | None
+
+
+@functools.cache
+def traits(operator: Any) -> Traits:
+    from torch._decomp import decomposition_table
+
+    name, schema = operator.overloadpacket.__name__.removesuffix("_"), operator._schema
+    takes_tensors = any("Tensor" in str(argument.type) for argument in schema.arguments)
+    is_factory = not takes_tensors or name.endswith("_like") or name.startswith("new_")
+    is_exact = is_factory or name in SELECTING | MOVING or operator.is_view or torch.Tag.inplace_view in operator.tags
+    return Traits(
+        name, is_factory, is_exact, schema.is_mutable, decomposition_table.get(operator) if name in FUSED else None
+    )
+
+
+def poison(operator: Traits, result: Any) -> None:
+    """Fill what `empty` returns, so that runs repeat and what a hidden kernel writes there is missed at once."""
+    if operator.is_factory and "empty" in operator.name and is_inexact(result):
+        result.fill_(torch.nan)
+
+
+def each(change: Callable[[Any], Any], values: Any) -> Any:
+    """Apply a change to an operator's arguments or results, which nest only in lists and tuples."""
+    return type(values)([each(change, v) for v in values]) if type(values) in (list, tuple) else change(values)
+
+
+def tensors_among(*values: Any) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif type(value) in (list, tuple):
+            found += tensors_among(*value)
+    return found
+
+
+def memory_of(tensor: Tensor) -> object:
+    """What a tensor shares with its views."""
+    try:
+        return tensor.untyped_storage()
+    except (RuntimeError, NotImplementedError):  # Sparse tensors have none.
+        return tensor
+
+
+class OperatorMode(TorchDispatchMode):
+    """Sees every operator that torch runs."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._stances: list[ExitStack] = []
+
+    def __enter__(self) -> Self:
+        self._stances.append(ExitStack())
+        # Compiled code that meets a mode would stay eager for good.
+        if len(self._stances) == 1 and "torch._dynamo" in sys.modules:
+            self._stances[0].enter_context(torch.compiler.set_stance("force_eager"))
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        with self._stances.pop():
+            super().__exit__(*error)  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # The default imports the compiler, which takes seconds.

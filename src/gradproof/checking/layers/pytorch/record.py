@@ -1,0 +1,194 @@
+"""The recorder: the operators that a function runs, as a tape."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradproof.checking.layers.pytorch.operators import (
+    KINKED,
+    PRODUCTS,
+    OperatorMode,
+    each,
+    memory_of,
+    poison,
+    tensors_among,
+    traits,
+)
+from gradproof.checking.numerics.precision import TF32, Precision, precision_of
+from gradproof.checking.numerics.tensors import identical, is_inexact
+
+EXACT = precision_of(torch.float64)
+
+
+class Value(int):
+    """The number of a tensor on a tape."""
+
+
+class Step(NamedTuple):
+    operator: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: list[Value]
+    rounding: Precision = EXACT
+    """What it rounded its results to."""
+    selected: Sequence[tuple[Value, Tensor]] = ()
+    """For an operator with kinks or jumps, the floating operands as they were: they say which side it took."""
+
+
+@dataclass
+class Tape:
+    inputs: list[Value] = field(default_factory=list)
+    constants: dict[Value, Tensor] = field(default_factory=dict)
+    """Tensors that came from elsewhere, and random draws."""
+    steps: list[Step] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    precisions: list[Precision] = field(default_factory=list)
+    """For each floating output, the coarsest format on the path to it."""
+    coarsest: Precision = EXACT
+    shapes: list[torch.Size] = field(default_factory=list)
+    """Of each value."""
+    branches: int = 0
+    """How often the code read a boolean tensor to choose its path."""
+    reads_bits: bool = False
+    """Whether it takes floating values for integers, which has no counterpart in another dtype."""
+
+
+class Recorder(OperatorMode):
+    """Tensors are known by the memory that they cover, so `detach`, `.data` and saved tensors are the identity."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tape = Tape()
+        self.tensors: list[Tensor] = []
+        """By number. Holding them also keeps their addresses from being used again."""
+        self._numbers: dict[object, Value] = {}
+        self._precisions: dict[int, Precision] = {}
+
+    def record(self, function: Callable[[], list[Tensor]], inputs: Sequence[Tensor]) -> list[Tensor]:
+        self.tape.inputs = [self._new(x) for x in inputs]
+        with self:
+            outputs = function()
+        self.tape.outputs = [self._number(y) for y in outputs]
+        self.tape.precisions = [self._precision(y) for y in outputs if is_inexact(y)]
+        return outputs
+
+    def _key(self, tensor: Tensor) -> object:
+        if (memory := memory_of(tensor)) is tensor:
+            return id(tensor)
+        layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+        return id(memory), layout, tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+    def _new(self, tensor: Tensor) -> Value:
+        number = self._numbers[self._key(tensor)] = Value(len(self.tensors))
+        self.tensors.append(tensor)
+        self.tape.shapes.append(tensor.shape)
+        return number
+
+    def _number(self, tensor: Any) -> Any:
+        if not isinstance(tensor, Tensor):
+            return tensor
+        if (number := self._numbers.get(self._key(tensor))) is None:
+            self.tape.constants[number := self._new(tensor)] = tensor.detach().clone()
+        return number
+
+    def _precision(self, tensor: Tensor) -> Precision:
+        return self._precisions.get(id(memory_of(tensor)), EXACT)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, known = kwargs or {}, traits(func)
+        operands = tensors_among(args, *kwargs.values())
+        if func.namespace not in ("aten", "prims"):
+            return self._enter(func, operands, args, kwargs)
+        if known.name in ("detach", "lift_fresh"):
+            return func(*args, **kwargs)
+        step = Step(func, each(self._number, args), {k: each(self._number, v) for k, v in kwargs.items()}, [])
+        selected = self._selected(operands) if known.name in KINKED else ()
+        returned = func(*args, **kwargs)
+        results = tensors_among(returned)
+        if _draws(func, args, kwargs):
+            return self._drawn(step, known.writes, returned)
+        if not results and not known.writes:
+            self.tape.branches += isinstance(returned, bool)
+            return returned
+        if not known.is_factory and results and not is_inexact(results[0]):
+            selected = self._selected(operands)
+            self.tape.reads_bits |= known.name == "view" and bool(selected)
+        poison(known, returned)
+        rounding = self._track(known.name, [] if known.is_factory else operands, results, known.is_exact)
+        numbers = [self._new(y) for y in results]
+        self.tape.steps.append(step._replace(results=numbers, rounding=rounding, selected=selected))
+        return returned
+
+    def _enter(self, func: Any, operands: list[Tensor], args: Any, kwargs: Any) -> Any:
+        """Record what a custom op does inside. Its own derivative is the claim, so a replay must not use it."""
+        key = getattr(torch._C.DispatchKey, operands[0].device.type.upper(), None) if operands else None
+        if key is None or any(type(x) not in (Tensor, torch.nn.Parameter) for x in operands):
+            return func(*args, **kwargs)
+        with self:
+            return func.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
+
+    def _selected(self, operands: list[Tensor]) -> list[tuple[Value, Tensor]]:
+        dense = [x for x in operands if x.is_floating_point() and x.layout == torch.strided]
+        return [(self._number(x), x.detach().clone()) for x in dense]
+
+    def _drawn(self, step: Step, writes: bool, returned: Any) -> Any:
+        """Random numbers are constants."""
+        aten, steps = torch.ops.aten, self.tape.steps
+        if step.operator is aten.native_dropout.default:
+            scale = 1 / (1 - step.args[1]) if step.args[1] < 1 else 0.0
+            kept = (step.args[0], self._number(returned[1]), scale)
+            steps.append(Step(aten.native_dropout_backward.default, kept, {}, [self._new(returned[0])]))
+        elif writes and isinstance(returned, Tensor):
+            target = self._number(returned)
+            steps.append(Step(aten.copy_.default, (target, self._number(returned.clone())), {}, [self._new(returned)]))
+        return returned
+
+    def _track(self, name: str, operands: list[Tensor], results: list[Tensor], is_exact: bool) -> Precision:
+        """Pass the precision of the operands on to the results. Returns the rounding that this operator adds."""
+        inherited, rounding = EXACT, EXACT
+        for x in operands:
+            inherited = inherited.join(self._precision(x))
+        for y in results:
+            if not is_inexact(y):
+                continue
+            own = precision_of(y.dtype)
+            if name in ("_to_copy", "copy"):
+                own = own if _loses(operands[-1], y) else EXACT
+            elif is_exact:
+                own = EXACT
+            elif name in PRODUCTS and _uses_tf32(name, y):
+                own = TF32
+            rounding = rounding.join(own)
+            # Zeros, such as the cotangent of an unused output, are not rounded by anything.
+            if own.eps <= inherited.eps or own.operand_eps or y.layout != torch.strided or y.any():
+                inherited = inherited.join(own)
+            self._precisions[id(memory_of(y))] = inherited
+        self.tape.coarsest = self.tape.coarsest.join(inherited)
+        return rounding
+
+
+def _draws(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    if torch.Tag.nondeterministic_seeded not in func.tags:
+        return False
+    given = {argument.name: argument.default_value for argument in func._schema.arguments}
+    given |= dict(zip(given, args, strict=False)) | kwargs
+    # Attention and recurrent kernels are tagged so whether or not their dropout is on.
+    return all(given.get(switch, True) is not False for switch in ("train", "training")) and given.get("dropout_p") != 0
+
+
+def _loses(source: Tensor, cast: Tensor) -> bool:
+    if source.dtype == cast.dtype or source.layout != torch.strided or not is_inexact(source):
+        return False
+    if source.is_complex() != cast.is_complex():
+        source, cast = source.real, cast.real
+    return not identical(cast.to(source), source.expand_as(cast))
+
+
+def _uses_tf32(name: str, result: Tensor) -> bool:
+    if result.dtype != torch.float32 or not result.is_cuda:
+        return False
+    backend: Any = torch.backends.cudnn.conv if name.startswith("convolution") else torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    return bool(backend.fp32_precision == "tf32")

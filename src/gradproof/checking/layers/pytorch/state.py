@@ -1,0 +1,176 @@
+"""Everything outside its arguments that a layer reads or moves: random generators and module buffers.
+
+Each forward pass starts from the same state, and the user's state is put back at the end.
+"""
+
+import functools
+import random
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gradproof.checking.numerics.tensors import CPU, widen
+
+Undo = list[Callable[[], object]]
+
+
+def reachable(layer: object, depth: int = 3) -> Iterator[object]:
+    """The layer and what it holds directly: the owner of a method, what a function closes over or names."""
+    yield layer
+    if depth == 0 or isinstance(layer, nn.Module | type | Tensor):
+        return
+    held: list[object] = []
+    if isinstance(layer, functools.partial):
+        held = [layer.func, *layer.args, *layer.keywords.values()]
+    elif (owner := getattr(layer, "__self__", None)) is not None:
+        held = [owner] if isinstance(owner, nn.Module) else []
+    elif (code := getattr(layer, "__code__", None)) is not None:
+        scope = getattr(layer, "__globals__", {})
+        held = [scope[name] for name in code.co_names if name in scope]
+        held += getattr(layer, "__defaults__", None) or ()
+        for cell in getattr(layer, "__closure__", None) or ():
+            try:
+                held.append(cell.cell_contents)
+            except ValueError:  # The variable is not assigned yet.
+                continue
+    for item in held:
+        if callable(item) or isinstance(item, _GENERATORS):
+            yield from reachable(item, depth - 1)
+
+
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+
+def _snapshot(generator: Any) -> Callable[[], object]:
+    """A function that puts the generator back to where it is now."""
+    if isinstance(generator, np.random.Generator):
+        return functools.partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+    if hasattr(generator, "getstate"):
+        return functools.partial(generator.setstate, generator.getstate())
+    state = generator.get_state()
+    if isinstance(state, tuple):  # NumPy reads its key from a list many times faster than from an array.
+        state = (state[0], state[1].tolist(), *state[2:])
+    return functools.partial(generator.set_state, state)
+
+
+class Isolable(Protocol):
+    def isolate(self, seed: int, undo: Undo) -> None:
+        """Prepare for passes. `undo` gets what puts everything back."""
+
+
+@contextmanager
+def isolated(seed: int, *parts: Isolable | None) -> Iterator[None]:
+    """Within this, passes may be run and autograd is on. Afterwards all is as it was."""
+    undo = [torch.clear_autocast_cache, *map(_snapshot, (torch.default_generator, np.random, random))]
+    try:
+        for part in filter(None, parts):
+            part.isolate(seed, undo)
+        if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+            yield
+        else:
+            with torch.inference_mode(False), torch.enable_grad():
+                yield
+    finally:
+        for step in reversed(undo):
+            step()
+
+
+def without_autocast(function: Callable[[list[Tensor]], Any], tensors: list[Tensor]) -> Any:
+    with ExitStack() as stack:
+        for kind in {tensor.device.type for tensor in tensors}:
+            if torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        return function(tensors)
+
+
+@functools.lru_cache(maxsize=64)
+def _first_draws(seed: int) -> tuple[float, float]:
+    return np.random.RandomState(seed).random(), random.Random(seed).random()
+
+
+class State:
+    """The generators and modules that a layer can reach."""
+
+    def __init__(self, holders: Iterable[object], devices: Iterable[torch.device], is_pure: bool = False) -> None:
+        """With `is_pure`, the layer is known to have no state and to draw nothing."""
+        self.is_pure = is_pure
+        holders = list(holders)
+        self.modules = [inner for held in holders if isinstance(held, nn.Module) for inner in held.modules()]
+        holders += [value for module in self.modules for value in vars(module).values()]
+        self.generators = [held for held in holders if isinstance(held, _GENERATORS)]
+        self.accelerators = [device for device in set(devices) if device.type not in ("cpu", "meta")]
+        self.seed = 0
+        self.passes = 0
+        """How many forward passes have begun."""
+        self.is_random = False
+        """Whether the first forward pass drew random numbers."""
+        self._draws_outside_torch: bool | None = None
+        self._rewinds: list[Callable[[], object]] = []
+        self._buffers: list[tuple[nn.Module, str, Tensor | None]] = []
+        self._counters: list[tuple[nn.Module, dict[str, float]]] = []
+
+    def isolate(self, seed: int, undo: Undo) -> None:
+        """Prepare for passes. `undo` gets what puts everything back."""
+        self.seed = seed % 2**31
+        self.passes += 1  # Graphs from an earlier stay are stale.
+        self._rewinds = [_snapshot(generator) for generator in self.generators]
+        undo += self._rewinds
+        self._buffers, self._counters = [], []
+        for module in self.modules:
+            self._buffers += [(module, name, buffer) for name, buffer in module._buffers.items()]
+            self._counters.append((module, {name: n for name, n in vars(module).items() if type(n) in (int, float)}))
+            undo += [functools.partial(_put_back, held, dict(held)) for held in (vars(module), module._buffers)]
+        for device in self.accelerators:
+            backend = torch.get_device_module(device)
+            undo.append(functools.partial(backend.set_rng_state, backend.get_rng_state(device), device))
+
+    def rewind(self, draw: int = 0, keep_modules: bool = False, dtype: torch.dtype | None = None) -> None:
+        """Prepare for a forward pass. Passes with the same `draw` see the same random numbers."""
+        self.passes += 1
+        if self.is_pure:
+            return
+        torch.clear_autocast_cache()  # It holds casts of the parameters, whose data changes between passes.
+        seed = (self.seed + draw * 0x9E3779B1) % 2**32
+        torch.default_generator.manual_seed(seed)
+        for device in self.accelerators:
+            state = torch.Generator(device).manual_seed(seed).get_state()
+            torch.get_device_module(device).set_rng_state(state, device)
+        if self._draws_outside_torch is not False:
+            np.random.seed(seed)
+            random.seed(seed)
+        if draw == 0:
+            for restore in self._rewinds:
+                restore()
+        if keep_modules:
+            return
+        for module, numbers in self._counters:
+            vars(module).update(numbers)
+        for module, name, buffer in self._buffers:
+            copy = None if buffer is None else buffer.detach().clone()
+            module._buffers[name] = widen(copy, dtype) if dtype and copy is not None else copy
+
+    def observe(self) -> None:
+        """After the first forward pass, note which generators it used; the others need no more seeding."""
+        if self.is_pure or self._draws_outside_torch is not None:
+            return
+        self._draws_outside_torch = (np.random.random(), random.random()) != _first_draws(self.seed)
+        moved = [not torch.equal(torch.get_rng_state(), _seeded(CPU, self.seed))]
+        moved += [
+            not torch.equal(torch.get_device_module(device).get_rng_state(device), _seeded(device, self.seed))
+            for device in self.accelerators
+        ]
+        self.is_random = self._draws_outside_torch or any(moved) or bool(self.generators)
+
+
+@functools.lru_cache(maxsize=64)
+def _seeded(device: torch.device, seed: int) -> Tensor:
+    return torch.Generator(device).manual_seed(seed).get_state()
+
+
+def _put_back(target: dict[str, Any], saved: dict[str, Any]) -> None:
+    target.clear()
+    target.update(saved)

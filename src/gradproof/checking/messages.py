@@ -1,0 +1,206 @@
+"""From decisions to readings: the sentences of a verdict are written here."""
+
+import math
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gradproof.checking.evidence import Evidence, Reading
+from gradproof.checking.layers.base import Kind, LayerError
+from gradproof.checking.numerics.decide import Decision, Slices
+from gradproof.checking.numerics.precision import Precision
+from gradproof.checking.numerics.tensors import Cotangents, unravel
+from gradproof.checking.subject import Subject
+from gradproof.results import FORWARD, Cause, Fault, Finding
+
+MAP_SIDE = 32
+WORST_MARGIN = 1e30
+"""Stands for an infinite or NaN error, which JSON cannot hold."""
+
+UNDECIDED: dict[str, tuple[Cause, str]] = {
+    "flat": (
+        "straight-through",
+        "the output is flat in {variable}, yet {name} predicts a change: it looks straight-through; pass against= with "
+        "the intended gradient",
+    ),
+    "staircase": (
+        "straight-through",
+        "the output is a staircase in {variable}, and {name} is not its slope: it looks straight-through; pass against= "
+        "with the intended gradient",
+    ),
+    "not finite": (
+        "not finite",
+        "the true {name} is NaN or infinite here, or too large for its dtype; check at other values",
+    ),
+    "no output": ("not finite", "the output is not finite; check at other values"),
+    "not repeatable": (
+        "not repeatable",
+        "two calls with the same arguments and seed differ; pass the noise or its generator as an argument",
+    ),
+    "ill conditioned": (
+        "weak evidence",
+        "at these values, rounding in {precision} could hide a zeroed or doubled {place}; use better-conditioned values "
+        "or a wider dtype",
+    ),
+    "blunt": (
+        "weak evidence",
+        "finite differences in {precision} could not have seen a zeroed or doubled {place}; pass against= with a plain "
+        "PyTorch version, let the kernel take float64, or check smaller sizes",
+    ),
+    "saturated": (
+        "weak evidence",
+        "{name} is off only in a saturated tail, by what rounding in {precision} could do there; use smaller values",
+    ),
+    "kinks": (
+        "weak evidence",
+        "so many kinks or ties meet here that {name} could not be placed among them; use other values",
+    ),
+    "noisy": ("weak evidence", "the mean of {name} is too noisy to judge; pass the noise as an argument"),
+}
+FAULTS: dict[Fault, str] = {
+    "mathematics": "the mathematics is wrong: the error is not that of rounding in {precision}",
+    "accuracy": "the mathematics is right, but loses accuracy in {precision}",
+}
+
+
+class Wording:
+    """For one result of a subject: a gradient, an output or the tangent of one."""
+
+    def __init__(self, subject: Subject, kind: Kind, index: int, seeds: Cotangents = ()) -> None:
+        self.subject, self.kind, self.index, self.seeds = subject, kind, index, seeds
+        is_gradient = kind == "gradient"
+        self.key, self.label = (subject.names[index], subject.label(index)) if is_gradient else (FORWARD, FORWARD)
+        self.name = self.label if is_gradient else subject.output_name(index)
+
+    def passed(self, margin: float = 0.0, resolution: float | None = None) -> Reading:
+        return Reading(self.key, Finding(self.label, "pass", margin=margin, resolution=resolution))
+
+    def undecided(self, reason: str, precision: Precision | None = None, unseen: Slices = ()) -> Reading:  # type: ignore[assignment]
+        cause, text = UNDECIDED[reason]
+        detail = text.format(variable=self.key, name=self.name, precision=precision, place=self._place(unseen))
+        return Reading(self.key, Finding(self.label, "inconclusive", detail, cause=cause))
+
+    def _place(self, unseen: Slices) -> str:
+        for axis, mask in enumerate(unseen):
+            if count := int(mask.sum()):
+                subscripts = [str(int(mask.int().argmax())) if k == axis else ":" for k in range(len(unseen))]
+                first = self.name + f"[{', '.join(subscripts)}]" * (len(mask) > 1)
+                return first + f" (or {count - 1} more like it)" * (count > 1)
+        return self.name
+
+    def _failure(self, claimed: Tensor, detail: str, margin: float | None, **known: Tensor) -> Reading:
+        missing = self.kind == "gradient" and self.index in self.subject.missing and not claimed.any()
+        evidence = Evidence(self.kind, self.index, self.seeds, claimed, missing=missing, **known)
+        detail += "; the backward pass gave None" * missing
+        margin = margin if margin is None or margin < WORST_MARGIN else WORST_MARGIN
+        return Reading(self.key, Finding(self.label, "fail", detail, margin=margin), evidence)
+
+    def wrong_entries(self, decision: Decision) -> Reading:
+        claimed, expected, excess = decision.claimed, decision.expected, decision.excess
+        allowance = decision.allowance.expand(claimed.shape)
+        if decision.unjudged is not None:
+            expected = expected.masked_fill(decision.unjudged, torch.nan)
+        position = int(excess.argmax())
+        index = unravel(position, claimed.shape)
+        got, wanted, slack = (tensor[tuple(index)].item() for tensor in (claimed, expected, allowance))
+        digits = _digits_to_differ(got, wanted)
+        entry = f"{self.name}{index or ''} = {got:.{digits}g}, expected {wanted:.{digits}g} ± {slack:.1g}"
+        is_complete = not expected.isnan().any()
+        count = f"{'' if is_complete else 'at least '}{int((excess > 1).sum())} of {claimed.numel()} entries"
+        reading = self._failure(
+            claimed, f"{count}; worst {entry}", decision.margin, expected=expected, allowance=allowance
+        )
+        return reading.but(worst=index, error_map=_pooled(excess) if is_complete else None)
+
+    def wrong_factor(self, entries: Decision, pooled: Decision) -> Reading:
+        bias, limit = ((x / pooled.expected).item() for x in (pooled.claimed - pooled.expected, pooled.allowance))
+        detail = (
+            f"{self.name} is {abs(bias):.2g} too {'large' if bias > 0 else 'small'} relative to its size, over all "
+            f"entries together; rounding explains {limit:.1g}"
+        )
+        allowance = entries.allowance.expand(entries.claimed.shape)
+        return self._failure(entries.claimed, detail, pooled.margin, expected=entries.expected, allowance=allowance)
+
+    def wrong_shares(self, claimed: Tensor) -> Reading:
+        detail = f"at a kink or tie, each entry of {self.name} is possible but not all together: shares must sum to one"
+        return self._failure(claimed, detail, None)
+
+    def wrong_slope(self, claimed: Tensor, slope: Decision) -> Reading:
+        predicted, observed, slack = (x.item() for x in (slope.claimed, slope.expected, slope.allowance))
+        detail = f"along a test direction, {self.name} predicts a change of {predicted:.6g}, not {observed:.6g} ± {slack:.1g}"
+        return self._failure(claimed, detail, slope.margin)
+
+    def wrong_mean(self, entries: Decision, pooled: Decision, draws: int) -> Reading:
+        self.name = f"mean {self.name}"
+        detail = (
+            f"over all entries together, it is off by {pooled.margin:.2g} times what chance allows at a rate of 1e-6"
+        )
+        reading = (
+            self._failure(entries.claimed, detail, pooled.margin) if entries.agrees else self.wrong_entries(entries)
+        )
+        return reading.but(summary=f"the {self.name} of {draws} draws is wrong")
+
+    def detached(self, truth: str) -> Reading:
+        detail = f"{self.name} has a gradient in the {truth}; if it should have none, detach it there too"
+        return Reading(self.name, Finding(self.name, "fail", detail, f"the output {self.name} does not require grad"))
+
+
+def with_fault(reading: Reading, fault: Fault | None, precision: Precision) -> Reading:
+    if fault is None:
+        return reading
+    return reading.but(detail=f"{reading.finding.detail}\n{FAULTS[fault].format(precision=precision)}", fault=fault)
+
+
+def prefixed(reading: Reading, when: str) -> Reading:
+    """A failure that showed only under these circumstances."""
+    return reading.but(detail=f"{when}: {reading.finding.detail}")
+
+
+def at_moved_values(reading: Reading) -> Reading:
+    return replace(
+        prefixed(reading, f"{reading.finding.label} is zero at the given values, but at moved ones"), evidence=None
+    )
+
+
+def stays_zero(reading: Reading) -> Reading:
+    return reading.but(summary=f"{reading.finding.label} is zero at all values tried", resolution=None)
+
+
+def raised(error: LayerError, is_refusal: bool, probe: str | None) -> Reading:
+    if is_refusal:
+        return Reading(
+            error.stage, Finding(error.stage, "inconclusive", str(error), "the layer refuses this call", "refused")
+        )
+    return Reading(error.stage, Finding(error.stage, "fail", str(error), f"the {error.stage} pass raises", probe=probe))
+
+
+def overwritten(name: str, is_cotangent: bool) -> Reading:
+    advice = "other users of it now see wrong values; write to a copy, or declare ctx.mark_dirty"
+    if is_cotangent:
+        advice = "autograd may pass it to other nodes; write to a copy"
+    return Reading(name, Finding(name, "fail", advice, f"{'the cotangent ' * is_cotangent}{name} is overwritten"))
+
+
+def changed_shape() -> Reading:
+    return Reading(FORWARD, Finding(FORWARD, "fail", "the outputs change shape"))
+
+
+def only_means(draws: int, resolution: float) -> str:
+    sharpness = (
+        f"to a relative error of {resolution:.1g}" if resolution < 1 else "but is too small to show a wrong factor"
+    )
+    return f"the layer draws its own noise; the mean of {draws} draws was compared {sharpness}, with false alarms below 1e-6"
+
+
+def _digits_to_differ(a: float, b: float) -> int:
+    if a == b or not math.isfinite(a - b):
+        return 3
+    return min(17, max(3, 2 + math.ceil(math.log10(max(abs(a), abs(b)) / abs(a - b)))))
+
+
+def _pooled(excess: Tensor) -> list[list[float]]:
+    grid = excess.reshape(1, -1, excess.shape[-1] if excess.ndim else 1).clamp(max=WORST_MARGIN)
+    pooled = F.adaptive_max_pool2d(grid, (min(grid.shape[1], MAP_SIDE), min(grid.shape[2], MAP_SIDE)))
+    return [[float(f"{value:.3g}") for value in row] for row in pooled[0].tolist()]

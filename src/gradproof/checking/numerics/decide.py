@@ -1,0 +1,128 @@
+"""The one comparison of a claim with the truth, and the rule for a pass."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradproof.checking.numerics import policy
+from gradproof.checking.numerics.tensors import all_finite, finite, over_slices, peak, wide
+
+Slices = list[Tensor]
+"""For each axis of a tensor, a mask of its slices: the rows, the columns, or the entries of a vector."""
+
+WEAKNESS = ("truncation", "sampling")
+"""The terms that are errors of the truth, not of the layer. They excuse a mismatch, but never count towards a pass."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What a truth measured, in float64. Entries, slopes along lines and means all take this form."""
+
+    low: Tensor
+    high: Tensor
+    """The same as `low`, except at a kink."""
+    error: Mapping[str, Tensor]
+    """How far a correct claim may be outside, by cause. The causes overlap, so the largest counts."""
+    faint: Tensor | float = 0.0
+    """An entry this small is within the layer's own rounding and `approx`, so a change of it need not be seen."""
+    samples: int = 0
+    """How many samples stand behind the newest term, if more of them could enlarge it."""
+
+    @property
+    def allowance(self) -> Tensor:
+        return reduce(torch.maximum, self.error.values())
+
+
+class Decision:
+    """A claim beside an estimate."""
+
+    def __init__(self, claimed: Tensor, estimate: Estimate, largest: float = math.inf) -> None:
+        """`largest` is the largest number that the claim's dtype holds."""
+        self.claimed, self.estimate, self.allowance = claimed, estimate, estimate.allowance
+        self.expected = estimate.low if estimate.low is estimate.high else _nearest(claimed, estimate)
+        self.error = (claimed - self.expected).abs_()
+        self.unjudged: Tensor | None = None
+        """Entries where the truth is NaN or does not fit the claim's dtype, and the claim is something else."""
+        if not peak(self.expected) < largest / 2:
+            beyond = ~(self.expected.abs() < largest / 2)
+            unjudged = beyond & (claimed != self.expected) & ~(self.error < self.allowance)
+            self.unjudged = unjudged if unjudged.any() else None
+            self.error.masked_fill_(beyond, 0.0)
+        self.margin = peak(self.excess)
+        """The worst error over its allowance."""
+
+    @property
+    def excess(self) -> Tensor:
+        """Each error over its allowance; infinite where the claim is NaN."""
+        ratio = self.error / self.allowance
+        return ratio if all_finite(ratio) else ratio.nan_to_num_(math.inf, math.inf).masked_fill_(self.error == 0, 0.0)
+
+    @property
+    def agrees(self) -> bool:
+        return self.margin <= 1
+
+    def unresolved(self, excusing: bool = False) -> Slices:
+        """The slices that could be zeroed or doubled for all that is seen here.
+
+        With `excusing`, less those that are faint throughout: the first exemption from the rule. The second, another
+        slope at a kink, is in the range of the estimate.
+        """
+        size, error = finite(self.expected).abs_(), self.estimate.error
+        weakness = sum(error[term] for term in WEAKNESS if term in error)
+        seen = is_seen(size, self.error, weakness)
+        missed = ~seen & (self.error + weakness > 0)
+        if not missed.any():
+            return [~mask for mask in all_slices(size)]
+        doubtful = missed & (size + weakness > self.estimate.faint)
+        # Of a slice that is only noise, a few entries are close by chance, so the majority decides.
+        votes = over_slices(seen.float().sub_(doubtful.float()), torch.sum)
+        some = over_slices((doubtful if excusing else missed).float(), torch.amax)
+        return [(vote <= 0) & (has > 0) for vote, has in zip(votes, some, strict=True)]
+
+
+def is_seen(size: Any, error: Any, weakness: Any) -> Any:
+    """The rule for a pass, for a part of this size: zeroed or doubled, it could not have come so near the truth."""
+    return size > error / policy.CLOSE + weakness / policy.DOUBLED
+
+
+def _nearest(claimed: Tensor, estimate: Estimate) -> Tensor:
+    return claimed.nan_to_num(0.0).clamp(estimate.low, estimate.high)
+
+
+def decide(
+    claimed: Tensor, stages: Iterable[Iterable[Estimate]], until: Callable[[Decision], bool] = lambda _: True
+) -> Decision:
+    """Take ever dearer estimates until the claim agrees with one that also satisfies `until`, or they run out.
+
+    A stage refines one term of the allowance by sampling. It is left when more samples could not help.
+    """
+    largest, claimed = torch.finfo(claimed.dtype).max, wide(claimed)
+    decision = None
+    for stage in stages:
+        for estimate in stage:
+            decision = Decision(claimed, estimate, largest)
+            if decision.agrees and until(decision):
+                return decision
+            if (count := estimate.samples) and (
+                count >= policy.FEW_SAMPLES if decision.agrees else decision.margin > policy.HOPELESS ** (1 / count)
+            ):
+                break
+    assert decision
+    return decision
+
+
+def all_slices(like: Tensor) -> Slices:
+    return [like.new_ones(size, dtype=torch.bool) for size in like.shape or (1,)] if like.numel() else []
+
+
+def count(slices: Slices) -> int:
+    return sum(int(mask.sum()) for mask in slices)
+
+
+def both(first: Slices, second: Slices) -> Slices:
+    return [a & b.to(a.device) for a, b in zip(first, second, strict=True)]

@@ -1,0 +1,215 @@
+"""Small tensor tools. The engine sees only real tensors: a complex one has a last axis of size 2."""
+
+import functools
+import math
+import random
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Tensors = list[Tensor]
+Cotangents = Sequence[Tensor | None]
+"""One entry per output; None for an output that is not used."""
+
+CPU = torch.device("cpu")
+OFFSET_BITS = 16
+POOL, OFFSETS = 2**20, 2**OFFSET_BITS
+QUANTILE_SAMPLE = 1024
+LARGE = 2**14
+LEVELS = 64
+
+
+def is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    if tensor.layout is not torch.strided:
+        tensor = tensor.to_dense()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def as_native(real: Tensor, like: Tensor) -> Tensor:
+    """The inverse of `as_real`."""
+    return torch.view_as_complex(real.clone(memory_format=torch.contiguous_format)) if like.is_complex() else real
+
+
+def wide_device(device: torch.device) -> torch.device:
+    """Where float64 arithmetic for this device is done."""
+    return CPU if device.type == "mps" else device
+
+
+def wide(tensor: Tensor) -> Tensor:
+    """The tensor in float64; itself if it already is."""
+    return tensor if tensor.dtype == torch.float64 else tensor.to(wide_device(tensor.device)).double()
+
+
+def widen(tensor: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    """Any tensor, in at least this precision if it is floating or complex."""
+    if not is_inexact(tensor):
+        return tensor
+    return tensor.to(dtype if tensor.element_size() == 1 else torch.promote_types(tensor.dtype, dtype))
+
+
+def narrow(tensor: Tensor, like: Tensor) -> Tensor:
+    """The inverse of `wide`."""
+    return tensor if like.dtype == tensor.dtype else tensor.to(like.dtype).to(like.device)
+
+
+def dot(a: Tensor, b: Tensor) -> float:
+    return torch.dot(a.flatten(), b.flatten()).item()
+
+
+def norm(tensor: Tensor) -> float:
+    """The 2-norm of a float64 tensor, also where its squares overflow or underflow."""
+    flat = tensor.flatten()
+    square = torch.dot(flat, flat).item()
+    if 1e-280 < square < math.inf or not 0 < (largest := peak(flat)) < math.inf:
+        return math.sqrt(square)
+    return largest * torch.linalg.vector_norm(flat / largest).item()  # type: ignore[no-any-return]
+
+
+def peak(tensor: Tensor) -> float:
+    """The largest magnitude; NaN if there is a NaN."""
+    if not tensor.numel():
+        return 0.0
+    low, high = torch.aminmax(tensor)
+    return max(high.item(), -low.item())
+
+
+def finite(tensor: Tensor) -> Tensor:
+    """The tensor with zero in place of NaN and the infinities."""
+    return tensor.nan_to_num(0.0, 0.0, 0.0)
+
+
+def all_finite(tensor: Tensor) -> bool:
+    return math.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
+
+
+def equal(a: Tensor, b: Tensor) -> bool:
+    if a.numel() > LARGE and a.is_cpu and a.dtype == b.dtype in (torch.float32, torch.float64):
+        return np.array_equal(a.numpy(force=True), b.numpy(force=True))  # Three times as fast as torch.
+    return torch.equal(a, b)
+
+
+def identical(a: Tensor, b: Tensor) -> bool:
+    """Equal values, with NaN equal to itself."""
+    return equal(a, b) or (a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all()))
+
+
+def sample(tensor: Tensor) -> Tensor:
+    """Evenly spaced entries, enough for a quantile."""
+    count = tensor.numel()
+    return tensor if count <= QUANTILE_SAMPLE else tensor.reshape(-1)[:: (count // QUANTILE_SAMPLE) | 1]
+
+
+def mostly_above(tensor: Tensor, level: float) -> bool:
+    entries = sample(tensor)
+    return 2 * int(F.hardshrink(entries, level).count_nonzero()) >= entries.numel()
+
+
+def typical(tensor: Tensor) -> float:
+    """The median of the magnitudes that are finite and not zero; 0 if there are none."""
+    for entries in (sample(tensor), tensor):
+        sizes = finite(entries).abs_()
+        if len(sizes := sizes[sizes > 0]):
+            return -sizes.neg_().median().item()  # Of two middle values, the larger.
+    return 0.0
+
+
+def over_slices(tensor: Tensor, reduction: Callable[..., Tensor]) -> Tensors:
+    """For each axis, the reduction over all the others. A scalar counts as a vector, and an empty tensor has none."""
+    axes = range(tensor.ndim)
+    if not tensor.numel():
+        return []
+    if tensor.ndim < 2:
+        return [tensor.reshape(-1)]
+    return [reduction(tensor, [other for other in axes if other != axis]) for axis in axes]
+
+
+def along(vector: Tensor, axis: int, like: Tensor) -> Tensor:
+    """A vector with an entry for each slice, laid along that axis of a tensor."""
+    return vector.view([-1 if k == axis else 1 for k in range(like.ndim)]).expand(like.shape)
+
+
+def magnitudes(tensor: Tensor, at_zeros: float = 1.0) -> Tensor:
+    """The size of each entry in float64. A zero gets that of a typical entry, times `at_zeros`."""
+    size = finite(wide(tensor)).abs_()
+    return size.masked_fill_(size == 0, (typical(size) or 1.0) * at_zeros)
+
+
+def moved(tensor: Tensor, step: Tensor, times: float = 1.0) -> Tensor:
+    """The tensor plus a float64 step, rounded to its own dtype."""
+    return narrow(torch.add(wide(tensor), step, alpha=times), tensor)
+
+
+def inner(seeds: Cotangents, tensors: Sequence[Tensor]) -> float:
+    return sum(dot(wide(seed), wide(tensor)) for seed, tensor in zip(seeds, tensors, strict=True) if seed is not None)
+
+
+def rms(tensor: Tensor) -> float:
+    return norm(tensor) / math.sqrt(tensor.numel() or 1)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def unravel(position: int, shape: Sequence[int]) -> list[int]:
+    return [position // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]
+
+
+@functools.lru_cache(maxsize=1024)
+def dense_strides(shape: tuple[int, ...], order: tuple[int, ...] | None = None) -> tuple[int, ...]:
+    """The strides of a tensor with no gaps and its axes in `order`, outermost first."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order or range(len(shape))):
+        strides[axis], step = step, step * shape[axis]
+    return tuple(strides)
+
+
+@functools.cache
+def _pool(device: torch.device) -> Tensor:
+    generator = torch.Generator(CPU).manual_seed(0)
+    uniform = torch.rand(POOL + OFFSETS, generator=generator, dtype=torch.float64, device=CPU) - 0.5
+    return (uniform + torch.copysign(torch.full_like(uniform, 0.5), uniform)).to(device)
+
+
+@functools.cache
+def _uniform_pool(device: torch.device) -> Tensor:
+    return (2 * _pool(device) - _pool(device).sign()).mul_(LEVELS).round_().div_(LEVELS)
+
+
+class Draws:
+    """Seeded random float64 tensors that touch no global generator. They are shared: never write to one."""
+
+    def __init__(self, seed: int) -> None:
+        self.random = random.Random(seed)
+
+    def signed(self, like: Tensor) -> Tensor:
+        """Random signs with magnitudes in [0.5, 1], so that no entry goes untested."""
+        return self._from(_pool(wide_device(like.device)), like)
+
+    def inward(self, like: Tensor) -> Tensor:
+        """A step of up to each entry's own size, towards zero: most domains allow a part of it. Zeros step up."""
+        x = finite(wide(like))
+        return magnitudes(x).mul_(self.signed(x).abs()).copysign_(0.0 - x)
+
+    def uniform(self, like: Tensor) -> Tensor:
+        """Uniform in [-1, 1], on a grid. Noise in this pattern parts two equal values at any amplitude, or at none."""
+        return self._from(_uniform_pool(wide_device(like.device)), like)
+
+    def _from(self, pool: Tensor, like: Tensor) -> Tensor:
+        if (count := like.numel()) <= POOL:
+            return pool.as_strided(like.shape, dense_strides(like.shape), self.random.getrandbits(OFFSET_BITS))
+        starts = [self.random.getrandbits(OFFSET_BITS) for _ in range(0, count, POOL)]
+        return torch.cat([pool[start : start + POOL] for start in starts])[:count].view(like.shape)
+
+    def by_value(self, values: Sequence[Tensor]) -> Tensors:
+        """Like `signed`, but equal values get equal draws, within a tensor and across them."""
+        salt = self.random.randrange(1, OFFSETS)
+        keys = [(wide(x) + 0.0).view(torch.int64) % (POOL - 3) for x in values]  # 2**20 - 3 is prime.
+        return [_pool(key.device)[key + salt] for key in keys]

@@ -1,0 +1,26 @@
+"""Probes: other ways of calling the layer, each of which must give the gradient that the plain call gave.
+
+A probe is a generator of failures. To add one, write it and list it here.
+"""
+
+from collections.abc import Callable
+
+from gradproof.checking.probes.base import Baseline, Failures
+from gradproof.checking.probes.cotangents import grad_output_scale, unused_outputs
+from gradproof.checking.probes.graphs import backward_twice, interleaved_calls, partial_grads
+from gradproof.checking.probes.strides import grad_output_layout, input_layout
+from gradproof.checking.probes.writes import mutation
+
+PROBES: dict[str, Callable[[Baseline], Failures]] = {
+    probe.__name__: probe
+    for probe in (
+        mutation,
+        backward_twice,
+        grad_output_layout,
+        grad_output_scale,
+        unused_outputs,
+        partial_grads,
+        input_layout,
+        interleaved_calls,
+    )
+}

@@ -1,0 +1,104 @@
+"""Other graphs than the usual: used twice, with frozen inputs, or beside another."""
+
+import torch
+
+from gradproof.checking import messages
+from gradproof.checking.layers.base import LayerError
+from gradproof.checking.layers.pytorch.call import Pass
+from gradproof.checking.numerics import policy
+from gradproof.checking.probes.base import Baseline, Failures
+
+
+def backward_twice(plain: Baseline) -> Failures:
+    """Saved tensors that the first backward pass consumes."""
+    if isinstance(plain.start.second, LayerError):
+        raise plain.start.second
+    assert plain.start.second is not None
+    if not plain.call.reusable:
+        yield from plain.same_gradients("in a second backward pass", plain.start.second)
+
+
+def partial_grads(plain: Baseline) -> Failures:
+    """Gradients that go wrong when other inputs are frozen."""
+    everything = list(range(len(plain.gradients)))
+    for kept in plain.some(everything):
+        frozen = [k for k in everything if k not in kept]
+        run = plain.call.forward(frozen=frozen)
+        when = f"with {', '.join(plain.call.variables[k].name for k in frozen[: policy.MOST_SUBSETS])} frozen"
+        yield from plain.same_outputs(when, run.outputs)
+        yield from plain.same_gradients(when, run.backward(plain.cotangents), frozen)
+
+
+def interleaved_calls(plain: Baseline) -> Failures:
+    """State or buffers that calls share, or that outlive an update of the weights."""
+    call = plain.call
+    run = call.forward()
+    other = _other_pass(plain)
+    when = "with a second call between forward and backward"
+    yield from plain.same_outputs(when, run.outputs)
+    gradients = run.backward(plain.cotangents)
+    yield from plain.same_gradients(when, gradients)
+    if other and _run_backward(plain, other):
+        yield from plain.same_gradients("after the backward pass of a second call", gradients)
+    has_weights = any(slot.captured for slot in call.variables)
+    yield from _after_update(plain, None if has_weights else other)
+    yield from _with_new_weights(plain)
+
+
+def _run_backward(plain: Baseline, run: Pass) -> bool:
+    """Finish a pass at other values. It is not judged, so it may fail."""
+    if [y.shape for y in run.outputs] != [y.shape for y in plain.outputs]:
+        return False
+    try:
+        run.backward(plain.cotangents)
+    except LayerError:
+        return False
+    return True
+
+
+def _other_pass(plain: Baseline) -> Pass | None:
+    """A pass with the same weights and other inputs: the given ones shuffled, or failing that, only scaled."""
+    call = plain.call
+    for shift in (1, 0):
+        pairs = zip(call.variables, call.point, strict=True)
+        point = [x if slot.captured else x.roll(shift).mul_(policy.OTHER_VALUES) for slot, x in pairs]
+        try:
+            return call.forward(point, draw=1, follow_on=True)
+        except LayerError:
+            continue
+    plain.not_checked["interleaved_calls"] = "the layer refuses other values than the given ones"
+    return None
+
+
+def _after_update(plain: Baseline, before: Pass | None) -> Failures:
+    """After a pass at other values, update its tensors in place to the given ones, as an optimiser would."""
+    call = plain.call
+    if before is None:
+        try:
+            before = call.forward([x * policy.OTHER_VALUES for x in call.point])
+        except LayerError:
+            return
+        _run_backward(plain, before)
+    if [x._version for x in before.fed] != before.versions:
+        return  # The layer works in place, so its arguments are not weights.
+    with torch.no_grad():
+        for fed, given in zip(before.fed, call.given, strict=True):
+            fed.copy_(given)
+    run, when = call.run(before.leaves, before.fed), "after an update in place"
+    yield from plain.same_outputs(when, run.outputs)
+    yield from plain.same_gradients(when, run.backward(plain.cotangents))
+
+
+def _with_new_weights(plain: Baseline) -> Failures:
+    """A cache that is filled once and never again agrees with itself, so only the truth can show that it is stale."""
+    call = plain.call
+    if not any(slot.captured for slot in call.variables) or all(
+        type(module).__module__.startswith("torch.nn.") for module in call.state.modules
+    ):
+        return
+    point = [
+        x * policy.OTHER_VALUES if slot.captured else x for slot, x in zip(call.variables, call.point, strict=True)
+    ]
+    for found in plain.judge_at(point, list(range(len(point)))).values():
+        if found.failed:
+            yield messages.prefixed(found, f"after the parameters are updated to {policy.OTHER_VALUES} of their values")

@@ -1,0 +1,114 @@
+"""The layer under test at its point, and the cotangents that it is tried with."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+
+from gradproof.checking.layers.base import Layer
+from gradproof.checking.numerics import policy
+from gradproof.checking.numerics.precision import Precision, coarsest, precision_of
+from gradproof.checking.numerics.tensors import (
+    Cotangents,
+    Draws,
+    Tensors,
+    all_finite,
+    finite,
+    narrow,
+    peak,
+    rms,
+    wide,
+)
+
+
+@dataclass(frozen=True)
+class Claim:
+    """The gradients that the layer gives for some cotangents."""
+
+    cotangents: Cotangents
+    gradients: Tensors
+
+
+@dataclass(frozen=True)
+class Subject:
+    layer: Layer
+    names: Sequence[str]
+    """Of the variables."""
+    outputs: Tensors
+    used: Sequence[bool]
+    """Which outputs get a cotangent."""
+    draws: Draws
+    approx: float = 0.0
+    output_names: Sequence[str] = ()
+    scale: float = 1.0
+    """On every cotangent."""
+    missing: set[int] = field(default_factory=set)
+    """The variables for which the backward pass gives None."""
+    precisions: set[Precision] = field(default_factory=set)
+    """Those that results have been held to so far."""
+
+    @cached_property
+    def finite(self) -> list[bool]:
+        return list(map(all_finite, self.outputs))
+
+    @cached_property
+    def largest(self) -> int:
+        return max(tensor.numel() for tensor in (*self.layer.point, *self.outputs))
+
+    @property
+    def precision(self) -> Precision:
+        """The coarsest that is known."""
+        dtypes = {tensor.dtype for tensor in (*self.layer.point, *self.outputs)}
+        return coarsest(*map(precision_of, dtypes), *self.precisions)
+
+    def cotangents(self, values: Tensors | None = None, weights: Tensors | None = None) -> Cotangents:
+        """Float64 values, random by default, in the outputs' dtypes. They are zero where an output is not finite."""
+        found: list[torch.Tensor | None] = []
+        for k, y in enumerate(self.outputs):
+            if not self.used[k]:
+                found.append(None)
+                continue
+            v = values[k] if values else self.draws.signed(y)
+            v = v * weights[k] if weights else v
+            v = v if self.finite[k] else v * wide(y).isfinite()
+            found.append(narrow(v if self.scale == 1 else v * self.scale, y))
+        return found
+
+    def claim(self, cotangents: Cotangents) -> Claim:
+        return Claim(cotangents, [g.detach().clone() for g in self.layer.evaluate("gradient", cotangents)])
+
+    def further_claims(self, weights: Tensors | None) -> Iterator[Claim]:
+        """The first has a mean and a part along the output. Random cotangents all but cancel in the reductions of a
+        normalisation, and so hide a missing term."""
+        values = []
+        for y in self.outputs:
+            shape = finite(wide(y))
+            values.append((self.draws.signed(y) + 1 + (shape / (rms(shape) or 1)).clamp_(-4, 4)) / 2)
+        yield self.claim(self.cotangents(values, weights))
+        for _ in range(policy.MOST_COTANGENTS - 2):
+            yield self.claim(self.cotangents(weights=weights))
+
+    def each_output(self) -> Iterator[Tensors]:
+        """Weights that keep one output at a time: a scalar loss drowns beside a large tensor."""
+        used = [k for k, y in enumerate(self.outputs) if self.used[k] and y.numel()]
+        for kept in used if len(used) > 1 else ():
+            yield [wide(y).new_tensor(k == kept) for k, y in enumerate(self.outputs)]
+
+    def loss_scaled(self, claim: Claim) -> "Subject":
+        """With cotangents so large that float16 holds the gradients, as training in it makes them."""
+        size = max(peak(finite(gradient)) for gradient in claim.gradients)
+        if not 0 < size < 1 / policy.OVERFLOW_ROOM or not any(y.dtype == torch.float16 for y in self.outputs):
+            return self
+        most = torch.finfo(torch.float16).max / policy.OVERFLOW_ROOM
+        return replace(self, scale=2.0 ** math.floor(math.log2(min(1 / size, most))))
+
+    def label(self, index: int) -> str:
+        name = self.names[index]
+        return f"d{name}" if name.isidentifier() and len(name) <= 6 else f"d({name})"
+
+    def output_name(self, index: int) -> str:
+        if len(self.output_names) == len(self.outputs):
+            return self.output_names[index]
+        return "y" if len(self.outputs) == 1 else f"y{index}"

@@ -1,0 +1,143 @@
+"""What can be learnt of a layer's own arithmetic: the formats that it works in, and how much it really rounds."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from gradproof.checking.layers.base import Kind, Layer, LayerError, Noise
+from gradproof.checking.numerics import policy
+from gradproof.checking.numerics.precision import TF32, Precision, coarsest, precision_of
+from gradproof.checking.numerics.tensors import Cotangents, Draws, Tensors, finite, moved, norm, wide
+
+HIDDEN_FORMATS = (precision_of(torch.bfloat16), TF32, precision_of(torch.float32))
+"""What a kernel may round to inside, coarsest first. float16 has the mantissa of TF32."""
+
+
+def copies(tensors: Tensors) -> Tensors:
+    """In float64, and safe from the next call."""
+    return [x.detach().clone() if x.dtype == torch.float64 else wide(x.detach()) for x in tensors]
+
+
+def sample(
+    layer: Layer, kind: Kind, seeds: Cotangents, like: Tensors, point: Tensors | None = None, noise: Noise | None = None
+) -> Tensors | None:
+    """A quantity at other values, or with noise. None if the layer refuses that, or its results change shape."""
+    with suppress(LayerError):
+        found = layer.evaluate(kind, seeds, point, noise)
+        if [x.shape for x in found] == [x.shape for x in like]:
+            return copies(found)
+    return None
+
+
+def simulate(layer: Layer, kind: Kind, seeds: Cotangents, like: Tensors, noise: Noise) -> Tensors | None:
+    """The change that noise makes, per unit of its amplitude."""
+    # Two runs with one pattern lie on one side of any kink, so their difference is the smooth part alone.
+    near = like if noise.where == "terms" else sample(layer, kind, seeds, like, noise=noise)
+    further = noise._replace(amplitude=noise.amplitude * (1 if noise.where == "terms" else 2))
+    far = near and sample(layer, kind, seeds, like, noise=further)
+    return far and near and [b.sub_(a).div_(noise.amplitude) for a, b in zip(near, far, strict=True)]
+
+
+class Arithmetic:
+    """Of one quantity of a layer. `precisions` has one for each result; it starts at their dtypes and only falls."""
+
+    def __init__(self, layer: Layer, kind: Kind, seeds: Cotangents, results: Tensors, draws: Draws) -> None:
+        self.layer, self.kind, self.seeds, self.results, self.draws = layer, kind, seeds, results, draws
+        self.precisions = [precision_of(result.dtype) for result in results]
+        self._anywhere: Precision | None = None
+        self._is_felt = False
+
+    def _lower(self, found: list[Precision]) -> None:
+        self.precisions = [ours.join(new) for ours, new in zip(self.precisions, found or self.precisions, strict=True)]
+
+    def watch(self) -> None:
+        """Follow the casts on the path to each result."""
+        if self._anywhere is None:
+            found, self._anywhere = self.layer.precisions(self.kind, self.seeds)
+            self._lower(found)
+
+    @cached_property
+    def replay(self) -> Layer | None:
+        """The very operators that gave the results, as the forward pass of a float64 layer."""
+        inside = self.layer.backward_layer(self.seeds) if self.kind == "gradient" else self.layer
+        return inside.replay(self.results) if inside and self.kind != "tangent" else None
+
+    def feel(self) -> None:
+        """Where a kernel hides its arithmetic, find the format that it rounds to by the roughness of its results."""
+        self.watch()
+        if self._is_felt or self.replay:
+            return
+        self._is_felt = True
+        assert self._anywhere
+        # Such a kernel may read any float8 tensor, and rounds at least as its outputs and cotangents show.
+        around = [precision_of(seed.dtype) for seed in self.seeds if seed is not None and seed.any()]
+        known = coarsest(self._anywhere._replace(eps=0.0, underflow=0.0), *around)
+        self._lower([known] * len(self.results))
+        finest = min(self.precisions).eps
+        outputs = copies(self.layer.evaluate("forward"))
+        for candidate in reversed([each for each in HIDDEN_FORMATS if each.eps > finest]):
+            rough = self._are_rough("forward", outputs, candidate)
+            if self.kind == "gradient":
+                is_used = any(
+                    each for each, seed in zip(rough, self.seeds, strict=False) if seed is not None and seed.any()
+                )
+                rough = [is_used or each for each in self._are_rough(self.kind, copies(self.results), candidate)]
+            self._lower([candidate if each else own for each, own in zip(rough, self.precisions, strict=True)])
+
+    def _are_rough(self, kind: Kind, centre: Tensors, candidate: Precision) -> list[bool]:
+        """Gradients are linear in their cotangents, which therefore move in place of the point."""
+        sides = self._sides(kind, centre, candidate.eps, move_point=kind == "forward")
+        found = []
+        for k, middle in enumerate(centre):
+            first, second = (
+                norm(finite(sides[0][k] + sign * sides[1][k] - (1 + sign) * middle)) if sides else 0.0
+                for sign in (-1, 1)
+            )
+            unit = candidate.eps * norm(finite(middle))
+            found.append(
+                second > policy.ROUGH * first and unit / policy.ROUGH_RANGE < second < unit * policy.ROUGH_RANGE
+            )
+        return found
+
+    def _sides(self, kind: Kind, like: Tensors, reach: float, move_point: bool) -> list[Tensors]:
+        """The quantity on both sides of the point and the seeds; empty if the layer refuses either."""
+
+        def steps(tensor: Tensor) -> tuple[Tensor, Tensor]:
+            step = finite(wide(moved(tensor, finite(wide(tensor)) * self.draws.signed(tensor), reach)) - wide(tensor))
+            return moved(tensor, step), moved(tensor, step, -1)
+
+        points = [steps(x) if move_point else (x, x) for x in self.layer.point]
+        seeds = [(None, None) if seed is None else steps(seed) for seed in (self.seeds if kind == self.kind else ())]
+        found = [
+            sample(self.layer, kind, [pair[side] for pair in seeds], like, [pair[side] for pair in points])
+            for side in (0, 1)
+        ]
+        return [side for side in found if side] if all(found) else []
+
+    def deviations(self) -> Iterator[Tensors | None]:
+        """Samples of the layer's own rounding error: measured, and in turn simulated on its record if it has one.
+
+        A saturated value rounds the same way at every neighbour, so only the record shows its error.
+        """
+        centre, precision = copies(self.results), coarsest(*self.precisions)
+        exact = precision_of(torch.float64)
+        amplitude = policy.LINEAR_UNITS * exact.eps / min(precision.unit, precision_of(torch.float32).unit)
+        while True:
+            if self.replay:
+                noise = Noise("results", amplitude, self.draws.random.getrandbits(32))
+                yield simulate(self.replay, "forward", (), centre, noise)
+            sides = self._sides(self.kind, centre, policy.NEIGHBOUR_UNITS * precision.eps, move_point=True)
+            yield [a.add_(b).div_(2).sub_(c) for a, b, c in zip(*sides, centre, strict=True)] if sides else None
+
+    def in_float64(self) -> Tensors | None:
+        """What the same code gives without its rounding, if there is a way to run it so."""
+        if max(self.precisions).eps == precision_of(torch.float64).eps:
+            return None
+        if self.replay:
+            return sample(self.replay, "forward", (), self.results)
+        if all(result.dtype == torch.float64 for result in self.results):
+            return None
+        return sample(self.layer.widened(torch.float64), self.kind, self.seeds, self.results)

@@ -1,0 +1,180 @@
+"""At a kink, any convex combination of the neighbouring gradients is right.
+
+Two necessary conditions are measured. Each entry lies within the range that it has nearby. And so does the slope along
+a direction that keeps ties tied, where the neighbours agree: the shares of tied maxima sum to one.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from gradproof.checking.layers.base import Layer, Noise
+from gradproof.checking.numerics import policy
+from gradproof.checking.numerics.decide import Decision, Estimate
+from gradproof.checking.numerics.precision import Precision, coarsest, precision_of
+from gradproof.checking.numerics.tensors import Draws, Tensors, dot, finite, magnitudes, moved, norm, wide
+from gradproof.checking.truth.arithmetic import sample
+from gradproof.checking.truth.entries import Entries
+
+
+def reaches(layer: Layer, precision: Precision, nearest: bool) -> Tensors:
+    """How far each entry moves to a neighbour. A zero can go far `nearest`, inside the narrowest feature."""
+    reach = precision.eps * (policy.HALF_TIE_UNITS if precision.is_half else policy.TIE_UNITS)
+    least = [min(torch.finfo(x.dtype).tiny ** (1 / 3) / reach, 1.0) if nearest else 1.0 for x in layer.point]
+    return [magnitudes(x, at_zeros).mul_(reach) for x, at_zeros in zip(layer.point, least, strict=True)]
+
+
+def both_sides(layer: Layer, steps: Tensors) -> list[Tensors]:
+    return [[moved(x, step, sign) for x, step in zip(layer.point, steps, strict=True)] for sign in (1, -1)]
+
+
+class Bracket:
+    """The range of values that each entry takes nearby."""
+
+    def __init__(self, like: Tensor) -> None:
+        self.low = self.high = torch.full_like(like, torch.nan)
+        self.inner = torch.zeros_like(like)
+        """How deep inside the range a value was seen. It is zero at a single kink, which has just two sides."""
+
+    def add(self, values: Tensor) -> None:
+        values = values.nan_to_num(torch.nan, torch.nan, torch.nan)
+        middle = values.clamp(self.low, self.high)
+        self.low, self.high = torch.fmin(self.low, values), torch.fmax(self.high, values)
+        self.inner = torch.fmax(self.inner, torch.minimum(middle - self.low, self.high - middle))
+
+    def around(self, smooth: Estimate, others: Sequence[Tensor] = (), kinks: float = 1.0) -> Estimate:
+        """The estimate with this range where it jumps. A sum over many kinks is never seen at its extremes, so the
+        range of one is widened."""
+        low, high = self.low - kinks * self.inner, self.high + kinks * self.inner
+        for values in (smooth.low, *others):
+            low, high = torch.fmin(low, values), torch.fmax(high, values)
+        is_smooth = ~(high - low > smooth.allowance) & smooth.low.isfinite()
+        return replace(smooth, low=smooth.low.where(is_smooth, low), high=smooth.low.where(is_smooth, high), samples=0)
+
+
+class Neighbours:
+    """The truth around the point. The claim only says where to look."""
+
+    def __init__(self, entries: Entries) -> None:
+        self.entries, self.draws, self.layer = entries, entries.subject.draws, entries.truth.layer
+        truth, values = entries.truth, entries.values
+        self._brackets = [Bracket(value) for value in values]
+        self._others = [
+            found for each in truth.conventions if (found := sample(each, entries.kind, entries.seeds, values))
+        ]
+        # The value at a jump is as defined, and so is a surrogate's slope. A twin's constants may be labels.
+        self._still = truth.fixed if entries.kind != "forward" else frozenset(range(len(self.layer.point)))
+        if truth.is_twin and entries.kind == "gradient":
+            self._still = constants(entries.own.results)
+        self._directions = _tie_keeping(self.layer.point, self.draws) if entries.kind == "gradient" else []
+        self._slopes = Bracket(values[0].new_zeros(len(self._directions)))
+        self._rounds = 0
+        self.is_exhausted = False
+        """Whether a search ended while it was still finding new sides."""
+
+    def estimates(self, index: int) -> Iterator[Estimate]:
+        claimed, smooth = wide(self.entries.own.results[index]), self.entries.estimate(index)
+        most = min(
+            policy.MOST_NEIGHBOURS, max(policy.NEIGHBOUR_WORK // self.entries.subject.largest, 2 * policy.PATIENCE)
+        )
+        fewest, idle, outside, earlier = math.inf, 0, None, self._rounds
+        for _ in range(most):
+            # A tie among many shows one entry at a time, and only if that is pushed.
+            self._visit(index if self._rounds % 2 and self._rounds > policy.SHORT_PATIENCE else None, outside)
+            yield (estimate := self._brackets[index].around(smooth, [each[index] for each in self._others]))
+            outside = Decision(claimed, estimate).excess > 1
+            count = int(outside.sum())
+            fewest, idle = (count, 0) if count < fewest else (fewest, idle + 1)
+            is_smooth = count > policy.PATIENCE and torch.equal(estimate.low, estimate.high)
+            if idle >= policy.SHORT_PATIENCE and (is_smooth or idle + earlier >= policy.PATIENCE):
+                return
+        self.is_exhausted = idle < policy.SHORT_PATIENCE and count < most
+
+    def _visit(self, pushed: int | None = None, outside: Tensor | None = None) -> None:
+        entries, self._rounds = self.entries, self._rounds + 1
+        found = [] if pushed is not None else self._rounded()
+        if len(self._still) < len(self.layer.point):
+            sizes = reaches(self.layer, coarsest(*entries.truths_precisions), nearest=self._rounds % 4 < 2)
+            steps = [
+                size.mul_(self.draws.signed(size) * self.draws.signed(size).abs()) * (k not in self._still)
+                for k, size in enumerate(sizes)
+            ]
+            if pushed is not None and outside is not None and entries.kind == "gradient":
+                steps[pushed] = steps[pushed].abs().where(outside, steps[pushed] / policy.PATIENCE)
+            found += [
+                sample(self.layer, entries.kind, entries.seeds, entries.values, point)
+                for point in both_sides(self.layer, steps)
+            ]
+        for values in filter(None, found):
+            for bracket, value in zip(self._brackets, values, strict=True):
+                bracket.add(value)
+            self._slopes.add(self.along_ties(values))
+
+    def _rounded(self) -> list[Tensors | None]:
+        """A neighbour at which values fall on the other side of any kink that is within their rounding."""
+        entries, precision = self.entries, coarsest(*self.entries.own.precisions)
+        coarse = max((x.dtype for x in entries.subject.layer.point), key=lambda dtype: precision_of(dtype).eps)
+        exact_in = torch.float32 if coarse == torch.float64 else coarse
+        amplitude = max(2 * precision.unit, precision.operand_eps)
+        noise = Noise("results", amplitude, self.draws.random.getrandbits(32), exact_in, self._still)
+        up, down = (
+            sample(
+                self.layer,
+                entries.kind,
+                entries.seeds,
+                entries.values,
+                noise=noise._replace(amplitude=sign * amplitude),
+            )
+            for sign in (1, -1)
+        )
+        if not (up and down):
+            return []
+        # Opposite noise cancels on the smooth parts, and leaves the jumps.
+        found = []
+        for a, b, centre in zip(up, down, entries.values, strict=True):
+            found.append(
+                (a + b - centre).clamp_(torch.minimum(a, b).clamp_(max=centre), torch.maximum(a, b).clamp_(min=centre))
+            )
+        return [found]
+
+    def along_ties(self, gradients: Tensors) -> Tensor:
+        slopes = [
+            sum(dot(finite(wide(g)), d) for g, d in zip(gradients, each, strict=True)) for each in self._directions
+        ]
+        return self._slopes.inner.new_tensor(slopes)
+
+    def tie_estimates(self) -> Iterator[Estimate]:
+        """Of `along_ties`."""
+        entries, indices = self.entries, range(len(self.entries.values))
+        smooth = [entries.estimate(k) for k in indices]
+        slack = [
+            math.hypot(*(norm(finite(each.allowance * d)) for each, d in zip(smooth, direction, strict=True)))
+            + sum(entries.precision(k).outright * abs(dot(finite(entries.values[k]), direction[k])) for k in indices)
+            for direction in self._directions
+        ]
+        centre = self.along_ties(entries.values)
+        start = Estimate(centre, centre, {"rounding": centre.new_tensor(slack)})
+        for _ in range(policy.PATIENCE):
+            ranges = (bracket.around(each) for bracket, each in zip(self._brackets, smooth, strict=True))
+            # Of n kinks that a direction does cross, all may be taken to one side: that is sqrt(n) deviations.
+            kinks = math.sqrt(sum(int((each.low < each.high).sum()) for each in ranges))
+            yield self._slopes.around(start, list(map(self.along_ties, self._others)), kinks)
+            self._visit()
+
+
+def constants(gradients: Tensors) -> frozenset[int]:
+    """The variables that are claimed to have no effect."""
+    return frozenset(k for k, gradient in enumerate(gradients) if not gradient.any())
+
+
+def _tie_keeping(point: Tensors, draws: Draws) -> list[Tensors]:
+    """Equal entries move equally in the first; in the second so do equal magnitudes, and zeros stay."""
+    point = [finite(wide(x)) for x in point]
+    by_size = draws.by_value([x.abs() for x in point])
+    return [
+        [draw.abs() for draw in draws.by_value(point)],
+        [x.sign() * draw for x, draw in zip(point, by_size, strict=True)],
+    ]

@@ -1,0 +1,210 @@
+"""The gradients of a subject: which cotangents are tried, against which truth, until every slice has been seen."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+
+import torch
+
+from gradproof.checking.evidence import Reading, gravest
+from gradproof.checking.layers.base import LayerError
+from gradproof.checking.messages import Wording
+from gradproof.checking.numerics import policy
+from gradproof.checking.numerics.decide import Slices, all_slices, both, count
+from gradproof.checking.numerics.tensors import Cotangents, finite, identical, mostly_above, norm, rms, typical, wide
+from gradproof.checking.subject import Claim, Subject
+from gradproof.checking.truth.entries import Truth
+from gradproof.checking.verdicts.comparison import Comparison
+from gradproof.checking.verdicts.quick import Quick
+from gradproof.checking.verdicts.sources import DIFFERENCES, own_truths
+from gradproof.checking.verdicts.survey import Budget
+from gradproof.checking.verdicts.twins import TwinComparison
+
+Readings = dict[int, Reading]
+
+
+class Gradients:
+    """`truths` tells afterwards which truth judged each variable; none did where the quick test was enough."""
+
+    def __init__(self, subject: Subject, first: Claim, reference: Truth | None) -> None:
+        self.subject, self.first, self.reference = subject, first, reference
+        self.truths: dict[int, Truth] = {}
+        self._quick = Quick(subject.layer, subject.outputs, subject.draws)
+        self._budget = Budget(
+            max(policy.FEW_LINES, min(policy.MOST_LINES, policy.LINE_WORK // max(subject.largest, 1)))
+        )
+
+    def truth_name(self, indices: Iterable[int]) -> str:
+        names = (self.truths[k].name for k in indices if k in self.truths)
+        return " and ".join(dict.fromkeys(names)) or (self.reference.name if self.reference else DIFFERENCES)
+
+    def judge(self, indices: Iterable[int]) -> Readings:
+        subject, indices = self.subject, list(indices)
+        readings = {k: Wording(subject, "gradient", k).passed() for k in indices if not subject.layer.point[k].numel()}
+        if self.reference:
+            readings |= self._against(self.reference, [k for k in indices if k not in readings])
+            # Plain code often gives NaN at a kink where a kernel is careful. The layer can still be its own truth.
+            lacking = [
+                k
+                for k in indices
+                if readings[k].finding.cause == "not finite" and self.first.gradients[k].isfinite().all()
+            ]
+            found = Gradients(subject, self.first, None) if lacking else None
+            for k, reading in found.judge(lacking).items() if found else ():
+                if found and reading.finding.verdict != "inconclusive":
+                    readings[k], self.truths[k] = (
+                        reading,
+                        found.truths.get(k) or Truth(DIFFERENCES, subject.layer, True, True),
+                    )
+        elif reason := self._obstacle():
+            readings = {k: Wording(subject, "gradient", k).undecided(reason) for k in indices}
+        else:
+            readings |= self._quickly([k for k in indices if k not in readings])
+            truths = own_truths(subject, self.first.cotangents)
+            if len(readings) < len(indices) and not self._repeats():
+                return {k: Wording(subject, "gradient", k).undecided("not repeatable") for k in indices}
+            while pending := [k for k in indices if k not in readings]:
+                truth = next(truths)
+                try:
+                    readings |= self._against(truth, pending)
+                except LayerError:
+                    if truth.layer is subject.layer:
+                        raise
+        return {k: readings[k] for k in indices}
+
+    def _obstacle(self) -> str | None:
+        if all(self.subject.finite):
+            return None
+        outputs = list(itertools.compress(self.subject.outputs, self.subject.used))
+        return (
+            "no output"
+            if any(y.isnan().any() for y in outputs) or not any(y.isfinite().any() for y in outputs)
+            else None
+        )
+
+    def _repeats(self) -> bool:
+        """Whether the forward pass gives the same again, up to the rounding that atomic sums reorder."""
+        subject = self.subject
+        again = subject.layer.evaluate("forward", point=subject.layer.point)
+        limit = math.sqrt(subject.precision.eps)
+        return all(
+            identical(a, b) or (a.shape == b.shape and norm(finite(wide(a) - wide(b))) <= limit * norm(finite(wide(b))))
+            for a, b in zip(again, subject.outputs, strict=True)
+        )
+
+    def _quickly(self, indices: list[int]) -> Readings:
+        if self.subject.precision.name != "float64":
+            return {}
+        cleared = self._quick.clear(self.first, indices)
+        for _, claim in self._apart if cleared else ():
+            # A variable that an output does not reach is for a sharper truth to clear.
+            cleared = {k: cleared[k] for k in self._quick.clear(claim, cleared)}
+        return {k: Wording(self.subject, "gradient", k).passed(*found) for k, found in cleared.items()}
+
+    @property
+    def _apart(self) -> Iterator[tuple[Cotangents, Claim]]:
+        """Claims for parts of the outputs that the rest would hide, with the weights that single them out."""
+        for weights in itertools.chain(self.subject.each_output(), [self._balance] if self._balance else []):
+            yield weights, self.subject.claim(self.subject.cotangents(weights=weights))
+
+    @cached_property
+    def _balance(self) -> Cotangents | None:
+        """Weights that even out the entries of outputs, if some move far more than most."""
+        if self.subject.precision.is_half or (step := next(self._quick.steps(), None)) is None:
+            return None
+        changes = step[1] if all(self.subject.finite) else list(map(finite, step[1]))
+        uneven = [not mostly_above(change, rms(change) / policy.IMBALANCE) for change in changes]
+        levels = [typical(change) if each else math.inf for change, each in zip(changes, uneven, strict=True)]
+        if not any(0 < policy.IMBALANCE * level < rms(change) for level, change in zip(levels, changes, strict=True)):
+            return None
+        levels = [
+            max(level, rms(change) * self.subject.precision.eps) for level, change in zip(levels, changes, strict=True)
+        ]
+        return [
+            finite((level / change.abs()).nan_to_num(1.0).clamp_(max=1))
+            for level, change in zip(levels, changes, strict=True)
+        ]
+
+    def _against(self, truth: Truth, indices: list[int]) -> Readings:
+        is_double = truth.is_twin and all(x.dtype == torch.float64 for x in truth.layer.point)
+        quick = (
+            Quick(truth.layer, [y.clone() for y in truth.layer.evaluate("forward")], self.subject.draws)
+            if is_double
+            else None
+        )
+        readings = self._until_seen(truth, quick, indices, self.first, None)
+        for weights, claim in self._apart if all(reading.passed for reading in readings.values()) else ():
+            found = self._until_seen(truth, quick, indices, claim, weights)
+            readings = {k: readings[k] if found[k].passed else gravest(readings[k], found[k]) for k in indices}
+            if any(reading.failed for reading in readings.values()):
+                break
+        self.truths |= dict.fromkeys(indices, truth)
+        return readings
+
+    def _until_seen(
+        self, truth: Truth, quick: Quick | None, indices: list[int], first: Claim, weights: Cotangents | None
+    ) -> Readings:
+        """The rule for a pass: take further cotangents while they show slices that the earlier ones did not."""
+        subject, readings = self.subject, Readings()
+        unseen = {k: all_slices(first.gradients[k]) for k in indices}
+        unconfirmed = dict(unseen) if truth.is_twin else {}
+        claims = itertools.chain([first], subject.further_claims(weights))
+        for number, claim in enumerate(claims, 1):
+            comparison = (
+                TwinComparison(subject, truth, claim, quick)
+                if truth.is_twin
+                else Comparison(subject, truth, "gradient", claim.cotangents, claim.gradients)
+            )
+            for k in list(unseen):
+                before = count(unseen[k]) + count(unconfirmed.get(k, []))
+                reading = self._one(comparison, k, unseen, unconfirmed)
+                readings[k] = gravest(readings[k], reading) if k in readings else reading
+                left = count(unseen[k]) + count(unconfirmed.get(k, []))
+                # Rounding is coarse in half precision, so one cotangent can hide a small term, or a wrong entry.
+                least = (
+                    1
+                    if weights or not comparison.entries.precision(k).is_coarse
+                    else 2 + (subject.largest <= policy.SMALL_CALL)
+                )
+                is_last = number == policy.MOST_COTANGENTS or (number >= max(least, 2) and left == before)
+                if reading.passed and left and is_last:
+                    readings[k] = self._last_resort(comparison, k, unseen[k], unconfirmed.get(k, [])) or readings[k]
+                if not reading.passed or is_last or (number >= least and not left):
+                    del unseen[k]
+            if not unseen or any(reading.failed for reading in readings.values()):
+                break
+        # Once the check has failed, a variable that is still open is left unmentioned rather than called right.
+        return readings | {
+            k: self._open(comparison, k, unseen[k], unconfirmed.get(k, [])) or readings[k] for k in unseen
+        }
+
+    def _one(
+        self, comparison: Comparison, index: int, unseen: dict[int, Slices], unconfirmed: dict[int, Slices]
+    ) -> Reading:
+        resolution = 0.0
+        if isinstance(comparison, TwinComparison):
+            found = comparison.confirm(index, unconfirmed[index], self._budget)
+            if isinstance(found, Reading):
+                return found
+            unconfirmed[index], resolution = found
+        reading, decision = comparison.judge(index)
+        if reading.passed:
+            unseen[index] = both(unseen[index], decision.unresolved())
+        if reading.finding.resolution and resolution < 1:
+            return reading.but(resolution=max(reading.finding.resolution, resolution + self.subject.approx))
+        return reading
+
+    def _open(self, comparison: Comparison, index: int, unseen: Slices, unconfirmed: Slices) -> Reading | None:
+        return self._last_resort(comparison, index, unseen, unconfirmed) if count(unseen) + count(unconfirmed) else None
+
+    def _last_resort(self, comparison: Comparison, index: int, unseen: Slices, unconfirmed: Slices) -> Reading | None:
+        """No verdict, unless every slice that no cotangent showed is within the layer's own rounding."""
+        words, entries = comparison.wording(index), comparison.entries
+        if count(unconfirmed):
+            return words.undecided("blunt", entries.truths_precisions[index], unconfirmed)
+        _, decision = comparison.judge(
+            index, until=lambda each: not count(both(unseen, each.unresolved(excusing=True)))
+        )
+        unseen = both(unseen, decision.unresolved(excusing=True))
+        return words.undecided("ill conditioned", entries.precision(index), unseen) if count(unseen) else None
