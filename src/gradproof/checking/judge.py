@@ -238,7 +238,7 @@ def _second_order(report: Report, first: Start, truth: Truth | None) -> None:
             TorchLayer(backward_of(call).widened(report.reference.point[0].dtype))
             for call in report.reference.conventions
         ]
-        truth = replace(truth, layer=second[0], conventions=second[1:])
+        truth = replace(truth, layer=second[0], conventions=second[1:], precisions={})
     gradients = Gradients(start.subject, start.claim, truth)
     readings = gradients.judge(range(len(start.subject.names))).values()
     report.add([each.renamed(each.key + SECOND_ORDER, each.finding.label + SECOND_ORDER) for each in readings])

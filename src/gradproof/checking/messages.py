@@ -51,7 +51,7 @@ UNDECIDED: dict[str, tuple[Cause, str]] = {
     ),
     "saturated": (
         "weak evidence",
-        "{name} is off only in a saturated tail, by what rounding in {precision} could do there; use smaller values",
+        "{name} is off only in tiny entries, by what rounding in {precision} could do inside a kernel; use values at which it does not saturate",
     ),
     "kinks": (
         "weak evidence",

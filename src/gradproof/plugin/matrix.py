@@ -32,7 +32,7 @@ class Matrix:
         wanted = _wanted(metafunc.definition)
         if not unsupplied:
             return
-        from ..checking import hardware
+        from ..checking.layers.pytorch import hardware
 
         if "device" in unsupplied:
             offered = list(dict.fromkeys([*self.settings.devices, *self.settings.require_devices]))

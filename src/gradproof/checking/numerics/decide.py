@@ -32,6 +32,8 @@ class Estimate:
     """An entry this small is within the layer's own rounding and `approx`, so a change of it need not be seen."""
     samples: int = 0
     """How many samples stand behind the newest term, if more of them could enlarge it."""
+    cap: Tensor | float | None = None
+    """The most that this term can become, if its samples are too lumpy to say when more would not help."""
 
     @property
     def allowance(self) -> Tensor:
@@ -65,6 +67,16 @@ class Decision:
     @property
     def agrees(self) -> bool:
         return self.margin <= 1
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether more samples of the newest term could not change it."""
+        count, cap = self.estimate.samples, self.estimate.cap
+        if self.agrees:
+            return count >= policy.FEW_SAMPLES
+        if cap is not None:
+            return count >= policy.FEW_SAMPLES and not (self.error <= self.allowance.clamp(min=cap)).all()
+        return count > 0 and self.margin > policy.HOPELESS ** (1 / count)
 
     def unresolved(self, excusing: bool = False) -> Slices:
         """The slices that could be zeroed or doubled for all that is seen here.
@@ -108,9 +120,7 @@ def decide(
             decision = Decision(claimed, estimate, largest)
             if decision.agrees and until(decision):
                 return decision
-            if (count := estimate.samples) and (
-                count >= policy.FEW_SAMPLES if decision.agrees else decision.margin > policy.HOPELESS ** (1 / count)
-            ):
+            if decision.is_settled:
                 break
     assert decision
     return decision

@@ -42,16 +42,15 @@ MOST_SAMPLES, FEW_SAMPLES = 24, 4
 """For one term of an allowance; and for one that cannot change whether the claim agrees."""
 HOPELESS = 2.0**20
 """After n samples, an error of the nth root of this, times its allowance, is beyond what more samples could explain."""
-NEIGHBOUR_UNITS = 4
-"""A layer's own rounding is sampled this many units away, where its intermediate values round anew."""
-ROUGH, ROUGH_RANGE = 0.2, 8
-"""A hidden kernel rounds to a format if, over one unit of it, second differences are this share of first ones, and
-within this factor of one unit of the result. Smooth layers and kinks stay below a tenth."""
+NEIGHBOUR_UNITS, HALF_NEIGHBOUR_UNITS = 1024, 4
+"""The distance of a neighbour: enough to part ties and to round every value anew, too little to leave the smooth
+pieces that meet at the point."""
+ROUGH, ROUGH_RANGE = 0.4, 8
+"""A hidden kernel rounds to a format if, over a quarter unit of it, second differences are this share of first ones,
+and within this factor of one unit of the result. For smooth layers and kinks the share stays below a quarter."""
 
 # Kinks.
 
-TIE_UNITS, HALF_TIE_UNITS = 1024, 4
-"""The distance of a neighbour: enough to break ties, too little to leave the smooth pieces that meet at the point."""
 PATIENCE, SHORT_PATIENCE = 16, 3
 """Pairs of neighbours that may show nothing new before the search ends; fewer if there is no sign of any kink."""
 MOST_NEIGHBOURS, NEIGHBOUR_WORK = 2048, 2**24
@@ -74,8 +73,8 @@ MOST_LINES, LINE_WORK, FEW_LINES = 2000, 2**24, 32
 take the last."""
 MOST_UNRESOLVED = 8
 """Once this many rows cannot be seen even alone, the others are not tried."""
-INDEPENDENT = 2.0**-30
-"""A slope this far below the layer's usual one is zero as far as differences in float64 can ever tell."""
+INDEPENDENT = 2.0**-18
+"""If no step in float64 shows a slope, and one bounds it this far below the layer's usual one, there is none."""
 FAR = 2.0**10
 """Outputs that stay the same to the bit when entries move this far do not depend on them."""
 CONVERGES = 0.7

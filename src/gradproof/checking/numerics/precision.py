@@ -36,6 +36,11 @@ class Precision(NamedTuple):
         """The relative error that is allowed without further evidence."""
         return 2 * policy.RESULT_UNITS * self.unit
 
+    @property
+    def reach(self) -> float:
+        """The relative distance of a neighbour."""
+        return self.eps * (policy.HALF_NEIGHBOUR_UNITS if self.is_half else policy.NEIGHBOUR_UNITS)
+
     def join(self, other: "Precision") -> "Precision":
         """The precision of a result that has been through both."""
         if other is self:

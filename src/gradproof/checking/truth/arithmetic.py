@@ -51,7 +51,8 @@ class Arithmetic:
         self._is_felt = False
 
     def _lower(self, found: list[Precision]) -> None:
-        self.precisions = [ours.join(new) for ours, new in zip(self.precisions, found or self.precisions, strict=True)]
+        if len(found) == len(self.precisions):
+            self.precisions = list(map(Precision.join, self.precisions, found))
 
     def watch(self) -> None:
         """Follow the casts on the path to each result."""
@@ -77,45 +78,53 @@ class Arithmetic:
         known = coarsest(self._anywhere._replace(eps=0.0, underflow=0.0), *around)
         self._lower([known] * len(self.results))
         finest = min(self.precisions).eps
-        outputs = copies(self.layer.evaluate("forward"))
         for candidate in reversed([each for each in HIDDEN_FORMATS if each.eps > finest]):
-            rough = self._are_rough("forward", outputs, candidate)
+            rough = self._are_rough("forward", candidate)
             if self.kind == "gradient":
                 is_used = any(
-                    each for each, seed in zip(rough, self.seeds, strict=False) if seed is not None and seed.any()
+                    each and seed is not None and seed.any() for each, seed in zip(rough, self.seeds, strict=False)
                 )
-                rough = [is_used or each for each in self._are_rough(self.kind, copies(self.results), candidate)]
-            self._lower([candidate if each else own for each, own in zip(rough, self.precisions, strict=True)])
+                rough = [is_used or each for each in self._are_rough(self.kind, candidate)]
+            self._lower([candidate if each else own for each, own in zip(rough, self.precisions, strict=False)])
 
-    def _are_rough(self, kind: Kind, centre: Tensors, candidate: Precision) -> list[bool]:
+    def _are_rough(self, kind: Kind, candidate: Precision) -> list[bool]:
         """Gradients are linear in their cotangents, which therefore move in place of the point."""
-        sides = self._sides(kind, centre, candidate.eps, move_point=kind == "forward")
+        layer, is_forward = self.layer, kind == "forward"
+        if is_forward:  # Off any ties, which would look like rounding.
+            layer = layer.at([moved(x, self.draws.inward(x), 4 * candidate.reach) for x in layer.point])
+        try:
+            centre = copies(layer.evaluate(kind) if is_forward else self.results)
+        except LayerError:
+            return []
         found = []
-        for k, middle in enumerate(centre):
+        for middle, *sides in zip(
+            centre, *self._sides(layer, kind, centre, candidate.eps / 4, is_forward), strict=True
+        ):
             first, second = (
-                norm(finite(sides[0][k] + sign * sides[1][k] - (1 + sign) * middle)) if sides else 0.0
-                for sign in (-1, 1)
+                (finite(sides[0] - sides[1]), finite(sum(sides) - 2 * middle)) if sides else (middle * 0,) * 2
             )
             unit = candidate.eps * norm(finite(middle))
+            # Most outputs of a coarser staircase do not move at all.
+            moves = 4 * first.count_nonzero().item() > middle.count_nonzero().item()
             found.append(
-                second > policy.ROUGH * first and unit / policy.ROUGH_RANGE < second < unit * policy.ROUGH_RANGE
+                moves
+                and max(policy.ROUGH * norm(first), unit / policy.ROUGH_RANGE)
+                < norm(second)
+                < unit * policy.ROUGH_RANGE
             )
         return found
 
-    def _sides(self, kind: Kind, like: Tensors, reach: float, move_point: bool) -> list[Tensors]:
-        """The quantity on both sides of the point and the seeds; empty if the layer refuses either."""
+    def _sides(self, layer: Layer, kind: Kind, like: Tensors, reach: float, moves_point: bool) -> list[Tensors]:
+        """A quantity on both sides of the point and the seeds; empty if the layer refuses either."""
 
         def steps(tensor: Tensor) -> tuple[Tensor, Tensor]:
             step = finite(wide(moved(tensor, finite(wide(tensor)) * self.draws.signed(tensor), reach)) - wide(tensor))
             return moved(tensor, step), moved(tensor, step, -1)
 
-        points = [steps(x) if move_point else (x, x) for x in self.layer.point]
+        points = [steps(x) if moves_point else (x, x) for x in layer.point]
         seeds = [(None, None) if seed is None else steps(seed) for seed in (self.seeds if kind == self.kind else ())]
-        found = [
-            sample(self.layer, kind, [pair[side] for pair in seeds], like, [pair[side] for pair in points])
-            for side in (0, 1)
-        ]
-        return [side for side in found if side] if all(found) else []
+        found = [sample(layer, kind, [v[side] for v in seeds], like, [x[side] for x in points]) for side in (0, 1)]
+        return list(filter(None, found)) if all(found) else []
 
     def deviations(self) -> Iterator[Tensors | None]:
         """Samples of the layer's own rounding error: measured, and in turn simulated on its record if it has one.
@@ -129,7 +138,7 @@ class Arithmetic:
             if self.replay:
                 noise = Noise("results", amplitude, self.draws.random.getrandbits(32))
                 yield simulate(self.replay, "forward", (), centre, noise)
-            sides = self._sides(self.kind, centre, policy.NEIGHBOUR_UNITS * precision.eps, move_point=True)
+            sides = self._sides(self.layer, self.kind, centre, precision.reach, True)
             yield [a.add_(b).div_(2).sub_(c) for a, b, c in zip(*sides, centre, strict=True)] if sides else None
 
     def in_float64(self) -> Tensors | None:

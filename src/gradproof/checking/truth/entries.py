@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import torch
@@ -29,9 +29,11 @@ class Truth:
     is_twin: bool = False
     """It is the code under test, so its gradient is believed only as far as finite differences confirm it."""
     fixed: frozenset[int] = frozenset()
-    """The variables whose slope at a kink is fixed by a `surrogate`."""
+    """The variables whose slope at a kink is fixed by a `surrogate`, and labels. Neighbours leave them alone."""
     conventions: Sequence[Layer] = ()
     """The same function with other valid slopes at its kinks."""
+    precisions: dict[Kind, list[Precision]] = field(default_factory=dict)
+    """Of its own results, once they have been looked into."""
 
     def at(self, point: Tensors) -> "Truth":
         return replace(self, layer=self.layer.at(point), conventions=[each.at(point) for each in self.conventions])
@@ -78,24 +80,26 @@ class Entries:
         self._deviations = {
             term: Deviations(partial(self._simulated, where), self.directions) for term, where in simulated.items()
         } | {"own rounding": Deviations(self.own.deviations, self.directions)}
-        self._theirs: list[Precision] = []
 
-    @cached_property
+    @property
     def truths_precisions(self) -> list[Precision]:
         """A reference may round too, and a twin does."""
-        like = self.truth.layer.point if self.kind == "gradient" else self.values
-        results = [value.to(x.dtype) for value, x in zip(self.values, like, strict=True)]
-        arithmetic = Arithmetic(self.truth.layer, self.kind, self.seeds, results, self.subject.draws)
-        if self.truth.is_twin:
-            arithmetic.feel()
-        elif not self.truth.is_own:
-            arithmetic.watch()
-        self._theirs = arithmetic.precisions
-        return self._theirs
+        truth = self.truth
+        if self.kind not in truth.precisions:
+            like = truth.layer.point if self.kind == "gradient" else self.values
+            results = [value.to(x.dtype) for value, x in zip(self.values, like, strict=True)]
+            seeds = [seed if seed is None else wide(seed) for seed in self.seeds]
+            arithmetic = Arithmetic(truth.layer, self.kind, seeds, results, self.subject.draws)
+            if truth.is_twin:
+                arithmetic.feel()
+            elif not truth.is_own:
+                arithmetic.watch()
+            truth.precisions[self.kind] = arithmetic.precisions
+        return truth.precisions[self.kind]
 
     def precision(self, index: int) -> Precision:
         """A layer cannot be held to more than the precision of its truth."""
-        found = coarsest(self.own.precisions[index], *self._theirs[index : index + 1])
+        found = coarsest(self.own.precisions[index], *self.truth.precisions.get(self.kind, ())[index : index + 1])
         self.subject.precisions.add(found)
         return found
 
@@ -164,16 +168,17 @@ class Entries:
         for name, unit in (units | {"float8": precision.operand_eps / 2}).items():
             if name in seen:
                 error[name] = seen[name] * (policy.SAMPLE_FACTOR * unit)
+        cap: Tensor | float | None = None
         if "own rounding" in seen:
             # Both are capped, so that an unstable algorithm cannot excuse itself.
             cap = self._cap(index) * count
             if "cancellation" in seen:
-                cap = (seen["cancellation"] * (policy.SAMPLE_FACTOR * precision.unit)).clamp_(min=cap)  # type: ignore[assignment]
+                cap = (seen["cancellation"] * (policy.SAMPLE_FACTOR * precision.unit)).clamp_(min=cap)
             error["own rounding"] = (seen["own rounding"] * policy.SAMPLE_FACTOR).clamp_(max=cap)
             of_truth = torch.maximum(seen["conditioning"], seen.get("cancellation", faint * 0))
             of_truth = (of_truth * (policy.SAMPLE_FACTOR * self.truths_precisions[index].unit)).clamp_(max=cap)
             faint = torch.maximum(error["own rounding"], of_truth).clamp_(min=faint)
-        return Estimate(value, value, error, faint, samples)
+        return Estimate(value, value, error, faint, samples, cap)
 
     def _cap(self, index: int) -> float:
         precision = self.precision(index)

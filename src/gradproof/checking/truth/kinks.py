@@ -22,7 +22,7 @@ from gradproof.checking.truth.entries import Entries
 
 def reaches(layer: Layer, precision: Precision, nearest: bool) -> Tensors:
     """How far each entry moves to a neighbour. A zero can go far `nearest`, inside the narrowest feature."""
-    reach = precision.eps * (policy.HALF_TIE_UNITS if precision.is_half else policy.TIE_UNITS)
+    reach = precision.reach
     least = [min(torch.finfo(x.dtype).tiny ** (1 / 3) / reach, 1.0) if nearest else 1.0 for x in layer.point]
     return [magnitudes(x, at_zeros).mul_(reach) for x, at_zeros in zip(layer.point, least, strict=True)]
 
@@ -65,10 +65,8 @@ class Neighbours:
         self._others = [
             found for each in truth.conventions if (found := sample(each, entries.kind, entries.seeds, values))
         ]
-        # The value at a jump is as defined, and so is a surrogate's slope. A twin's constants may be labels.
+        # The value at a jump is as defined, and so is a surrogate's slope.
         self._still = truth.fixed if entries.kind != "forward" else frozenset(range(len(self.layer.point)))
-        if truth.is_twin and entries.kind == "gradient":
-            self._still = constants(entries.own.results)
         self._directions = _tie_keeping(self.layer.point, self.draws) if entries.kind == "gradient" else []
         self._slopes = Bracket(values[0].new_zeros(len(self._directions)))
         self._rounds = 0
@@ -95,50 +93,42 @@ class Neighbours:
 
     def _visit(self, pushed: int | None = None, outside: Tensor | None = None) -> None:
         entries, self._rounds = self.entries, self._rounds + 1
-        found = [] if pushed is not None else self._rounded()
+        point, centre, found = None, entries.values, []
         if len(self._still) < len(self.layer.point):
             sizes = reaches(self.layer, coarsest(*entries.truths_precisions), nearest=self._rounds % 4 < 2)
-            steps = [
-                size.mul_(self.draws.signed(size) * self.draws.signed(size).abs()) * (k not in self._still)
-                for k, size in enumerate(sizes)
-            ]
+            steps = [size.mul_(self._spread(size)) * (k not in self._still) for k, size in enumerate(sizes)]
             if pushed is not None and outside is not None and entries.kind == "gradient":
                 steps[pushed] = steps[pushed].abs().where(outside, steps[pushed] / policy.PATIENCE)
-            found += [
-                sample(self.layer, entries.kind, entries.seeds, entries.values, point)
-                for point in both_sides(self.layer, steps)
-            ]
+            for point in both_sides(self.layer, steps):
+                found.append(centre := self._at(point))  # type: ignore[assignment]
+        if centre and pushed is None:
+            self._round(point, centre)
         for values in filter(None, found):
+            self._slopes.add(self.along_ties(values))
             for bracket, value in zip(self._brackets, values, strict=True):
                 bracket.add(value)
-            self._slopes.add(self.along_ties(values))
 
-    def _rounded(self) -> list[Tensors | None]:
-        """A neighbour at which values fall on the other side of any kink that is within their rounding."""
-        entries, precision = self.entries, coarsest(*self.entries.own.precisions)
-        coarse = max((x.dtype for x in entries.subject.layer.point), key=lambda dtype: precision_of(dtype).eps)
-        exact_in = torch.float32 if coarse == torch.float64 else coarse
-        amplitude = max(2 * precision.unit, precision.operand_eps)
-        noise = Noise("results", amplitude, self.draws.random.getrandbits(32), exact_in, self._still)
+    def _spread(self, like: Tensor) -> Tensor:
+        return self.draws.signed(like) * self.draws.signed(like).abs()
+
+    def _at(self, point: Tensors | None, noise: Noise | None = None) -> Tensors | None:
+        return sample(self.layer, self.entries.kind, self.entries.seeds, self.entries.values, point, noise)
+
+    def _round(self, point: Tensors | None, centre: Tensors) -> None:
+        """Visit neighbours at which values fall on the other side of any kink that is within their rounding."""
+        precision = coarsest(*self.entries.own.precisions)
+        dtype = max((x.dtype for x in self.entries.subject.layer.point), key=lambda each: precision_of(each).eps)
+        exact_in = torch.float32 if dtype == torch.float64 else dtype
+        amplitude, seed = max(2 * precision.unit, precision.operand_eps), self.draws.random.getrandbits(32)
         up, down = (
-            sample(
-                self.layer,
-                entries.kind,
-                entries.seeds,
-                entries.values,
-                noise=noise._replace(amplitude=sign * amplitude),
-            )
-            for sign in (1, -1)
+            self._at(point, Noise("results", sign * amplitude, seed, exact_in, self._still)) for sign in (1, -1)
         )
-        if not (up and down):
-            return []
-        # Opposite noise cancels on the smooth parts, and leaves the jumps.
-        found = []
-        for a, b, centre in zip(up, down, entries.values, strict=True):
-            found.append(
-                (a + b - centre).clamp_(torch.minimum(a, b).clamp_(max=centre), torch.maximum(a, b).clamp_(min=centre))
-            )
-        return [found]
+        if up and down:
+            for values in (up, down):
+                self._slopes.add(self.along_ties(values))
+            # Opposite noise cancels on the smooth parts, and leaves the jumps.
+            for bracket, a, b, c in zip(self._brackets, up, down, centre, strict=True):
+                bracket.add((a + b - c).clamp_(*torch.stack([a, b, c]).aminmax(dim=0)))
 
     def along_ties(self, gradients: Tensors) -> Tensor:
         slopes = [
@@ -163,11 +153,6 @@ class Neighbours:
             kinks = math.sqrt(sum(int((each.low < each.high).sum()) for each in ranges))
             yield self._slopes.around(start, list(map(self.along_ties, self._others)), kinks)
             self._visit()
-
-
-def constants(gradients: Tensors) -> frozenset[int]:
-    """The variables that are claimed to have no effect."""
-    return frozenset(k for k, gradient in enumerate(gradients) if not gradient.any())
 
 
 def _tie_keeping(point: Tensors, draws: Draws) -> list[Tensors]:

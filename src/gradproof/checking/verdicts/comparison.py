@@ -62,6 +62,8 @@ class Comparison:
         best = peak(finite(decision.expected / decision.allowance))
         resolution = 1 / best if best > 1 else None
         if decision.estimate.low is not decision.estimate.high:
+            if self.kind == "gradient" and self._cannot_part_ties(index, decision):
+                return words.undecided("kinks"), decision
             if self.kind == "gradient" and not self._shares_are_right:
                 return words.wrong_shares(decision.claimed), decision
         elif resolution and entries.precision(index).is_coarse:
@@ -89,6 +91,15 @@ class Comparison:
             if reading.failed:
                 break
         return gravest(*readings)
+
+    def _cannot_part_ties(self, index: int, decision: Decision) -> bool:
+        """Neighbours in half precision are often tied again, and there a twin only repeats the claim."""
+        x = self.truth.layer.point[index]
+        return (
+            x.element_size() == 2
+            and self.truth.is_twin
+            and bool((x * (decision.estimate.low < decision.estimate.high)).any())
+        )
 
     @cached_property
     def _shares_are_right(self) -> bool:
@@ -121,7 +132,8 @@ class Comparison:
                 return "flat"
         if self.neighbours.is_exhausted or (self.kind == "gradient" and self._gates_coincide(index, decision, wrong)):
             return "kinks"
-        in_a_tail = decision.error <= entries.precision(index).outright * entries.unsaturated[index]
+        precision, natural = entries.precision(index), entries.unsaturated[index]
+        in_a_tail = decision.error <= precision.outright * (natural if precision.is_half else peak(natural))
         if (
             in_a_tail[wrong].all()
             and not entries.own.replay

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
@@ -42,26 +42,25 @@ class Survey:
         self.precision = entries.truths_precisions[index]
         self.spacings = differences.spacings(index, self.precision)
         self.resolution = math.inf
+        self.met_a_feature = False
+        """Whether a line left the domain, or stepped over a jump or a peak."""
         self._draws = entries.subject.draws
 
     def run(self, budget: Budget) -> None:
         """Raises `Refuted`."""
         zeros = self.gradient == 0
-        self._look(torch.ones_like(zeros), is_aligned=False)
-        if self.resolution > policy.CONVERGENCE and not zeros.all():
-            self._look(~zeros)
-        if (zeros.any() and self.resolution > policy.CONVERGENCE / math.sqrt(zeros.numel())) or self._only(zeros):
+        # A gradient that is only the rounding of terms that cancel has no shares to show.
+        if not self._is_independent(norm(self.gradient) / policy.INDEPENDENT) and not zeros.all():
+            self._look(torch.ones_like(zeros), is_aligned=False)
+            if self.resolution > policy.CONVERGENCE:
+                self._look(~zeros)
+            for axis in range(len(self.unseen)):
+                self._by_groups(axis, ~zeros, budget)
+        if zeros.any() and (self.resolution > policy.CONVERGENCE / math.sqrt(zeros.numel()) or self._only(zeros)):
             self._look_at_zeros(zeros)
-        for axis in range(len(self.unseen)):
-            self._by_groups(axis, ~zeros, budget)
-        if count(self.unseen):
-            rest = (
-                torch.stack([along(mask, axis, zeros) for axis, mask in enumerate(self.unseen)]).any(0)
-                if zeros.ndim
-                else ~zeros | zeros
-            )
-            if self._bound(rest) <= policy.INDEPENDENT * self._usual_slope:
-                self.unseen = [torch.zeros_like(mask) for mask in self.unseen]
+        rest = reduce(torch.logical_or, [along(mask, axis, zeros) for axis, mask in enumerate(self.unseen)])
+        if rest.any() and self._is_independent(self._bound(rest)):
+            self.unseen = [torch.zeros_like(mask) for mask in self.unseen]
 
     def _only(self, entries: Tensor) -> int:
         """How many unseen slices hold nothing but these entries."""
@@ -76,32 +75,26 @@ class Survey:
             group = groups.pop()
             if not len(group := group[self.unseen[axis][group]]):
                 continue
-            chosen = (
-                along(torch.zeros_like(self.unseen[axis]).index_fill_(0, group, True), axis, moving)
-                if moving.ndim
-                else moving
-            )
-            budget.lines -= self._look(
-                chosen & moving, tries=len(self.spacings) if len(group) == 1 else 1, goal=(axis, group)
-            )
+            chosen = along(torch.zeros_like(self.unseen[axis]).index_fill_(0, group, True), axis, moving)
+            blurs = self._look(chosen & moving, goal=(axis, group))
+            budget.lines -= len(blurs)
             left = group[self.unseen[axis][group]]
-            if len(group) == 1:
+            if len(group) == 1 or min(blurs) > 1:
                 unresolved += len(left)
-            else:
-                groups += reversed(left.chunk(2)) if len(left) else ()
+            elif len(left):
+                groups += reversed(left.chunk(2))
 
-    def _look(
-        self, entries: Tensor, is_aligned: bool = True, tries: int | None = None, goal: tuple[int, Tensor] | None = None
-    ) -> int:
-        """Take lines through these entries until one is sharp or shows the `goal`. Returns how many were taken.
+    def _look(self, entries: Tensor, is_aligned: bool = True, goal: tuple[int, Tensor] | None = None) -> list[float]:
+        """Take lines through these entries until one is sharp, or shows the group in `goal` or is worth halving it.
+        Returns the relative error of each.
 
         On an aligned line every entry steps uphill, so that each slice has a large share of the change.
         """
         direction = self._draws.signed(self.gradient) * entries
         if is_aligned:
             direction.copysign_(self.gradient)
-        enough, blurs = sharpest(self.precision), {}
-        for spacing in self.spacings[:tries]:
+        enough, blurs = policy.CLOSE if goal and len(goal[1]) > 1 else sharpest(self.precision), {}
+        for spacing in self.spacings:
             blurs[spacing] = math.inf
             if line := self._line(direction, spacing, is_aligned):
                 shares = self._shares(line)
@@ -115,28 +108,27 @@ class Survey:
         if best and goal is None and blurs[best]:
             self.resolution = min(self.resolution, blurs[best])
             self.spacings.sort(key=lambda spacing: spacing != best)
-        return len(blurs)
+        return list(blurs.values()) or [math.inf]
 
     def _look_at_zeros(self, zeros: Tensor) -> None:
         """A claim of zero has no share to show, so the outputs must be seen not to follow these entries."""
-        bound = self._bound(zeros)
-        if bound <= policy.INDEPENDENT * self._usual_slope or self._is_level_far(zeros):
+        if self._is_level_far(zeros) or self._is_independent(bound := self._bound(zeros)):
             self.unseen = [mask & ~full for mask, full in zip(self.unseen, over_slices(zeros, torch.all), strict=True)]
         elif not bound <= policy.DOUBLED * typical(self.gradient) * math.sqrt(int(zeros.sum())):
             self.unseen = [mask | some for mask, some in zip(self.unseen, over_slices(zeros, torch.any), strict=True)]
 
     def _bound(self, entries: Tensor) -> float:
-        """On the norm of the true gradient at these entries."""
+        """On the norm of the true gradient at these entries. Every step gets its chance to refute the claim."""
         direction, bound = self._draws.signed(self.gradient) * entries, math.inf
         for spacing in self.spacings:
-            if (line := self._line(direction, spacing, False)) and (
-                steps := line.steps[self.index][entries].abs()
-            ).all():  # type: ignore[index]
-                change = abs(line.slope) + norm(self._shares(line)) + line.doubt
-                bound = min(bound, change / steps.min().item())
-            if bound <= policy.INDEPENDENT * self._usual_slope:
+            if (line := self._line(direction, spacing, False)) and (least := self._steps(line)[entries].abs().min()):
+                bound = min(bound, (abs(line.slope) + norm(self._shares(line)) + line.doubt) / least.item())
+            if bound <= policy.INDEPENDENT**2 * self._usual_slope:
                 break
         return bound
+
+    def _is_independent(self, bound: float) -> bool:
+        return self.precision.name == "float64" and bound <= policy.INDEPENDENT * self._usual_slope
 
     @cached_property
     def _usual_slope(self) -> float:
@@ -149,8 +141,13 @@ class Survey:
         far = magnitudes(x).clamp_(min=typical(x)).mul_(policy.FAR) * entries
         return any(self.differences.rise(self.index, step) == (0, 0) for step in (-far, far, far.copysign(x)))
 
+    def _steps(self, line: Line) -> Tensor:
+        steps = line.steps[self.index]
+        assert steps is not None
+        return steps
+
     def _shares(self, line: Line) -> Tensor:
-        return self.gradient * line.steps[self.index]  # type: ignore[operator]
+        return self.gradient * self._steps(line)
 
     def _measure(self, direction: Tensor, spacing: Spacing, is_aligned: bool) -> Line | None:
         step = self.differences.step(self.index, direction, spacing)
@@ -159,6 +156,7 @@ class Survey:
     def _line(self, direction: Tensor, spacing: Spacing, is_aligned: bool) -> Line | None:
         """A line, unless it refutes the gradient."""
         line = self._measure(direction, spacing, is_aligned)
+        self.met_a_feature |= line is None
         if line and not self._decide(line, is_aligned, is_final=False).agrees:
             # An error that is small beside the whole line may still be all in one entry.
             position = self._bisect(direction, spacing, line)
@@ -178,7 +176,7 @@ class Survey:
         predicted = shares.sum()
         error = {"truncation": line.doubt, "convergence": policy.CONVERGENCE * max(norm(shares), abs(predicted.item()))}
         if is_final:
-            slack = self._allowance * line.steps[self.index].abs()  # type: ignore[union-attr]
+            slack = self._allowance * self._steps(line).abs()
             error["truncation"] += slack.sum().item() if is_aligned else norm(slack)
         slope = predicted.new_tensor(line.slope / per)
         return Decision(
@@ -191,7 +189,7 @@ class Survey:
         gap, refuting = 0.0, []
         for each in (spacing, spacing._replace(size=spacing.size * policy.OTHER_VALUES), *others):
             line = self._measure(direction, each, is_aligned)
-            length = line and dot(line.steps[self.index], direction) / dot(direction, direction)  # type: ignore[arg-type]
+            length = line and dot(self._steps(line), direction) / dot(direction, direction)
             decision = self._decide(line, is_aligned, per=length) if line and length else None
             if line and decision and not decision.agrees:
                 refuting.append((decision, line))

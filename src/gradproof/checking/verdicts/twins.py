@@ -3,6 +3,9 @@
 Finite differences confirm the twin's gradient off any kink. Its values around the point are then the truth.
 """
 
+import math
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -12,14 +15,14 @@ from gradproof.checking.evidence import Reading
 from gradproof.checking.layers.base import LayerError
 from gradproof.checking.messages import with_fault
 from gradproof.checking.numerics import policy
-from gradproof.checking.numerics.decide import Decision, Estimate, Slices
+from gradproof.checking.numerics.decide import Decision, Estimate, Slices, count
 from gradproof.checking.numerics.precision import coarsest, precision_of
-from gradproof.checking.numerics.tensors import Tensors, all_finite, finite, moved, peak, wide
+from gradproof.checking.numerics.tensors import Cotangents, Tensors, all_finite, finite, moved, peak, wide
 from gradproof.checking.subject import Claim, Subject
 from gradproof.checking.truth.arithmetic import copies, sample
 from gradproof.checking.truth.differences import Differences
 from gradproof.checking.truth.entries import Truth
-from gradproof.checking.truth.kinks import both_sides, constants, reaches
+from gradproof.checking.truth.kinks import both_sides, reaches
 from gradproof.checking.verdicts.comparison import Comparison
 from gradproof.checking.verdicts.quick import Quick
 from gradproof.checking.verdicts.survey import Budget, Refuted, Survey
@@ -31,29 +34,41 @@ class TwinComparison(Comparison):
         self._centre = copies(layer.evaluate("gradient", cotangents))
         self._cleared = quick.clear(Claim(cotangents, self._centre), range(len(self._centre))) if quick else {}
         # Never the gradient at the point itself: the side that it takes of a kink is part of the claim.
-        sizes = reaches(layer, coarsest(*(precision_of(x.dtype) for x in layer.point)), nearest=True)
-        still = constants(claim.gradients)
-        steps = [size.mul_(subject.draws.signed(size)) * (k not in still) for k, size in enumerate(sizes)]
-        self._sides = [
-            found for x in both_sides(layer, steps) if (found := sample(layer, "gradient", cotangents, self._centre, x))
-        ]
+        self._sides = self._around(subject, truth, cotangents)
+        # A variable with no effect on either side may be a label, which the layer tests for equality.
+        labels = {
+            k for k, g in enumerate(claim.gradients) if not (g.any() or any(side[k].any() for side in self._sides))
+        }
+        if labels:
+            truth = replace(truth, fixed=frozenset(labels))
+            self._sides = self._around(subject, truth, cotangents)
         values = [torch.stack(each).nanmean(0) for each in zip(*self._sides, strict=True)] or self._centre
         super().__init__(subject, truth, "gradient", cotangents, claim.gradients, values)
 
+    def _around(self, subject: Subject, truth: Truth, cotangents: Cotangents) -> list[Tensors]:
+        layer = truth.layer
+        sizes = reaches(layer, coarsest(*(precision_of(x.dtype) for x in layer.point)), nearest=True)
+        steps = [size.mul_(subject.draws.signed(size)) * (k not in truth.fixed) for k, size in enumerate(sizes)]
+        found = (sample(layer, "gradient", cotangents, self._centre, point) for point in both_sides(layer, steps))
+        return list(filter(None, found))
+
     @cached_property
-    def _ground(self) -> tuple[Differences, Tensors]:
-        """Where the lines pass, and the twin's gradients there."""
-        layer, cotangents = self.truth.layer, self.entries.seeds
+    def _is_on_a_kink(self) -> bool:
         pairs = [pair for side in self._sides for pair in zip(side, self._centre, strict=True)]
-        if not all(peak(side - centre) <= policy.CLEAR_SHARE * peak(centre) for side, centre in pairs):
-            shift = coarsest(*self.entries.truths_precisions).eps ** policy.SHIFT_POWER
-            still = constants(self.results)
-            aside = layer.at(
-                [x if k in still else moved(x, self.subject.draws.inward(x), shift) for k, x in enumerate(layer.point)]
-            )
-            if found := sample(aside, "gradient", cotangents, self._centre):
-                return Differences(aside, cotangents), found
-        return Differences(layer, cotangents), self._centre
+        jump = policy.CLEAR_SHARE * max(map(peak, self._centre))
+        return not all(peak(side - centre) <= jump for side, centre in pairs)
+
+    def _grounds(self, index: int) -> Iterator[tuple[Differences, Tensor]]:
+        """Where lines may pass, with the twin's gradient there: through the point, and then off any kink or jump."""
+        layer, cotangents = self.truth.layer, self.entries.seeds
+        if not self._is_on_a_kink:
+            yield Differences(layer, cotangents), self._centre[index]
+        shift, still = self.entries.truths_precisions[index].eps ** policy.SHIFT_POWER, self.truth.fixed - {index}
+        aside = layer.at(
+            [x if k in still else moved(x, self.subject.draws.inward(x), shift) for k, x in enumerate(layer.point)]
+        )
+        if found := sample(aside, "gradient", cotangents, self._centre):
+            yield Differences(aside, cotangents), found[index]
 
     def confirm(self, index: int, unseen: Slices, budget: Budget) -> tuple[Slices, float] | Reading:
         """The slices of the twin's gradient that are still not confirmed, and the resolution; or what ends it."""
@@ -61,26 +76,31 @@ class TwinComparison(Comparison):
             return [torch.zeros_like(mask) for mask in unseen], self._cleared[index][1]
         if not all_finite(self.results[index]):
             return self._not_finite(index)
-        differences, gradients = self._ground
-        words, claimed = self.wording(index), wide(self.results[index])
-        if not all_finite(gradients[index]):
-            return words.undecided("not finite")
-        survey = Survey(self.entries, differences, index, gradients[index], unseen)
-        try:
-            survey.run(budget)
-        except Refuted as refuted:
-            if refuted.caveat:
-                return words.undecided(refuted.caveat)
-            if not self.judge(index)[1].agrees:  # The twin is wrong, but the layer is something else.
-                raise LayerError("backward", refuted) from None
-            if refuted.position is None:
-                reading = words.wrong_slope(claimed, refuted.slope)
-            else:
-                reading = words.wrong_entries(
-                    _at(claimed, refuted.position, refuted.slope.expected, refuted.slope.allowance)
-                )
-            return with_fault(reading.but(margin=refuted.slope.margin), "mathematics", self.entries.precision(index))
-        return survey.unseen, max(survey.resolution, policy.CONVERGENCE)
+        resolution = math.inf
+        for differences, gradient in self._grounds(index):
+            if not all_finite(gradient):
+                return self.wording(index).undecided("not finite")
+            survey = Survey(self.entries, differences, index, gradient, unseen)
+            try:
+                survey.run(budget)
+            except Refuted as refuted:
+                return self._refuted(index, refuted, is_at_the_point=differences.layer is self.truth.layer)
+            unseen, resolution = survey.unseen, min(resolution, survey.resolution)
+            if not (count(unseen) and survey.met_a_feature):
+                break
+        return unseen, max(resolution, policy.CONVERGENCE)
+
+    def _refuted(self, index: int, refuted: Refuted, is_at_the_point: bool) -> Reading:
+        words, claimed, slope = self.wording(index), wide(self.results[index]), refuted.slope
+        if refuted.caveat:
+            return words.undecided(refuted.caveat)
+        if self.truth.layer is not self.subject.layer and not self.judge(index)[1].agrees:
+            raise LayerError("backward", refuted)  # The twin is wrong, but the layer is something else.
+        if refuted.position is None or not is_at_the_point:
+            reading = words.wrong_slope(claimed, slope)
+        else:
+            reading = words.wrong_entries(_at(claimed, refuted.position, slope.expected, slope.allowance))
+        return with_fault(reading.but(margin=slope.margin), "mathematics", self.entries.precision(index))
 
     def _not_finite(self, index: int) -> Reading:
         """A NaN or infinite gradient is wrong wherever the output has a slope that the dtype can hold."""

@@ -14,7 +14,7 @@ from gradproof.checking.layers.pytorch.record import EXACT, Recorder, Tape
 from gradproof.checking.layers.pytorch.replay import Program, predicts
 from gradproof.checking.layers.pytorch.state import State, without_autocast
 from gradproof.checking.numerics import policy
-from gradproof.checking.numerics.precision import Precision, coarsest
+from gradproof.checking.numerics.precision import Precision, coarsest, precision_of
 from gradproof.checking.numerics.tensors import Cotangents, Draws, Tensors, identical, moved, narrow, wide
 
 
@@ -111,7 +111,7 @@ class TorchLayer:
         draws = Draws(0)
         for step in policy.REPLAY_STEPS:
             with suppress(LayerError):
-                least = [policy.NEIGHBOUR_UNITS * torch.finfo(x.dtype).eps for x in self.point]
+                least = [precision_of(x.dtype).reach for x in self.point]
                 point = [moved(x, draws.inward(x), max(step, by)) for x, by in zip(self.point, least, strict=True)]
                 other, inputs, _ = self._record(point)
                 if _path(other.tape) == _path(tape):

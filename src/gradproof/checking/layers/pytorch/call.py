@@ -285,7 +285,7 @@ class GradientCall(Call):
                 raise error.error from None
 
         names = ["dy" if len(cotangents) == 1 else f"dy{k}" for k in range(len(cotangents))]
-        extra = [Slot(name, v, True) for name, v in zip(names, cotangents, strict=True) if v is not None]
+        extra = [Slot(name, v.clone(), True) for name, v in zip(names, cotangents, strict=True) if v is not None]
         super().__init__(inner.name, function, [*inner.slots, *extra], inner.state)
         self.given[:count], self.point[: len(inner.point)], self.dtype = inner.given, inner.point, inner.dtype
 
