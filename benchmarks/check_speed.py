@@ -1,26 +1,30 @@
-"""`gradproof.check` beside `torch.autograd.gradcheck`, and beside the layer's own forward and backward.
+"""`gradproof.check` beside `torch.autograd.gradcheck`, and beside the layer's own forward and backward pass.
 
-python -m benchmarks.check_speed [fast] [full] [scale]
+    python -m benchmarks.check_speed [fast] [full] [steps] [scale] [--beside CHECKOUT]
 
-Both sides run in turn on one thread; each figure is the least CPU time of several runs.
+All sides run in turn on one thread; each figure is the least CPU time of several runs. `--beside` also times the
+gradproof in another checkout, such as that of a release.
 """
 
 import argparse
 import itertools
+import json
 import math
+import os
 import resource
 import statistics
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch.autograd import gradcheck
 
 import gradproof as gp
+from tests.corpus.verdicts import result_of
 
 
 def batch_norm(x, gamma, beta):
@@ -33,6 +37,10 @@ def softmax(x):
 
 def attention(q, k, v):
     return (q @ k.T / math.sqrt(q.shape[-1])).softmax(-1) @ v
+
+
+def gate(a, b):
+    return F.silu(a) * b.softmax(-1)
 
 
 # Each layer with the number of axes of each argument.
@@ -81,59 +89,86 @@ def against_fast_mode():
 
 def against_gradcheck():
     print("check with all probes beside gradcheck")
-    for size in (32, 64):
-        for name, (layer, _) in LAYERS.items():
-            args = arguments(name, size)
-            row(name, size, *race(partial(gp.check, layer, *args), partial(gradcheck, layer, args), 2, 30))
+    for name, (layer, _) in LAYERS.items():
+        args = arguments(name, 32)
+        row(name, 32, *race(partial(gp.check, layer, *args), partial(gradcheck, layer, args), 4, 30))
 
 
 def with_wrong_gradient(layer):
     return lambda x, *rest: layer(1.25 * x - 0.25 * x.detach(), *rest)
 
 
-def one_cost(name, size, dtype, truth, outcome):
-    """Time and peak memory as multiples of one forward and backward. It needs a process of its own."""
+def work(name, size, dtype):
+    """A layer and its arguments. The first is the one that memory is measured against."""
+    torch.manual_seed(0)
+    draw = partial(torch.randn, dtype=dtype, requires_grad=True)
+    if name == "encoder":
+        block = torch.nn.TransformerEncoderLayer(24, 4, 48, dropout=0.0, batch_first=True, dtype=dtype)
+        return torch.nn.TransformerEncoder(block, size), [draw(2, 10, 24)]
+    if name == "cross-entropy":
+        return F.cross_entropy, [draw(96, size), torch.randint(size, (96,))]
+    return gate, [draw(size, size), draw(size, size)]
+
+
+def one_cost(name, size, dtype, outcome):
+    """Time in steps, and peak memory over the size of the first argument. It needs a process of its own."""
 
     def peak():
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
-    plain = LAYERS[name][0]
-    layer = with_wrong_gradient(plain) if outcome == "fail" else plain
+    def case(size):
+        layer, args = work(name, size, getattr(torch, dtype))
+        return with_wrong_gradient(layer) if outcome == "fail" else layer, args
 
-    def check(args):
-        with suppress(gp.GradientError):
-            return gp.check(layer, *args, against=plain if truth == "reference" else None).verdict
-        return "fail"
-
-    check(arguments(name, 8, getattr(torch, dtype)))  # Imports are not part of the cost.
-    start = peak()
-    args = arguments(name, int(size), getattr(torch, dtype))
-    own = min(seconds(lambda: torch.autograd.grad(layer(*args), args, args[0].detach())) for _ in range(3))
-    own_memory, verdicts = peak() - start, []
-    ours = seconds(lambda: verdicts.append(check(args)))
-    memory = f"{(peak() - start) / own_memory:5.1f}x memory" if own_memory > 20_000 else ""
-    case = f"{name:11}{int(size) ** 2:9} {dtype:9}{truth:12}{verdicts[0]:5}"
-    print(f"  {case}{ours:7.2f} s {ours / own:6.0f}x time {memory}")
-
-
-def against_the_layer():
-    print("check with all probes beside one forward and backward of the layer", flush=True)
-    settings = (("float64", "differences"), ("float32", "differences"), ("bfloat16", "reference"))
-    for (dtype, truth), outcome, size in itertools.product(settings, ("pass", "fail"), (1000, 3162)):
-        case = ["batch norm", str(size), dtype, truth, outcome]
-        subprocess.run([sys.executable, "-m", __spec__.name, "--one", *case], check=True)
+    warm, args = case(2)
+    result_of(warm, *args)  # Imports are not part of the cost.
+    layer, args = case(size)
+    variables = [x for x in (*args, *getattr(layer, "parameters", list)()) if x.requires_grad]
+    start, verdicts = peak(), []
+    cotangent = torch.randn_like(layer(*args))
+    step = min(seconds(lambda: torch.autograd.grad(layer(*args), variables, cotangent)) for _ in range(8))
+    ours = [seconds(lambda: verdicts.append(result_of(layer, *args).verdict))]
+    memory = (peak() - start) / args[0].nbytes
+    ours += [seconds(lambda: result_of(layer, *args)) for _ in range(2 * (ours[0] < 3))]
+    figures = f"{verdicts[0]:13}{min(ours):7.2f} s {min(ours) / step:6.0f} steps"
+    print(figures + f"{memory:6.0f}x memory" * (args[0].nbytes > 2**20))
 
 
-PARTS = {"fast": against_fast_mode, "full": against_gradcheck, "scale": against_the_layer}
+def costs(title, cases, beside):
+    print(title, flush=True)
+    for case, checkout in itertools.product(cases, [None, beside] if beside else [None]):
+        print(f"  {' '.join(map(str, case)):36}{'beside' if checkout else '':8}", end="", flush=True)
+        environment = os.environ | ({"PYTHONPATH": str(checkout / "src")} if checkout else {})
+        subprocess.run([sys.executable, "-m", __spec__.name, "--one", json.dumps(case)], check=True, env=environment)
 
-if __name__ == "__main__":
+
+def gates(size):
+    return [("gate", size, dtype, outcome) for outcome in ("pass", "fail") for dtype in ("float32", "bfloat16")]
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; default: all")
-    parser.add_argument("--one", nargs=5, help=argparse.SUPPRESS)
+    parser.add_argument("parts", nargs="*", metavar="PART", help="fast, full, steps or scale; default: all")
+    parser.add_argument("--beside", type=Path, metavar="CHECKOUT")
+    parser.add_argument("--one", type=json.loads, help=argparse.SUPPRESS)
     given = parser.parse_args()
     torch.set_num_threads(1)
     if given.one:
-        one_cost(*given.one)
-    else:
-        for part in given.parts or PARTS:
-            PARTS[part]()
+        return one_cost(*given.one)
+    models = [("encoder", 4, "float32", "pass"), ("cross-entropy", 20_000, "bfloat16", "pass")]
+    parts = {
+        "fast": against_fast_mode,
+        "full": against_gradcheck,
+        "steps": partial(costs, "check with all probes, in steps of the layer", gates(1000) + models, given.beside),
+        "scale": partial(costs, "the same on ten million elements", gates(3162), None),
+    }
+    for part in given.parts or parts:
+        parts[part]()
+        if given.beside and part in ("fast", "full"):
+            print("beside:", flush=True)
+            environment = os.environ | {"PYTHONPATH": str(given.beside / "src")}
+            subprocess.run([sys.executable, "-m", __spec__.name, part], check=True, env=environment)
+
+
+if __name__ == "__main__":
+    main()

@@ -181,21 +181,13 @@ def _judge_at(report: Report, truth: Truth | None, point: Tensors, indices: list
 def _away_from_zero(report: Report, start: Start, judge_at: JudgeAt) -> None:
     """A gradient that is zero here may only be hidden, as by the zero-initialised half of an adapter."""
     subject, point = start.subject, start.subject.layer.point
-    zero = [
-        k
-        for k, gradient in enumerate(start.claim.gradients)
-        if report.readings.get(subject.names[k])
-        and report.readings[subject.names[k]].finding.resolution is None
-        and gradient.numel()
-    ]
-    empty = [not x.any() for x in point] if zero else []
-    for moving in ([empty] if any(empty) and not all(empty) else []) + [[True] * len(point)]:
-        if not zero:
-            return
-        elsewhere = [
-            moved(x, magnitudes(x) * subject.draws.uniform(x), 2 * each) for x, each in zip(point, moving, strict=True)
-        ]
-        for k, reading in judge_at(elsewhere, zero).items():
+    passes = [k for k, name in enumerate(subject.names) if report.readings[name].finding.resolution is None]
+    if not (zero := [k for k in passes if point[k].numel() and not start.claim.gradients[k].any()]):
+        return
+    # First only the arguments that are zero move, since other values of the rest may leave the domain.
+    for moving in dict.fromkeys([tuple(not x.any() for x in point), (True,) * len(point)]):
+        steps = [magnitudes(x) * subject.draws.uniform(x) * 2 * each for x, each in zip(point, moving, strict=True)]
+        for k, reading in judge_at(list(map(moved, point, steps)), zero).items() if zero and any(moving) else ():
             if reading.failed or reading.finding.resolution:
                 report.add([messages.at_moved_values(reading) if reading.failed else reading])
                 zero.remove(k)

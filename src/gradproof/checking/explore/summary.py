@@ -60,7 +60,8 @@ def _merged(findings: Sequence[Finding]) -> Finding:
     """The worst margin, and the resolution of the median draw."""
     seen = sorted(found.resolution for found in findings if found.resolution is not None)
     margin = max((found.margin for found in findings if found.margin is not None), default=None)
-    return replace(findings[0], margin=margin, resolution=seen[len(seen) // 2] if seen else None)
+    remark = findings[0].summary if all(found.summary for found in findings) else ""
+    return replace(findings[0], summary=remark, margin=margin, resolution=seen[len(seen) // 2] if seen else None)
 
 
 def _passed(search: Search) -> list[Draw]:

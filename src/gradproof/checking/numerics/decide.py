@@ -29,7 +29,7 @@ class Estimate:
     error: Mapping[str, Tensor]
     """How far a correct claim may be outside, by cause. The causes overlap, so the largest counts."""
     faint: Tensor | float = 0.0
-    """An entry this small is within the layer's own rounding and `approx`, so a change of it need not be seen."""
+    """A change this small stays within the layer's own rounding and `approx`, so it need not be seen."""
     samples: int = 0
     """How many samples stand behind the newest term, if more of them could enlarge it."""
     cap: Tensor | float | None = None
@@ -81,7 +81,7 @@ class Decision:
     def unresolved(self, excusing: bool = False) -> Slices:
         """The slices that could be zeroed or doubled for all that is seen here.
 
-        With `excusing`, less those that are faint throughout: the first exemption from the rule. The second, another
+        With `excusing`, less those whose errors are all faint: the first exemption from the rule. The second, another
         slope at a kink, is in the range of the estimate.
         """
         size, error = finite(self.expected).abs_(), self.estimate.error
@@ -90,7 +90,7 @@ class Decision:
         missed = ~seen & (self.error + weakness > 0)
         if not missed.any():
             return [~mask for mask in all_slices(size)]
-        doubtful = missed & (size + weakness > self.estimate.faint)
+        doubtful = missed & (self.error + weakness > self.estimate.faint)
         # Of a slice that is only noise, a few entries are close by chance, so the majority decides.
         votes = over_slices(seen.float().sub_(doubtful.float()), torch.sum)
         some = over_slices((doubtful if excusing else missed).float(), torch.amax)

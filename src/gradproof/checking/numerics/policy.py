@@ -22,9 +22,9 @@ LIBRARY_UNITS = 8
 whereas half-precision kernels compute in float32 and round once."""
 SAMPLE_FACTOR = 4
 """An entry is allowed this many times the largest deviation that sampling shows: about six standard deviations."""
-OWN_UNITS = 64
-"""In float32 and float64, a layer's own rounding counts up to this many times what is allowed outright on its largest
-entry: room for a sequential sum of a million terms. In half precision it counts once, so that such a sum fails."""
+OWN_UNITS, HALF_OWN_UNITS = 64, 2
+"""A layer's own rounding counts up to this many times what is allowed outright on its largest entry. That is room for
+a sequential float32 sum of a million terms, but not for a long sum in half precision."""
 CONVERGENCE = 2.0**-16
 """Against a layer's own forward pass, a relative error below this is not reported. A solver that stops at a
 tolerance is correct, and so is a constant typed to six digits."""

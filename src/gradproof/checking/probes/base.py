@@ -65,15 +65,24 @@ class Baseline:
         return self.same(when, "forward", outputs, self.outputs)
 
     def same_gradients(
-        self, when: str, gradients: Tensors, frozen: Collection[int] = (), is_exact: bool = False
+        self, when: str, gradients: Tensors, frozen: Collection[int] = (), exact_above: float | None = None
     ) -> Failures:
         got = [self.gradients[k] if k in frozen else g for k, g in enumerate(gradients)]
-        return self.same(when, "gradient", got, self.gradients, self.cotangents, is_exact)
+        return self.same(when, "gradient", got, self.gradients, self.cotangents, exact_above)
 
     def same(
-        self, when: str, kind: Kind, got: Tensors, expected: Tensors, seeds: Cotangents = (), is_exact: bool = False
+        self,
+        when: str,
+        kind: Kind,
+        got: Tensors,
+        expected: Tensors,
+        seeds: Cotangents = (),
+        exact_above: float | None = None,
     ) -> Failures:
-        """Two results of the layer itself, which may take another path for each, unless `is_exact`."""
+        """Two results of the layer itself, which may take another path for each.
+
+        With `exact_above` it has no reason to round differently, except in entries smaller than that.
+        """
         if [tensor.shape for tensor in got] != [tensor.shape for tensor in expected]:
             yield messages.prefixed(messages.changed_shape(), when)
             return
@@ -84,9 +93,12 @@ class Baseline:
             self.subject, itself(self.subject), kind, seeds, [x.clone() for x in got], copies(expected)
         )
         for k in apart:
-            if is_exact:
+            if exact_above is not None:
                 value = wide(expected[k])
-                decision = decide(got[k], [[Estimate(value, value, {"rounding": wide(self._tolerance(expected[k]))})]])
+                decision = decide(
+                    got[k],
+                    [[Estimate(value, value, {"rounding": wide(self._tolerance(expected[k])).clamp(min=exact_above)})]],
+                )
                 reading = None if decision.agrees else comparison.wording(k).wrong_entries(decision)
             else:
                 reading = comparison.judge(k, explains=False)[0]

@@ -17,15 +17,19 @@ def grad_output_scale(plain: Baseline) -> Failures:
     most, loss_scale = min(torch.finfo(dtype).max for dtype in dtypes), policy.LOSS_SCALE
     while loss_scale > 1 and loss_scale * max(peaks) * policy.OVERFLOW_ROOM > most:
         loss_scale /= 2
-    underflows = is_narrow or min(filter(None, peaks)) * policy.SMALL_SCALE * precision.eps**2 < precision.underflow
-    for scale in (-loss_scale, 0.0) if underflows else (-loss_scale, policy.SMALL_SCALE, 0.0):
+    is_exact = not is_narrow and not precision.operand_eps
+    for scale in (-loss_scale, policy.SMALL_SCALE, 0.0) if is_exact else (-loss_scale, 0.0):
         gradients = plain.call.backward([v if v is None else v * scale for v in plain.cotangents])
         when = f"with the cotangent times {scale:g}"
         if scale:
             # Powers of two change no rounding, short of underflow.
-            is_exact = plain.call.reusable and not underflows and not precision.operand_eps
+            least = (
+                precision.underflow / precision.eps**2 / min(abs(scale), 1)
+                if is_exact and plain.call.reusable
+                else None
+            )
             unscaled = [g / scale for g in gradients]
-            yield from plain.same_gradients(f"{when} and the gradient divided by it", unscaled, is_exact=is_exact)
+            yield from plain.same_gradients(f"{when} and the gradient divided by it", unscaled, exact_above=least)
         elif any(g.count_nonzero() for g in gradients):
             offsets = [g + usual for g, usual in zip(gradients, plain.gradients, strict=True)]
             yield from plain.same_gradients("with a zero cotangent, whose gradient is added to the plain one", offsets)

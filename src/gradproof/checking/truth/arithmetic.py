@@ -1,5 +1,6 @@
 """What can be learnt of a layer's own arithmetic: the formats that it works in, and how much it really rounds."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -10,7 +11,7 @@ from torch import Tensor
 from gradproof.checking.layers.base import Kind, Layer, LayerError, Noise
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.precision import TF32, Precision, coarsest, precision_of
-from gradproof.checking.numerics.tensors import Cotangents, Draws, Tensors, finite, moved, norm, wide
+from gradproof.checking.numerics.tensors import Cotangents, Draws, Tensors, finite, moved, norm, typical, wide
 
 HIDDEN_FORMATS = (precision_of(torch.bfloat16), TF32, precision_of(torch.float32))
 """What a kernel may round to inside, coarsest first. float16 has the mantissa of TF32."""
@@ -98,7 +99,7 @@ class Arithmetic:
             return []
         found = []
         for middle, *sides in zip(
-            centre, *self._sides(layer, kind, centre, candidate.eps / 4, is_forward), strict=True
+            centre, *self._sides(layer, kind, centre, candidate.eps / 4, 0.0 if is_forward else None), strict=True
         ):
             first, second = (
                 (finite(sides[0] - sides[1]), finite(sum(sides) - 2 * middle)) if sides else (middle * 0,) * 2
@@ -114,14 +115,20 @@ class Arithmetic:
             )
         return found
 
-    def _sides(self, layer: Layer, kind: Kind, like: Tensors, reach: float, moves_point: bool) -> list[Tensors]:
-        """A quantity on both sides of the point and the seeds; empty if the layer refuses either."""
+    def _sides(self, layer: Layer, kind: Kind, like: Tensors, reach: float, least: float | None) -> list[Tensors]:
+        """A quantity on both sides of the point and the seeds; empty if the layer refuses either.
 
-        def steps(tensor: Tensor) -> tuple[Tensor, Tensor]:
-            step = finite(wide(moved(tensor, finite(wide(tensor)) * self.draws.signed(tensor), reach)) - wide(tensor))
+        Each entry of the point moves in proportion to its size, or to `least` times a typical one if that is more.
+        With None, only the seeds move.
+        """
+
+        def steps(tensor: Tensor, least: float = 0.0) -> tuple[Tensor, Tensor]:
+            size = finite(wide(tensor))
+            size = size.sign() * size.abs().clamp_(min=least * typical(size)) if least else size
+            step = finite(wide(moved(tensor, size * self.draws.signed(tensor), reach)) - wide(tensor))
             return moved(tensor, step), moved(tensor, step, -1)
 
-        points = [steps(x) if moves_point else (x, x) for x in layer.point]
+        points = [(x, x) if least is None else steps(x, least) for x in layer.point]
         seeds = [(None, None) if seed is None else steps(seed) for seed in (self.seeds if kind == self.kind else ())]
         found = [sample(layer, kind, [v[side] for v in seeds], like, [x[side] for x in points]) for side in (0, 1)]
         return list(filter(None, found)) if all(found) else []
@@ -134,11 +141,12 @@ class Arithmetic:
         centre, precision = copies(self.results), coarsest(*self.precisions)
         exact = precision_of(torch.float64)
         amplitude = policy.LINEAR_UNITS * exact.eps / min(precision.unit, precision_of(torch.float32).unit)
-        while True:
+        # A small entry that is added to something rounds anew only if it moves as far as that does.
+        for least in itertools.cycle((0.0, 1.0)):
             if self.replay:
                 noise = Noise("results", amplitude, self.draws.random.getrandbits(32))
                 yield simulate(self.replay, "forward", (), centre, noise)
-            sides = self._sides(self.layer, self.kind, centre, precision.reach, True)
+            sides = self._sides(self.layer, self.kind, centre, precision.reach, least)
             yield [a.add_(b).div_(2).sub_(c) for a, b, c in zip(*sides, centre, strict=True)] if sides else None
 
     def in_float64(self) -> Tensors | None:

@@ -105,7 +105,11 @@ class Entries:
 
     def _simulated(self, where: str) -> Iterator[Tensors | None]:
         eps = coarsest(*self.truths_precisions).eps
-        amplitude = min(policy.LINEAR_UNITS * eps if where != "terms" else math.sqrt(eps), policy.MOST_AMPLITUDE)
+        working = min(coarsest(*self.own.precisions).eps, math.sqrt(eps))
+        amplitude = (
+            math.sqrt(eps) if where == "terms" else max(eps * policy.LINEAR_UNITS, working / policy.LINEAR_UNITS)
+        )
+        amplitude = min(amplitude, policy.MOST_AMPLITUDE)
         base = self.values
         if where == "terms" and self.truth.is_twin:
             base = sample(self.truth.layer, self.kind, self.seeds, base) or base
@@ -183,7 +187,10 @@ class Entries:
     def _cap(self, index: int) -> float:
         precision = self.precision(index)
         natural = max(peak(finite(self.values[index])), peak(self.unsaturated[index]))
-        return precision.outright * (1 if precision.is_half else policy.OWN_UNITS) * natural or math.inf
+        return (
+            precision.outright * (policy.HALF_OWN_UNITS if precision.is_half else policy.OWN_UNITS) * natural
+            or math.inf
+        )
 
     def uncapped(self, index: int) -> Tensor:
         """The layer's own rounding, as far as it has been sampled."""

@@ -132,6 +132,16 @@ class Comparison:
                 return "flat"
         if self.neighbours.is_exhausted or (self.kind == "gradient" and self._gates_coincide(index, decision, wrong)):
             return "kinks"
+        # Rounding inside one operator can carry a few values across a kink: the layer's own neighbours then jump too.
+        is_jump = (decision.error > policy.CLOSE * decision.expected.abs()) & (
+            decision.error <= entries.uncapped(index)
+        )
+        if (
+            is_jump[wrong].all()
+            and wrong.sum() < policy.CLEAR_SHARE * wrong.numel()
+            and self.fault(index, decision) == "accuracy"
+        ):
+            return "kinks"
         precision, natural = entries.precision(index), entries.unsaturated[index]
         in_a_tail = decision.error <= precision.outright * (natural if precision.is_half else peak(natural))
         if (

@@ -11,11 +11,11 @@ from gradproof.checking.evidence import Reading, gravest
 from gradproof.checking.layers.base import LayerError
 from gradproof.checking.messages import Wording
 from gradproof.checking.numerics import policy
-from gradproof.checking.numerics.decide import Slices, all_slices, both, count
 from gradproof.checking.numerics.tensors import Cotangents, finite, identical, mostly_above, norm, rms, typical, wide
 from gradproof.checking.subject import Claim, Subject
 from gradproof.checking.truth.entries import Truth
 from gradproof.checking.verdicts.comparison import Comparison
+from gradproof.checking.verdicts.progress import Progress
 from gradproof.checking.verdicts.quick import Quick
 from gradproof.checking.verdicts.sources import DIFFERENCES, own_truths
 from gradproof.checking.verdicts.survey import Budget
@@ -127,6 +127,8 @@ class Gradients:
         ]
 
     def _against(self, truth: Truth, indices: list[int]) -> Readings:
+        if not indices:
+            return {}
         is_double = truth.is_twin and all(x.dtype == torch.float64 for x in truth.layer.point)
         quick = (
             Quick(truth.layer, [y.clone() for y in truth.layer.evaluate("forward")], self.subject.draws)
@@ -145,66 +147,19 @@ class Gradients:
     def _until_seen(
         self, truth: Truth, quick: Quick | None, indices: list[int], first: Claim, weights: Cotangents | None
     ) -> Readings:
-        """The rule for a pass: take further cotangents while they show slices that the earlier ones did not."""
-        subject, readings = self.subject, Readings()
-        unseen = {k: all_slices(first.gradients[k]) for k in indices}
-        unconfirmed = dict(unseen) if truth.is_twin else {}
-        claims = itertools.chain([first], subject.further_claims(weights))
-        for number, claim in enumerate(claims, 1):
-            comparison = (
-                TwinComparison(subject, truth, claim, quick)
-                if truth.is_twin
-                else Comparison(subject, truth, "gradient", claim.cotangents, claim.gradients)
-            )
-            for k in list(unseen):
-                before = count(unseen[k]) + count(unconfirmed.get(k, []))
-                reading = self._one(comparison, k, unseen, unconfirmed)
-                readings[k] = gravest(readings[k], reading) if k in readings else reading
-                left = count(unseen[k]) + count(unconfirmed.get(k, []))
-                # Rounding is coarse in half precision, so one cotangent can hide a small term, or a wrong entry.
-                least = (
-                    1
-                    if weights or not comparison.entries.precision(k).is_coarse
-                    else 2 + (subject.largest <= policy.SMALL_CALL)
-                )
-                is_last = number == policy.MOST_COTANGENTS or (number >= max(least, 2) and left == before)
-                if reading.passed and left and is_last:
-                    readings[k] = self._last_resort(comparison, k, unseen[k], unconfirmed.get(k, [])) or readings[k]
-                if not reading.passed or is_last or (number >= least and not left):
-                    del unseen[k]
-            if not unseen or any(reading.failed for reading in readings.values()):
+        subject = self.subject
+        progress = [Progress(subject, k, is_of_all_outputs=weights is None) for k in indices]
+        for claim in itertools.chain([first], subject.further_claims(weights)):
+            if truth.is_twin:
+                comparison: Comparison = TwinComparison(subject, truth, claim, quick)
+            else:
+                comparison = Comparison(subject, truth, "gradient", claim.cotangents, claim.gradients)
+            for each in progress:
+                if not each.is_done:
+                    each.advance(comparison, self._budget)
+            if all(each.is_done for each in progress) or any(each.reading.failed for each in progress):
                 break
-        # Once the check has failed, a variable that is still open is left unmentioned rather than called right.
-        return readings | {
-            k: self._open(comparison, k, unseen[k], unconfirmed.get(k, [])) or readings[k] for k in unseen
-        }
-
-    def _one(
-        self, comparison: Comparison, index: int, unseen: dict[int, Slices], unconfirmed: dict[int, Slices]
-    ) -> Reading:
-        resolution = 0.0
-        if isinstance(comparison, TwinComparison):
-            found = comparison.confirm(index, unconfirmed[index], self._budget)
-            if isinstance(found, Reading):
-                return found
-            unconfirmed[index], resolution = found
-        reading, decision = comparison.judge(index)
-        if reading.passed:
-            unseen[index] = both(unseen[index], decision.unresolved())
-        if reading.finding.resolution and resolution < 1:
-            return reading.but(resolution=max(reading.finding.resolution, resolution + self.subject.approx))
-        return reading
-
-    def _open(self, comparison: Comparison, index: int, unseen: Slices, unconfirmed: Slices) -> Reading | None:
-        return self._last_resort(comparison, index, unseen, unconfirmed) if count(unseen) + count(unconfirmed) else None
-
-    def _last_resort(self, comparison: Comparison, index: int, unseen: Slices, unconfirmed: Slices) -> Reading | None:
-        """No verdict, unless every slice that no cotangent showed is within the layer's own rounding."""
-        words, entries = comparison.wording(index), comparison.entries
-        if count(unconfirmed):
-            return words.undecided("blunt", entries.truths_precisions[index], unconfirmed)
-        _, decision = comparison.judge(
-            index, until=lambda each: not count(both(unseen, each.unresolved(excusing=True)))
-        )
-        unseen = both(unseen, decision.unresolved(excusing=True))
-        return words.undecided("ill conditioned", entries.precision(index), unseen) if count(unseen) else None
+        for each in progress:
+            if not each.is_done:
+                each.finish(comparison)
+        return {each.index: each.reading for each in progress}

@@ -30,8 +30,8 @@ class Disturber(OperatorMode):
         pattern = self._draws.uniform(value)
         if self.noise.exact_in and not value.is_complex():
             pattern = pattern * (value != value.to(self.noise.exact_in))
-        target = value if in_place else torch.empty_like(value)
-        return torch.addcmul(value, value, narrow(pattern, value.real), value=self.amplitude, out=target)
+        factor = narrow(torch.add(pattern.new_ones(()), pattern, alpha=self.amplitude), value.real)
+        return torch.mul(value, factor, out=value if in_place else torch.empty_like(value))
 
 
 class Results(Disturber):
