@@ -186,7 +186,7 @@ def _away_from_zero(report: Report, start: Start, judge_at: JudgeAt) -> None:
         return
     # First only the arguments that are zero move, since other values of the rest may leave the domain.
     for moving in dict.fromkeys([tuple(not x.any() for x in point), (True,) * len(point)]):
-        steps = [magnitudes(x) * subject.draws.uniform(x) * 2 * each for x, each in zip(point, moving, strict=True)]
+        steps = [magnitudes(x) * subject.draws.spread(x) * 2 * each for x, each in zip(point, moving, strict=True)]
         for k, reading in judge_at(list(map(moved, point, steps)), zero).items() if zero and any(moving) else ():
             if reading.failed or reading.finding.resolution:
                 report.add([messages.at_moved_values(reading) if reading.failed else reading])

@@ -48,6 +48,8 @@ class Subject:
     """The variables for which the backward pass gives None."""
     precisions: set[Precision] = field(default_factory=set)
     """Those that results have been held to so far."""
+    allowances: dict[int, torch.Tensor] = field(default_factory=dict)
+    """By variable, what its gradient for the first cotangents was allowed, if it came to that."""
 
     @cached_property
     def finite(self) -> list[bool]:

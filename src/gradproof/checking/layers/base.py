@@ -9,6 +9,8 @@ from gradproof.checking.numerics.tensors import Cotangents, Tensors
 
 Kind = Literal["forward", "gradient", "tangent"]
 """A quantity of a layer. Its seeds are nothing, a cotangent for each output, or a tangent for each variable."""
+Where = Literal["terms", "results", "products"]
+"""The terms that are linear in the seeds; the arguments and every result; or the operands of matrix products."""
 
 
 class LayerError(Exception):
@@ -23,8 +25,7 @@ class LayerError(Exception):
 class Noise(NamedTuple):
     """Simulated rounding: values change by up to `amplitude` of their size, in a pattern that the seed fixes."""
 
-    where: Literal["terms", "results", "products"]
-    """The terms that are linear in the seeds; the arguments and every result; or the operands of matrix products."""
+    where: Where
     amplitude: float
     seed: int
     exact_in: torch.dtype | None = None

@@ -3,20 +3,26 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradproof.checking.numerics import policy
-from gradproof.checking.numerics.tensors import all_finite, finite, over_slices, peak, wide
+from gradproof.checking.numerics.tensors import LARGE, all_finite, finite, over_slices, peak, wide
 
 Slices = list[Tensor]
 """For each axis of a tensor, a mask of its slices: the rows, the columns, or the entries of a vector."""
 
 WEAKNESS = ("truncation", "sampling")
 """The terms that are errors of the truth, not of the layer. They excuse a mismatch, but never count towards a pass."""
+
+
+class Term(NamedTuple):
+    """A size times a factor. The product is not kept, since large tensors would need one for each term."""
+
+    size: Tensor
+    factor: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -26,18 +32,34 @@ class Estimate:
     low: Tensor
     high: Tensor
     """The same as `low`, except at a kink."""
-    error: Mapping[str, Tensor]
+    error: Mapping[str, Term]
     """How far a correct claim may be outside, by cause. The causes overlap, so the largest counts."""
     faint: Tensor | float = 0.0
     """A change this small stays within the layer's own rounding and `approx`, so it need not be seen."""
+    null: Term | None = None
+    """A true value this small is zero, to the truth's own rounding. Nothing could zero or double it."""
     samples: int = 0
     """How many samples stand behind the newest term, if more of them could enlarge it."""
-    cap: Tensor | float | None = None
+    cap: Tensor | None = None
     """The most that this term can become, if its samples are too lumpy to say when more would not help."""
 
     @property
     def allowance(self) -> Tensor:
-        return reduce(torch.maximum, self.error.values())
+        terms = sorted(self.error.values(), key=lambda term: -term.size.ndim)
+        allowance = terms[0].size * terms[0].factor
+        for term in terms[1:]:
+            allowance.clamp_(min=term.size * term.factor)
+        return allowance
+
+    def at(self, positions: Tensor) -> "Estimate":
+        """Of some entries, by flat position. It serves to decide agreement only."""
+
+        def take(tensor: Tensor) -> Tensor:
+            return tensor.take(positions) if tensor.ndim else tensor
+
+        error = {name: Term(take(term.size), term.factor) for name, term in self.error.items()}
+        cap = None if self.cap is None else take(self.cap)
+        return Estimate(take(self.low), take(self.high), error, samples=self.samples, cap=cap)
 
 
 class Decision:
@@ -68,6 +90,13 @@ class Decision:
     def agrees(self) -> bool:
         return self.margin <= 1
 
+    def few_outside(self) -> Tensor | None:
+        """The flat positions of the entries that disagree, if they are a small part of a large tensor."""
+        if self.agrees or self.error.numel() < LARGE or not math.isfinite(self.margin):
+            return None
+        outside = self.error > self.allowance
+        return outside.reshape(-1).nonzero().view(-1) if 4 * outside.count_nonzero() < outside.numel() else None
+
     @property
     def is_settled(self) -> bool:
         """Whether more samples of the newest term could not change it."""
@@ -75,7 +104,7 @@ class Decision:
         if self.agrees:
             return count >= policy.FEW_SAMPLES
         if cap is not None:
-            return count >= policy.FEW_SAMPLES and not (self.error <= self.allowance.clamp(min=cap)).all()
+            return count > 1 and not (self.error <= self.allowance.clamp(min=cap)).all()
         return count > 0 and self.margin > policy.HOPELESS ** (1 / count)
 
     def unresolved(self, excusing: bool = False) -> Slices:
@@ -85,9 +114,11 @@ class Decision:
         slope at a kink, is in the range of the estimate.
         """
         size, error = finite(self.expected).abs_(), self.estimate.error
-        weakness = sum(error[term] for term in WEAKNESS if term in error)
+        weakness = sum(error[term].size * error[term].factor for term in WEAKNESS if term in error)
         seen = is_seen(size, self.error, weakness)
         missed = ~seen & (self.error + weakness > 0)
+        if null := self.estimate.null:
+            missed &= size > null.size * null.factor
         if not missed.any():
             return [~mask for mask in all_slices(size)]
         doubtful = missed & (self.error + weakness > self.estimate.faint)
@@ -114,16 +145,20 @@ def decide(
     A stage refines one term of the allowance by sampling. It is left when more samples could not help.
     """
     largest, claimed = torch.finfo(claimed.dtype).max, wide(claimed)
-    decision = None
+    decision, last, pending = None, None, None
     for stage in stages:
-        for estimate in stage:
-            decision = Decision(claimed, estimate, largest)
-            if decision.agrees and until(decision):
-                return decision
-            if decision.is_settled:
+        for last in stage:
+            # Allowances only grow, so while a few entries of many are outside, those alone need a look.
+            judged = None if pending is None else Decision(claimed.take(pending), last.at(pending), largest)
+            if decision := None if judged and not judged.agrees else Decision(claimed, last, largest):
+                if decision.agrees and until(decision):
+                    return decision
+                judged, pending = decision, decision.few_outside()
+            if judged and judged.is_settled:
                 break
-    assert decision
-    return decision
+            decision = judged = None  # Its memory is needed for the next sample.
+    assert last
+    return decision or Decision(claimed, last, largest)
 
 
 def all_slices(like: Tensor) -> Slices:

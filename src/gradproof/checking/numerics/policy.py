@@ -20,7 +20,7 @@ RESULT_UNITS = 2
 LIBRARY_UNITS = 8
 """In float32 and float64 every allowance is this many times larger. Library functions are a few units off there,
 whereas half-precision kernels compute in float32 and round once."""
-SAMPLE_FACTOR = 4
+SAMPLE_FACTOR = 3
 """An entry is allowed this many times the largest deviation that sampling shows: about six standard deviations."""
 OWN_UNITS, HALF_OWN_UNITS = 64, 2
 """A layer's own rounding counts up to this many times what is allowed outright on its largest entry. That is room for
@@ -38,6 +38,8 @@ LINEAR_UNITS = 256
 """The amplitude of simulated rounding, in units of the truth's own precision: above its noise, yet linear."""
 MOST_AMPLITUDE = 2.0**-6
 """The same for a truth in half precision."""
+SMOOTH = 2.0**10
+"""Noise that is amplified more than this may have crossed a kink, and is run again to tell."""
 MOST_SAMPLES, FEW_SAMPLES = 24, 4
 """For one term of an allowance; and for one that cannot change whether the claim agrees."""
 HOPELESS = 2.0**20

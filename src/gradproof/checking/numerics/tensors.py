@@ -19,7 +19,7 @@ OFFSET_BITS = 16
 POOL, OFFSETS = 2**20, 2**OFFSET_BITS
 QUANTILE_SAMPLE = 1024
 LARGE = 2**14
-LEVELS = 64
+LEVELS, OVERLAP = 64, 61
 
 
 def is_inexact(tensor: Tensor) -> bool:
@@ -178,9 +178,12 @@ def _pool(device: torch.device) -> Tensor:
     return (uniform + torch.copysign(torch.full_like(uniform, 0.5), uniform)).to(device)
 
 
-@functools.cache
-def _uniform_pool(device: torch.device) -> Tensor:
-    return (2 * _pool(device) - _pool(device).sign()).mul_(LEVELS).round_().div_(LEVELS)
+@functools.lru_cache(maxsize=16)
+def _factors(amplitude: float, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On a grid, so that noise parts two equal values at any amplitude, or at none."""
+    pool = _pool(wide_device(device))
+    pattern = pool[:length] if length <= len(pool) else pool.repeat(-(-length // len(pool)))
+    return (pattern * LEVELS).round_().mul_(amplitude / LEVELS).add_(1).to(dtype).to(device)
 
 
 class Draws:
@@ -191,22 +194,29 @@ class Draws:
 
     def signed(self, like: Tensor) -> Tensor:
         """Random signs with magnitudes in [0.5, 1], so that no entry goes untested."""
-        return self._from(_pool(wide_device(like.device)), like)
+        pool = _pool(wide_device(like.device))
+        if (count := like.numel()) <= POOL:
+            return pool.as_strided(like.shape, dense_strides(like.shape), self.random.getrandbits(OFFSET_BITS))
+        starts = [(self.random.getrandbits(OFFSET_BITS), min(POOL, count - done)) for done in range(0, count, POOL)]
+        return torch.cat([pool[start : start + length] for start, length in starts]).view(like.shape)
+
+    def spread(self, like: Tensor) -> Tensor:
+        """Random signs with magnitudes in [0.25, 1], hardly any two alike."""
+        return self.signed(like) * self.signed(like)
 
     def inward(self, like: Tensor) -> Tensor:
         """A step of up to each entry's own size, towards zero: most domains allow a part of it. Zeros step up."""
         x = finite(wide(like))
         return magnitudes(x).mul_(self.signed(x).abs()).copysign_(0.0 - x)
 
-    def uniform(self, like: Tensor) -> Tensor:
-        """Uniform in [-1, 1], on a grid. Noise in this pattern parts two equal values at any amplitude, or at none."""
-        return self._from(_uniform_pool(wide_device(like.device)), like)
-
-    def _from(self, pool: Tensor, like: Tensor) -> Tensor:
-        if (count := like.numel()) <= POOL:
-            return pool.as_strided(like.shape, dense_strides(like.shape), self.random.getrandbits(OFFSET_BITS))
-        starts = [self.random.getrandbits(OFFSET_BITS) for _ in range(0, count, POOL)]
-        return torch.cat([pool[start : start + POOL] for start in starts])[:count].view(like.shape)
+    def factors(self, like: Tensor, amplitude: float) -> Tensor:
+        """1 + amplitude * `signed`, in the tensor's dtype. The rows of a large one overlap, to stay in the cache."""
+        strides = dense_strides(like.shape)
+        if like.numel() > LARGE:
+            strides = tuple(1 + (stride - 1) % OVERLAP for stride in strides)
+        extent = LARGE + sum(max(size - 1, 0) * stride for size, stride in zip(like.shape, strides, strict=True))
+        pool = _factors(amplitude, 1 << extent.bit_length(), like.dtype.to_real(), like.device)
+        return pool.as_strided(like.shape, strides, self.random.randrange(LARGE))
 
     def by_value(self, values: Sequence[Tensor]) -> Tensors:
         """Like `signed`, but equal values get equal draws, within a tensor and across them."""

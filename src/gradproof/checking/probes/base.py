@@ -14,7 +14,7 @@ from gradproof.checking.evidence import Reading
 from gradproof.checking.layers.base import Kind
 from gradproof.checking.layers.pytorch.call import WrongShape
 from gradproof.checking.numerics import policy
-from gradproof.checking.numerics.decide import Estimate, decide
+from gradproof.checking.numerics.decide import Estimate, Term, decide
 from gradproof.checking.numerics.precision import precision_of
 from gradproof.checking.numerics.tensors import Cotangents, Tensors, along, equal, finite, identical, over_slices, wide
 from gradproof.checking.start import Start
@@ -86,7 +86,10 @@ class Baseline:
         if [tensor.shape for tensor in got] != [tensor.shape for tensor in expected]:
             yield messages.prefixed(messages.changed_shape(), when)
             return
-        apart = [k for k, (a, b) in enumerate(zip(got, expected, strict=True)) if not self._is_near(a, b)]
+        allowances = self.subject.allowances if expected is self.gradients and exact_above is None else {}
+        apart = [
+            k for k, (a, b) in enumerate(zip(got, expected, strict=True)) if not self._is_near(a, b, allowances.get(k))
+        ]
         if not apart:
             return
         comparison = Comparison(
@@ -97,7 +100,15 @@ class Baseline:
                 value = wide(expected[k])
                 decision = decide(
                     got[k],
-                    [[Estimate(value, value, {"rounding": wide(self._tolerance(expected[k])).clamp(min=exact_above)})]],
+                    [
+                        [
+                            Estimate(
+                                value,
+                                value,
+                                {"rounding": Term(wide(self._tolerance(expected[k])).clamp(min=exact_above))},
+                            )
+                        ]
+                    ],
                 )
                 reading = None if decision.agrees else comparison.wording(k).wrong_entries(decision)
             else:
@@ -105,10 +116,14 @@ class Baseline:
             if reading and reading.failed:
                 yield messages.prefixed(reading, when)
 
-    def _is_near(self, got: Tensor, expected: Tensor) -> bool:
+    def _is_near(self, got: Tensor, expected: Tensor, allowance: Tensor | None) -> bool:
         if got is expected or equal(got, expected):
             return True
-        return (got - expected).abs_().sub_(self._tolerance(expected)).max().item() <= 0 or identical(got, expected)
+        if (gap := (got - expected).abs_()).sub(self._tolerance(expected)).max().item() <= 0 or identical(
+            got, expected
+        ):
+            return True
+        return allowance is not None and bool((gap <= self._tolerance(expected) + allowance).all())
 
     def _tolerance(self, expected: Tensor) -> Tensor:
         """Faults of this kind are gross, so a share of the peak of each entry's smallest slice will do."""

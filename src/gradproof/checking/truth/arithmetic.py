@@ -1,7 +1,5 @@
 """What can be learnt of a layer's own arithmetic: the formats that it works in, and how much it really rounds."""
 
-import itertools
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 
@@ -11,7 +9,7 @@ from torch import Tensor
 from gradproof.checking.layers.base import Kind, Layer, LayerError, Noise
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.precision import TF32, Precision, coarsest, precision_of
-from gradproof.checking.numerics.tensors import Cotangents, Draws, Tensors, finite, moved, norm, typical, wide
+from gradproof.checking.numerics.tensors import Cotangents, Draws, Tensors, finite, moved, norm, peak, typical, wide
 
 HIDDEN_FORMATS = (precision_of(torch.bfloat16), TF32, precision_of(torch.float32))
 """What a kernel may round to inside, coarsest first. float16 has the mantissa of TF32."""
@@ -33,12 +31,19 @@ def sample(
     return None
 
 
-def simulate(layer: Layer, kind: Kind, seeds: Cotangents, like: Tensors, noise: Noise) -> Tensors | None:
-    """The change that noise makes, per unit of its amplitude."""
+def simulate(
+    layer: Layer, kind: Kind, seeds: Cotangents, like: Tensors, noise: Noise, plain: Tensors | None = None
+) -> Tensors | None:
+    """The change that noise makes, per unit of its amplitude. `plain` is the quantity without it, if that is known."""
+    near = sample(layer, kind, seeds, like, noise=noise)
+    if near and plain:
+        changes = [b.sub_(a).div_(noise.amplitude) for a, b in zip(plain, near, strict=True)]
+        pairs = zip(changes, plain, strict=True)
+        if noise.where == "terms" or all(peak(change) <= policy.SMOOTH * peak(value) for change, value in pairs):
+            return changes
+        return simulate(layer, kind, seeds, like, noise)
     # Two runs with one pattern lie on one side of any kink, so their difference is the smooth part alone.
-    near = like if noise.where == "terms" else sample(layer, kind, seeds, like, noise=noise)
-    further = noise._replace(amplitude=noise.amplitude * (1 if noise.where == "terms" else 2))
-    far = near and sample(layer, kind, seeds, like, noise=further)
+    far = near and sample(layer, kind, seeds, like, noise=noise._replace(amplitude=2 * noise.amplitude))
     return far and near and [b.sub_(a).div_(noise.amplitude) for a, b in zip(near, far, strict=True)]
 
 
@@ -133,21 +138,19 @@ class Arithmetic:
         found = [sample(layer, kind, [v[side] for v in seeds], like, [x[side] for x in points]) for side in (0, 1)]
         return list(filter(None, found)) if all(found) else []
 
-    def deviations(self) -> Iterator[Tensors | None]:
-        """Samples of the layer's own rounding error: measured, and in turn simulated on its record if it has one.
+    def deviation(self, number: int) -> Tensors | None:
+        """A sample of the layer's own rounding error: measured, and in turn simulated on its record if it has one.
 
         A saturated value rounds the same way at every neighbour, so only the record shows its error.
         """
-        centre, precision = copies(self.results), coarsest(*self.precisions)
-        exact = precision_of(torch.float64)
-        amplitude = policy.LINEAR_UNITS * exact.eps / min(precision.unit, precision_of(torch.float32).unit)
+        precision = coarsest(*self.precisions)
+        if self.replay and number % 2:
+            finest = min(precision.unit, precision_of(torch.float32).unit)
+            amplitude = policy.LINEAR_UNITS * precision_of(torch.float64).eps / finest
+            return simulate(self.replay, "forward", (), self.results, Noise("results", amplitude, number))
         # A small entry that is added to something rounds anew only if it moves as far as that does.
-        for least in itertools.cycle((0.0, 1.0)):
-            if self.replay:
-                noise = Noise("results", amplitude, self.draws.random.getrandbits(32))
-                yield simulate(self.replay, "forward", (), centre, noise)
-            sides = self._sides(self.layer, self.kind, centre, precision.reach, least)
-            yield [a.add_(b).div_(2).sub_(c) for a, b, c in zip(*sides, centre, strict=True)] if sides else None
+        sides = self._sides(self.layer, self.kind, self.results, precision.reach, least=number // 2 % 2)
+        return [a.add_(b).div_(2).sub_(c) for a, b, c in zip(*sides, self.results, strict=True)] if sides else None
 
     def in_float64(self) -> Tensors | None:
         """What the same code gives without its rounding, if there is a way to run it so."""

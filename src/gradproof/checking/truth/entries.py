@@ -1,21 +1,22 @@
 """A truth that gives every entry, and the allowance of each from the terms that make it."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
-from gradproof.checking.layers.base import Kind, Layer, Noise
+from gradproof.checking.layers.base import Kind, Layer, Noise, Where
 from gradproof.checking.numerics import policy
-from gradproof.checking.numerics.decide import Estimate
+from gradproof.checking.numerics.decide import Estimate, Term
 from gradproof.checking.numerics.precision import Precision, coarsest
-from gradproof.checking.numerics.tensors import Cotangents, Tensors, dot, finite, peak, rms, wide
+from gradproof.checking.numerics.tensors import Cotangents, Tensors, all_finite, dot, finite, identical, peak, rms, wide
 from gradproof.checking.subject import Subject
 from gradproof.checking.truth.arithmetic import Arithmetic, sample, simulate
+
+SIMULATED: dict[str, Where] = {"cancellation": "terms", "conditioning": "results", "float8": "products"}
 
 
 @dataclass(frozen=True)
@@ -42,25 +43,17 @@ class Truth:
 class Deviations:
     """For each result, the largest deviation that samples have shown: by entry, and along the result itself."""
 
-    def __init__(self, samples: Callable[[], Iterator[Tensors | None]], directions: Tensors) -> None:
-        self._start, self._directions = samples, directions
-        self._samples: Iterator[Tensors | None] | None = None
-        self.count = 0
-        self.entries: Tensors = [d.new_zeros(()) for d in directions]
-        self.pooled = [0.0] * len(directions)
+    def __init__(self, values: Tensors) -> None:
+        self._values, self.count = values, 0
+        self.entries: Tensors = [value.new_zeros(()) for value in values]
+        self.pooled = [0.0] * len(values)
 
-    def counts(self) -> Iterator[int]:
-        """Take more samples, one for each item. It starts with those that other results needed."""
-        if self.count:
-            yield self.count
-        self._samples = self._samples or self._start()
-        while self.count < policy.MOST_SAMPLES:
-            self.count += 1
-            for k, deviation in enumerate(next(self._samples) or ()):
-                deviation.nan_to_num_(0.0, 0.0, 0.0)
-                self.pooled[k] = max(self.pooled[k], abs(dot(deviation, self._directions[k])))
-                self.entries[k] = deviation.abs_().clamp_(min=self.entries[k])
-            yield self.count
+    def add(self, deviations: Tensors | None) -> None:
+        self.count += 1
+        for k, deviation in enumerate(deviations or ()):
+            deviation = deviation if all_finite(deviation) else finite(deviation)
+            self.pooled[k] = max(self.pooled[k], abs(dot(deviation, self._values[k])))
+            self.entries[k] = deviation.abs_().clamp_(min=self.entries[k])
 
     def of(self, index: int, pooled: bool) -> Tensor:
         return self.entries[index].new_tensor(self.pooled[index]) if pooled else self.entries[index]
@@ -74,12 +67,8 @@ class Entries:
     ) -> None:
         self.subject, self.truth, self.kind, self.seeds, self.values = subject, truth, kind, seeds, values
         self.own = Arithmetic(subject.layer, kind, seeds, results, subject.draws)
-        self.directions = [finite(value).sign_() for value in values]
-        """Along these, an error that is common to all entries adds up."""
-        simulated = {"cancellation": "terms", "conditioning": "results", "float8": "products"}
-        self._deviations = {
-            term: Deviations(partial(self._simulated, where), self.directions) for term, where in simulated.items()
-        } | {"own rounding": Deviations(self.own.deviations, self.directions)}
+        self._last_sizes = (-1, values[0])
+        self._deviations = {term: Deviations(values) for term in (*SIMULATED, "own rounding")}
 
     @property
     def truths_precisions(self) -> list[Precision]:
@@ -103,19 +92,33 @@ class Entries:
         self.subject.precisions.add(found)
         return found
 
-    def _simulated(self, where: str) -> Iterator[Tensors | None]:
+    def _sampled(self, term: str, most: int) -> Iterator[int]:
+        """Take one more sample for each item, which is their number. It starts with those that other results took."""
+        deviations = self._deviations[term]
+        if deviations.count:
+            yield deviations.count
+        while deviations.count < most:
+            deviations.add(
+                self._simulate(SIMULATED[term]) if term in SIMULATED else self.own.deviation(deviations.count)
+            )
+            yield deviations.count
+
+    def _simulate(self, where: Where) -> Tensors | None:
         eps = coarsest(*self.truths_precisions).eps
         working = min(coarsest(*self.own.precisions).eps, math.sqrt(eps))
-        amplitude = (
-            math.sqrt(eps) if where == "terms" else max(eps * policy.LINEAR_UNITS, working / policy.LINEAR_UNITS)
+        amplitude = max(
+            eps * policy.LINEAR_UNITS, math.sqrt(eps) if where == "terms" else working / policy.LINEAR_UNITS
         )
-        amplitude = min(amplitude, policy.MOST_AMPLITUDE)
-        base = self.values
-        if where == "terms" and self.truth.is_twin:
-            base = sample(self.truth.layer, self.kind, self.seeds, base) or base
-        while True:
-            noise = Noise(where, amplitude, self.subject.draws.random.getrandbits(32))  # type: ignore[arg-type]
-            yield simulate(self.truth.layer, self.kind, self.seeds, base, noise)
+        noise = Noise(where, min(amplitude, policy.MOST_AMPLITUDE), self.subject.draws.random.getrandbits(32))
+        plain = None if self.truth.is_twin else self.values if where == "terms" else self._unpinned
+        return simulate(self.truth.layer, self.kind, self.seeds, self.values, noise, plain)
+
+    @cached_property
+    def _unpinned(self) -> Tensors | None:
+        """With noise, a replay finds its own side of each kink, and so must the run that it is compared with."""
+        layer = self.truth.layer
+        found = sample(layer, self.kind, self.seeds, self.values, layer.point) if self.truth.is_own else self.values
+        return self.values if found and all(map(identical, found, self.values)) else found
 
     @cached_property
     def unsaturated(self) -> Tensors:
@@ -135,54 +138,55 @@ class Entries:
         return sizes
 
     def stages(self, index: int, pooled: bool = False) -> Iterator[Iterator[Estimate]]:
-        """Estimates of one result with ever more of its allowance; with `pooled`, of its sum along `directions`."""
+        """Estimates of one result with ever more of its allowance; with `pooled`, of its product with the truth."""
         now = partial(self.estimate, index, pooled)
 
-        def sampled(term: str) -> Iterator[Estimate]:
-            return (now(count) for count in self._deviations[term].counts())
+        def sampled(term: str, most: int = policy.MOST_SAMPLES) -> Iterator[Estimate]:
+            return (now(count) for count in self._sampled(term, most))
 
         yield iter([now()])
-        self.own.watch()
-        if self.kind != "forward":
-            yield sampled("cancellation")
-        if self.precision(index).operand_eps:
-            yield sampled("float8")
-        yield sampled("conditioning")
-        self.own.feel()
-        if self.precision(index).operand_eps:
-            yield sampled("float8")
-        yield itertools.chain([now()], sampled("own rounding"))
+        if self.kind != "forward":  # It is cheap, but conditioning includes it.
+            yield sampled("cancellation", policy.FEW_SAMPLES)
+        for look in (self.own.watch, self.own.feel):
+            look()
+            yield iter([now()])
+            if self.precision(index).operand_eps:
+                yield sampled("float8")
+            yield sampled("conditioning")
+        yield sampled("own rounding")
 
     def estimate(self, index: int, pooled: bool = False, samples: int = 0) -> Estimate:
         """From the evidence so far."""
-        precision, value = self.precision(index), self.values[index]
-        size = finite(value).abs_()
-        count = value.numel() if pooled else 1
+        precision, value, size = self.precision(index), self.values[index], self._sizes(index)
         approx = self.subject.approx and self.subject.approx * min(peak(size), policy.APPROX_RMS * rms(size))
-        faint = size.new_tensor(max(precision.underflow, approx) * count)
+        weight = size.sum().item() if pooled else 1.0
         if pooled:
-            value, size = size.sum(), size.sum()
+            value = size = size.new_tensor(dot(size, size))
         converged = policy.CONVERGENCE if self.truth.is_own else 0.0
-        # Where several terms are multiples of one tensor, only the largest is made.
-        outright = {"rounding": precision.outright, "convergence": converged, "approx": self.subject.approx}
-        term = max(outright, key=lambda name: outright[name])
-        error = {term: size.mul_(outright[term]), "underflow or approx": faint}
+        faint = size.new_tensor(max(precision.underflow, approx) * weight)
+        error = {"rounding": Term(size, max(precision.outright, converged, self.subject.approx)), "floor": Term(faint)}
         seen = {name: each.of(index, pooled) for name, each in self._deviations.items() if each.count}
-        units = {"cancellation": max(precision.unit, converged / 4), "conditioning": precision.unit}
-        for name, unit in (units | {"float8": precision.operand_eps / 2}).items():
-            if name in seen:
-                error[name] = seen[name] * (policy.SAMPLE_FACTOR * unit)
-        cap: Tensor | float | None = None
+        units = {
+            "cancellation": max(precision.unit, converged / policy.SAMPLE_FACTOR),
+            "conditioning": precision.unit,
+            "float8": precision.operand_eps / 2,
+        }
+        error |= {name: Term(seen[name], policy.SAMPLE_FACTOR * units[name]) for name in units if name in seen}
+        null, cap = None, None
+        if "cancellation" in seen:
+            null = Term(seen["cancellation"], policy.SAMPLE_FACTOR * self.truths_precisions[index].unit)
         if "own rounding" in seen:
-            # Both are capped, so that an unstable algorithm cannot excuse itself.
-            cap = self._cap(index) * count
-            if "cancellation" in seen:
-                cap = (seen["cancellation"] * (policy.SAMPLE_FACTOR * precision.unit)).clamp_(min=cap)
-            error["own rounding"] = (seen["own rounding"] * policy.SAMPLE_FACTOR).clamp_(max=cap)
-            of_truth = torch.maximum(seen["conditioning"], seen.get("cancellation", faint * 0))
-            of_truth = (of_truth * (policy.SAMPLE_FACTOR * self.truths_precisions[index].unit)).clamp_(max=cap)
-            faint = torch.maximum(error["own rounding"], of_truth).clamp_(min=faint)
-        return Estimate(value, value, error, faint, samples, cap)
+            # It is capped, so that an unstable algorithm cannot excuse itself.
+            terms = seen.get("cancellation", faint * 0) * (policy.SAMPLE_FACTOR * precision.unit)
+            cap = terms.clamp_(min=self._cap(index) * weight)
+            error["own rounding"] = Term((seen["own rounding"] * policy.SAMPLE_FACTOR).clamp_(max=cap))
+            faint = torch.maximum(error["own rounding"].size, faint)
+        return Estimate(value, value, error, faint, null, samples, cap)
+
+    def _sizes(self, index: int) -> Tensor:
+        if self._last_sizes[0] != index:
+            self._last_sizes = (index, self.values[index].abs().nan_to_num_(0.0, 0.0))
+        return self._last_sizes[1]
 
     def _cap(self, index: int) -> float:
         precision = self.precision(index)
@@ -203,6 +207,3 @@ class Entries:
                 if estimate.samples >= policy.FEW_SAMPLES:
                     break
         return self.estimate(index)
-
-    def pooled(self, index: int, claimed: Tensor) -> Tensor:
-        return self.directions[index].new_tensor(dot(finite(wide(claimed)), self.directions[index]))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gradproof.checking.layers.base import Layer, Noise
 from gradproof.checking.numerics import policy
-from gradproof.checking.numerics.decide import Decision, Estimate
+from gradproof.checking.numerics.decide import Decision, Estimate, Term
 from gradproof.checking.numerics.precision import Precision, coarsest, precision_of
 from gradproof.checking.numerics.tensors import Draws, Tensors, dot, finite, magnitudes, moved, norm, wide
 from gradproof.checking.truth.arithmetic import sample
@@ -35,24 +35,26 @@ class Bracket:
     """The range of values that each entry takes nearby."""
 
     def __init__(self, like: Tensor) -> None:
-        self.low = self.high = torch.full_like(like, torch.nan)
+        self.low, self.high = torch.full_like(like, math.inf), torch.full_like(like, -math.inf)
         self.inner = torch.zeros_like(like)
         """How deep inside the range a value was seen. It is zero at a single kink, which has just two sides."""
 
     def add(self, values: Tensor) -> None:
         values = values.nan_to_num(torch.nan, torch.nan, torch.nan)
-        middle = values.clamp(self.low, self.high)
-        self.low, self.high = torch.fmin(self.low, values), torch.fmax(self.high, values)
-        self.inner = torch.fmax(self.inner, torch.minimum(middle - self.low, self.high - middle))
+        depth = torch.minimum(values - self.low, self.high - values).nan_to_num_(0.0, 0.0, 0.0)
+        self.inner.clamp_(min=depth)
+        self.low.clamp_(max=values.nan_to_num(math.inf))
+        self.high.clamp_(min=values.nan_to_num(-math.inf))
 
     def around(self, smooth: Estimate, others: Sequence[Tensor] = (), kinks: float = 1.0) -> Estimate:
         """The estimate with this range where it jumps. A sum over many kinks is never seen at its extremes, so the
         range of one is widened."""
         low, high = self.low - kinks * self.inner, self.high + kinks * self.inner
         for values in (smooth.low, *others):
-            low, high = torch.fmin(low, values), torch.fmax(high, values)
-        is_smooth = ~(high - low > smooth.allowance) & smooth.low.isfinite()
-        return replace(smooth, low=smooth.low.where(is_smooth, low), high=smooth.low.where(is_smooth, high), samples=0)
+            low, high = low.clamp_(max=values), high.clamp_(min=values)
+        if not (jumps := high - low > smooth.allowance).any():
+            return smooth
+        return replace(smooth, low=low.where(jumps, smooth.low), high=high.where(jumps, smooth.low))
 
 
 class Neighbours:
@@ -61,7 +63,10 @@ class Neighbours:
     def __init__(self, entries: Entries) -> None:
         self.entries, self.draws, self.layer = entries, entries.subject.draws, entries.truth.layer
         truth, values = entries.truth, entries.values
-        self._brackets = [Bracket(value) for value in values]
+        results = enumerate(entries.own.results)
+        self._brackets = {
+            k: Bracket(values[k]) for k, x in results if not Decision(wide(x), entries.estimate(k)).agrees
+        }
         self._others = [
             found for each in truth.conventions if (found := sample(each, entries.kind, entries.seeds, values))
         ]
@@ -74,7 +79,7 @@ class Neighbours:
         """Whether a search ended while it was still finding new sides."""
 
     def estimates(self, index: int) -> Iterator[Estimate]:
-        claimed, smooth = wide(self.entries.own.results[index]), self.entries.estimate(index)
+        claimed, smooth = wide(self.entries.own.results[index]), replace(self.entries.estimate(index), cap=None)
         most = min(
             policy.MOST_NEIGHBOURS, max(policy.NEIGHBOUR_WORK // self.entries.subject.largest, 2 * policy.PATIENCE)
         )
@@ -86,8 +91,10 @@ class Neighbours:
             outside = Decision(claimed, estimate).excess > 1
             count = int(outside.sum())
             fewest, idle = (count, 0) if count < fewest else (fewest, idle + 1)
-            is_smooth = count > policy.PATIENCE and torch.equal(estimate.low, estimate.high)
-            if idle >= policy.SHORT_PATIENCE and (is_smooth or idle + earlier >= policy.PATIENCE):
+            is_smooth = count > policy.PATIENCE and estimate is smooth
+            # The more entries there are, the sooner one of them would show a kink.
+            short = 1 if is_smooth and claimed.numel() > policy.SMALL_CALL else policy.SHORT_PATIENCE
+            if idle >= short and (is_smooth or idle + earlier >= policy.PATIENCE):
                 return
         self.is_exhausted = idle < policy.SHORT_PATIENCE and count < most
 
@@ -96,7 +103,7 @@ class Neighbours:
         point, centre, found = None, entries.values, []
         if len(self._still) < len(self.layer.point):
             sizes = reaches(self.layer, coarsest(*entries.truths_precisions), nearest=self._rounds % 4 < 2)
-            steps = [size.mul_(self._spread(size)) * (k not in self._still) for k, size in enumerate(sizes)]
+            steps = [size.mul_(self.draws.spread(size)) * (k not in self._still) for k, size in enumerate(sizes)]
             if pushed is not None and outside is not None and entries.kind == "gradient":
                 steps[pushed] = steps[pushed].abs().where(outside, steps[pushed] / policy.PATIENCE)
             for point in both_sides(self.layer, steps):
@@ -105,11 +112,8 @@ class Neighbours:
             self._round(point, centre)
         for values in filter(None, found):
             self._slopes.add(self.along_ties(values))
-            for bracket, value in zip(self._brackets, values, strict=True):
-                bracket.add(value)
-
-    def _spread(self, like: Tensor) -> Tensor:
-        return self.draws.signed(like) * self.draws.signed(like).abs()
+            for k, bracket in self._brackets.items():
+                bracket.add(values[k])
 
     def _at(self, point: Tensors | None, noise: Noise | None = None) -> Tensors | None:
         return sample(self.layer, self.entries.kind, self.entries.seeds, self.entries.values, point, noise)
@@ -127,8 +131,11 @@ class Neighbours:
             for values in (up, down):
                 self._slopes.add(self.along_ties(values))
             # Opposite noise cancels on the smooth parts, and leaves the jumps.
-            for bracket, a, b, c in zip(self._brackets, up, down, centre, strict=True):
-                bracket.add((a + b - c).clamp_(*torch.stack([a, b, c]).aminmax(dim=0)))
+            for k, bracket in self._brackets.items():
+                a, b, c = up[k], down[k], centre[k]
+                bracket.add(
+                    (a + b).sub_(c).clamp_(torch.minimum(a, b).clamp_(max=c), torch.maximum(a, b).clamp_(min=c))
+                )
 
     def along_ties(self, gradients: Tensors) -> Tensor:
         slopes = [
@@ -146,9 +153,9 @@ class Neighbours:
             for direction in self._directions
         ]
         centre = self.along_ties(entries.values)
-        start = Estimate(centre, centre, {"rounding": centre.new_tensor(slack)})
+        start = Estimate(centre, centre, {"rounding": Term(centre.new_tensor(slack))})
         for _ in range(policy.PATIENCE):
-            ranges = (bracket.around(each) for bracket, each in zip(self._brackets, smooth, strict=True))
+            ranges = (bracket.around(smooth[k]) for k, bracket in self._brackets.items())
             # Of n kinks that a direction does cross, all may be taken to one side: that is sqrt(n) deviations.
             kinks = math.sqrt(sum(int((each.low < each.high).sum()) for each in ranges))
             yield self._slopes.around(start, list(map(self.along_ties, self._others)), kinks)

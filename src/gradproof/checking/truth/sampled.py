@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor
 
-from gradproof.checking.numerics.decide import Estimate
+from gradproof.checking.numerics.decide import Estimate, Term
 from gradproof.checking.numerics.tensors import Tensors, dot, identical, wide
 
 
@@ -45,7 +45,7 @@ class Means:
         """The layer's mean and the estimate of it. `slack` is the relative error of a single draw."""
         mean, rounding = self.theirs / self.count, self._rounding(slack)
         chance = self._squares.sqrt() * (_threshold(rate / 2 / max(mean.numel(), 1)) / self.count)
-        return self.ours / self.count, Estimate(mean, mean, {"rounding": rounding, "sampling": chance + rounding})
+        return self.ours / self.count, Estimate(mean, mean, {"sampling": Term(chance + rounding)})
 
     def pooled(self, rate: float, slack: float) -> tuple[Tensor, Estimate]:
         """The same along the directions, of which the first is the mean itself."""
@@ -53,7 +53,7 @@ class Means:
         mean = self.ours.new_tensor([dot(direction, self.theirs) / self.count for direction in self._directions])
         chance = differences.norm(dim=0) * (_threshold(rate / 2 / len(mean)) / len(differences))
         chance += self.ours.new_tensor([dot(direction.abs(), rounding) for direction in self._directions])
-        return mean + differences.mean(0), Estimate(mean, mean, {"sampling": chance})
+        return mean + differences.mean(0), Estimate(mean, mean, {"sampling": Term(chance)})
 
     def _rounding(self, slack: float) -> Tensor:
         return self._sizes * (slack / self.count)

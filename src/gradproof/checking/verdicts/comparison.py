@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gradproof.checking.evidence import Reading, gravest
@@ -11,7 +12,7 @@ from gradproof.checking.layers.base import Kind
 from gradproof.checking.messages import Wording, with_fault
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.decide import Decision, Estimate, count, decide
-from gradproof.checking.numerics.tensors import Cotangents, Tensors, all_finite, finite, peak
+from gradproof.checking.numerics.tensors import Cotangents, Tensors, all_finite, dot, finite, peak
 from gradproof.checking.subject import Subject
 from gradproof.checking.truth.arithmetic import copies, sample
 from gradproof.checking.truth.entries import Entries, Truth
@@ -66,13 +67,11 @@ class Comparison:
                 return words.undecided("kinks"), decision
             if self.kind == "gradient" and not self._shares_are_right:
                 return words.wrong_shares(decision.claimed), decision
-        elif resolution and entries.precision(index).is_coarse:
+        elif resolution and entries.precision(index).is_coarse and all_finite(decision.expected):
             # A factor that is common to all entries shows far below the noise of one.
-            is_clear = decision.expected.abs() > decision.allowance
-            pooled = decide(
-                entries.pooled(index, decision.claimed.where(is_clear, decision.expected)),
-                entries.stages(index, pooled=True),
-            )
+            clear = F.hardshrink(decision.expected / decision.allowance, 1).mul_(decision.allowance)
+            along = dot(decision.expected, decision.expected) + dot(clear, decision.claimed - decision.expected)
+            pooled = decide(clear.new_tensor(along), entries.stages(index, pooled=True))
             if not pooled.agrees:
                 return words.wrong_factor(decision, pooled), decision
             resolution = min(resolution, (pooled.allowance / pooled.expected).item())

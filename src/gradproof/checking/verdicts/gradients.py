@@ -159,6 +159,7 @@ class Gradients:
                     each.advance(comparison, self._budget)
             if all(each.is_done for each in progress) or any(each.reading.failed for each in progress):
                 break
+            del comparison  # Its memory is needed for the next.
         for each in progress:
             if not each.is_done:
                 each.finish(comparison)

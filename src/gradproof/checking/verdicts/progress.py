@@ -3,6 +3,7 @@
 from gradproof.checking.evidence import Reading, gravest
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.decide import Decision, Slices, all_slices, both, count
+from gradproof.checking.numerics.tensors import narrow
 from gradproof.checking.subject import Subject
 from gradproof.checking.verdicts.comparison import Comparison
 from gradproof.checking.verdicts.survey import Budget
@@ -48,6 +49,8 @@ class Progress:
                 return found
             self._unconfirmed, blur = found
         reading, decision = comparison.judge(self.index)
+        if self._is_of_all_outputs and not self._readings:
+            self.subject.allowances[self.index] = narrow(decision.allowance, comparison.results[self.index])
         if reading.passed:
             self._unseen = both(self._unseen, decision.unresolved())
         if (resolution := reading.finding.resolution) and resolution < blur < 1:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradproof.checking.numerics import policy
-from gradproof.checking.numerics.decide import Decision, Estimate, Slices, count, is_seen
+from gradproof.checking.numerics.decide import Decision, Estimate, Slices, Term, count, is_seen
 from gradproof.checking.numerics.tensors import along, dot, finite, magnitudes, norm, over_slices, rms, typical, wide
 from gradproof.checking.truth.differences import Differences, Line, Spacing, sharpest
 from gradproof.checking.truth.entries import Entries
@@ -180,7 +180,8 @@ class Survey:
             error["truncation"] += slack.sum().item() if is_aligned else norm(slack)
         slope = predicted.new_tensor(line.slope / per)
         return Decision(
-            predicted / per, Estimate(slope, slope, {k: predicted.new_tensor(e / abs(per)) for k, e in error.items()})
+            predicted / per,
+            Estimate(slope, slope, {k: Term(predicted.new_tensor(e / abs(per))) for k, e in error.items()}),
         )
 
     def _refute(self, direction: Tensor, spacing: Spacing, is_aligned: bool, position: int | None = None) -> None:

@@ -15,7 +15,7 @@ from gradproof.checking.evidence import Reading
 from gradproof.checking.layers.base import LayerError
 from gradproof.checking.messages import with_fault
 from gradproof.checking.numerics import policy
-from gradproof.checking.numerics.decide import Decision, Estimate, Slices, count
+from gradproof.checking.numerics.decide import Decision, Estimate, Slices, Term, count
 from gradproof.checking.numerics.precision import coarsest, precision_of
 from gradproof.checking.numerics.tensors import Cotangents, Tensors, all_finite, finite, moved, peak, wide
 from gradproof.checking.subject import Claim, Subject
@@ -120,4 +120,4 @@ def _at(claimed: Tensor, position: int, value: Tensor, error: Tensor) -> Decisio
     """The claim beside a truth that is known in one entry."""
     expected = claimed.new_full(claimed.shape, torch.nan)
     expected.view(-1)[position] = value
-    return Decision(claimed, Estimate(expected, expected, {"truncation": error}))
+    return Decision(claimed, Estimate(expected, expected, {"truncation": Term(error)}))

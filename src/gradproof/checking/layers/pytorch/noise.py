@@ -12,7 +12,7 @@ from gradproof.checking.layers.base import Noise
 from gradproof.checking.layers.pytorch.operators import PRODUCTS, OperatorMode, each, memory_of, tensors_among, traits
 from gradproof.checking.layers.pytorch.record import EXACT, Step
 from gradproof.checking.numerics.precision import precision_of
-from gradproof.checking.numerics.tensors import Draws, Tensors, is_inexact, narrow
+from gradproof.checking.numerics.tensors import Draws, Tensors, is_inexact
 
 
 class Disturber(OperatorMode):
@@ -27,11 +27,10 @@ class Disturber(OperatorMode):
             return value
         if value._is_zerotensor() or (in_place and 0 in value.stride()):
             return value
-        pattern = self._draws.uniform(value)
+        factors = self._draws.factors(value, self.amplitude)
         if self.noise.exact_in and not value.is_complex():
-            pattern = pattern * (value != value.to(self.noise.exact_in))
-        factor = narrow(torch.add(pattern.new_ones(()), pattern, alpha=self.amplitude), value.real)
-        return torch.mul(value, factor, out=value if in_place else torch.empty_like(value))
+            factors = (value - value.to(self.noise.exact_in)).sign_().abs_().nan_to_num_().mul_(factors - 1).add_(1)
+        return torch.mul(value, factors, out=value if in_place else torch.empty_like(value))
 
 
 class Results(Disturber):
