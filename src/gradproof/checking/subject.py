@@ -100,8 +100,9 @@ class Subject:
 
     def loss_scaled(self, claim: Claim) -> "Subject":
         """With cotangents so large that float16 holds the gradients, as training in it makes them."""
-        size = max(peak(finite(gradient)) for gradient in claim.gradients)
-        if not 0 < size < 1 / policy.OVERFLOW_ROOM or not any(y.dtype == torch.float16 for y in self.outputs):
+        is_narrow = any(y.dtype == torch.float16 for y in self.outputs)
+        size = max(peak(finite(gradient)) for gradient in claim.gradients) if is_narrow else 1.0
+        if not 0 < size < 1 / policy.OVERFLOW_ROOM:
             return self
         most = torch.finfo(torch.float16).max / policy.OVERFLOW_ROOM
         return replace(self, scale=2.0 ** math.floor(math.log2(min(1 / size, most))))

@@ -45,6 +45,10 @@ class Layer(Protocol):
     def has_steps(self) -> bool:
         """Whether it may compare or round values, and so be a staircase."""
 
+    @property
+    def is_pinned(self) -> bool:
+        """Whether, at its own point, it takes the side of each kink that another layer took."""
+
     def evaluate(
         self,
         kind: Kind,

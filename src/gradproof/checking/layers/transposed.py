@@ -10,7 +10,7 @@ from gradproof.checking.numerics.tensors import Cotangents, Tensors, narrow, wid
 class Transposed:
     """The linear map from a layer's cotangents to its gradients. Forward mode claims to be its derivative."""
 
-    has_steps = False
+    has_steps = is_pinned = False
 
     def __init__(self, layer: Layer, cotangents: Cotangents) -> None:
         self.layer, self._used = layer, [v is not None for v in cotangents]

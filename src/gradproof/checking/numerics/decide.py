@@ -19,7 +19,7 @@ WEAKNESS = ("truncation", "sampling")
 
 
 class Term(NamedTuple):
-    """A size times a factor. The product is not kept, since large tensors would need one for each term."""
+    """Magnitudes times a factor. The product is not kept, since large tensors would need one for each term."""
 
     size: Tensor
     factor: float = 1.0
@@ -46,9 +46,9 @@ class Estimate:
     @property
     def allowance(self) -> Tensor:
         terms = sorted(self.error.values(), key=lambda term: -term.size.ndim)
-        allowance = terms[0].size * terms[0].factor
+        allowance = wide(terms[0].size).abs().mul_(terms[0].factor)
         for term in terms[1:]:
-            allowance.clamp_(min=term.size * term.factor)
+            allowance.clamp_(min=wide(term.size).abs().mul_(term.factor))
         return allowance
 
     def at(self, positions: Tensor) -> "Estimate":
@@ -67,7 +67,8 @@ class Decision:
 
     def __init__(self, claimed: Tensor, estimate: Estimate, largest: float = math.inf) -> None:
         """`largest` is the largest number that the claim's dtype holds."""
-        self.claimed, self.estimate, self.allowance = claimed, estimate, estimate.allowance
+        self.claimed = claimed = wide(claimed)
+        self.estimate, self.allowance = estimate, estimate.allowance
         self.expected = estimate.low if estimate.low is estimate.high else _nearest(claimed, estimate)
         self.error = (claimed - self.expected).abs_()
         self.unjudged: Tensor | None = None
@@ -95,7 +96,7 @@ class Decision:
         if self.agrees or self.error.numel() < LARGE or not math.isfinite(self.margin):
             return None
         outside = self.error > self.allowance
-        return outside.reshape(-1).nonzero().view(-1) if 4 * outside.count_nonzero() < outside.numel() else None
+        return outside.reshape(-1).nonzero().view(-1) if 16 * outside.count_nonzero() < outside.numel() else None
 
     @property
     def is_settled(self) -> bool:
@@ -118,7 +119,7 @@ class Decision:
         seen = is_seen(size, self.error, weakness)
         missed = ~seen & (self.error + weakness > 0)
         if null := self.estimate.null:
-            missed &= size > null.size * null.factor
+            missed &= size > wide(null.size) * null.factor
         if not missed.any():
             return [~mask for mask in all_slices(size)]
         doubtful = missed & (self.error + weakness > self.estimate.faint)
@@ -144,7 +145,7 @@ def decide(
 
     A stage refines one term of the allowance by sampling. It is left when more samples could not help.
     """
-    largest, claimed = torch.finfo(claimed.dtype).max, wide(claimed)
+    largest = torch.finfo(claimed.dtype).max
     decision, last, pending = None, None, None
     for stage in stages:
         for last in stage:

@@ -66,10 +66,10 @@ def dot(a: Tensor, b: Tensor) -> float:
 def norm(tensor: Tensor) -> float:
     """The 2-norm of a float64 tensor, also where its squares overflow or underflow."""
     flat = tensor.flatten()
-    square = torch.dot(flat, flat).item()
+    square = flat.dot(flat).item()
     if 1e-280 < square < math.inf or not 0 < (largest := peak(flat)) < math.inf:
         return math.sqrt(square)
-    return largest * torch.linalg.vector_norm(flat / largest).item()  # type: ignore[no-any-return]
+    return largest * norm(flat / largest)
 
 
 def peak(tensor: Tensor) -> float:
@@ -90,8 +90,10 @@ def all_finite(tensor: Tensor) -> bool:
 
 
 def equal(a: Tensor, b: Tensor) -> bool:
-    if a.numel() > LARGE and a.is_cpu and a.dtype == b.dtype in (torch.float32, torch.float64):
-        return np.array_equal(a.numpy(force=True), b.numpy(force=True))  # Three times as fast as torch.
+    """Whether they are equal. Zeros of opposite signs may or may not be, and so may NaN."""
+    if a.numel() > LARGE and a.is_cpu and a.dtype == b.dtype and a.is_floating_point() and a.itemsize > 1:
+        bits = [(x.detach().view(torch.int16) if x.itemsize == 2 else x).numpy(force=True) for x in (a, b)]
+        return np.array_equal(*bits)  # Three times as fast as torch.
     return torch.equal(a, b)
 
 
@@ -175,13 +177,13 @@ def dense_strides(shape: tuple[int, ...], order: tuple[int, ...] | None = None) 
 def _pool(device: torch.device) -> Tensor:
     generator = torch.Generator(CPU).manual_seed(0)
     uniform = torch.rand(POOL + OFFSETS, generator=generator, dtype=torch.float64, device=CPU) - 0.5
-    return (uniform + torch.copysign(torch.full_like(uniform, 0.5), uniform)).to(device)
+    return (uniform + torch.copysign(torch.full_like(uniform, 0.5), uniform)).to(wide_device(device))
 
 
 @functools.lru_cache(maxsize=16)
 def _factors(amplitude: float, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """On a grid, so that noise parts two equal values at any amplitude, or at none."""
-    pool = _pool(wide_device(device))
+    pool = _pool(device)
     pattern = pool[:length] if length <= len(pool) else pool.repeat(-(-length // len(pool)))
     return (pattern * LEVELS).round_().mul_(amplitude / LEVELS).add_(1).to(dtype).to(device)
 
@@ -194,7 +196,7 @@ class Draws:
 
     def signed(self, like: Tensor) -> Tensor:
         """Random signs with magnitudes in [0.5, 1], so that no entry goes untested."""
-        pool = _pool(wide_device(like.device))
+        pool = _pool(like.device)
         if (count := like.numel()) <= POOL:
             return pool.as_strided(like.shape, dense_strides(like.shape), self.random.getrandbits(OFFSET_BITS))
         starts = [(self.random.getrandbits(OFFSET_BITS), min(POOL, count - done)) for done in range(0, count, POOL)]
@@ -206,8 +208,7 @@ class Draws:
 
     def inward(self, like: Tensor) -> Tensor:
         """A step of up to each entry's own size, towards zero: most domains allow a part of it. Zeros step up."""
-        x = finite(wide(like))
-        return magnitudes(x).mul_(self.signed(x).abs()).copysign_(0.0 - x)
+        return magnitudes(like).mul_(self.signed(like)).copysign_(wide(0.0 - like))
 
     def factors(self, like: Tensor, amplitude: float) -> Tensor:
         """1 + amplitude * `signed`, in the tensor's dtype. The rows of a large one overlap, to stay in the cache."""

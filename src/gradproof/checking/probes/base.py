@@ -25,6 +25,8 @@ from gradproof.checking.verdicts.sources import itself
 Failures = Iterator[Reading]
 JudgeAt = Callable[[Tensors, list[int]], dict[int, Reading]]
 """The readings of some gradients at other values, against the same truth."""
+Slack = Callable[[int], Tensor | None]
+"""For a result, a further difference that is known to be rounding."""
 
 REFUSAL = re.compile(r"not (yet |currently )?(implemented|supported)|unsupported|(must|to) be contiguous", re.I)
 
@@ -64,11 +66,9 @@ class Baseline:
     def same_outputs(self, when: str, outputs: Tensors) -> Failures:
         return self.same(when, "forward", outputs, self.outputs)
 
-    def same_gradients(
-        self, when: str, gradients: Tensors, frozen: Collection[int] = (), exact_above: float | None = None
-    ) -> Failures:
+    def same_gradients(self, when: str, gradients: Tensors, frozen: Collection[int] = ()) -> Failures:
         got = [self.gradients[k] if k in frozen else g for k, g in enumerate(gradients)]
-        return self.same(when, "gradient", got, self.gradients, self.cotangents, exact_above)
+        return self.same(when, "gradient", got, self.gradients, self.cotangents, self.subject.allowances.get)
 
     def same(
         self,
@@ -77,66 +77,43 @@ class Baseline:
         got: Tensors,
         expected: Tensors,
         seeds: Cotangents = (),
-        exact_above: float | None = None,
+        slack: Slack = lambda _: None,
     ) -> Failures:
-        """Two results of the layer itself, which may take another path for each.
-
-        With `exact_above` it has no reason to round differently, except in entries smaller than that.
-        """
+        """Two results of the layer itself, which may take another path for each."""
         if [tensor.shape for tensor in got] != [tensor.shape for tensor in expected]:
             yield messages.prefixed(messages.changed_shape(), when)
-            return
-        allowances = self.subject.allowances if expected is self.gradients and exact_above is None else {}
-        apart = [
-            k for k, (a, b) in enumerate(zip(got, expected, strict=True)) if not self._is_near(a, b, allowances.get(k))
-        ]
-        if not apart:
-            return
-        comparison = Comparison(
-            self.subject, itself(self.subject), kind, seeds, [x.clone() for x in got], copies(expected)
-        )
-        for k in apart:
-            if exact_above is not None:
-                value = wide(expected[k])
-                decision = decide(
-                    got[k],
-                    [
-                        [
-                            Estimate(
-                                value,
-                                value,
-                                {"rounding": Term(wide(self._tolerance(expected[k])).clamp(min=exact_above))},
-                            )
-                        ]
-                    ],
-                )
-                reading = None if decision.agrees else comparison.wording(k).wrong_entries(decision)
-            else:
-                reading = comparison.judge(k, explains=False)[0]
-            if reading and reading.failed:
-                yield messages.prefixed(reading, when)
+        elif apart := [
+            k for k, pair in enumerate(zip(got, expected, strict=True)) if not self._is_near(*pair, slack, k)
+        ]:
+            got = [tensor.clone() for tensor in got]
+            comparison = Comparison(self.subject, itself(self.subject), kind, seeds, got, copies(expected))
+            readings = (comparison.judge(k, explains=False)[0] for k in apart)
+            yield from (messages.prefixed(reading, when) for reading in readings if reading.failed)
 
-    def _is_near(self, got: Tensor, expected: Tensor, allowance: Tensor | None) -> bool:
+    def unchanged_gradients(self, when: str, gradients: Tensors, least: float) -> Failures:
+        """Gradients that had no reason to round differently, except in entries below `least`."""
+        for k, (got, expected) in enumerate(zip(gradients, self.gradients, strict=True)):
+            if not equal(got, expected):
+                value, allowance = wide(expected), Term(wide(self.tolerance(expected)).clamp(min=least))
+                if not (decision := decide(got, [[Estimate(value, value, {"rounding": allowance})]])).agrees:
+                    words = messages.Wording(self.subject, "gradient", k, self.cotangents)
+                    yield messages.prefixed(words.wrong_entries(decision), when)
+
+    def _is_near(self, got: Tensor, expected: Tensor, slack: Slack, index: int) -> bool:
         if got is expected or equal(got, expected):
             return True
-        if (gap := (got - expected).abs_()).sub(self._tolerance(expected)).max().item() <= 0 or identical(
-            got, expected
-        ):
+        gap, more = (got - expected).abs_(), slack(index)
+        if more is not None and (gap := gap.sub_(more)).max().item() <= 0:
             return True
-        return allowance is not None and bool((gap <= self._tolerance(expected) + allowance).all())
+        return gap.sub_(self.tolerance(expected)).max().item() <= 0 or identical(got, expected)
 
-    def _tolerance(self, expected: Tensor) -> Tensor:
+    def tolerance(self, expected: Tensor) -> Tensor:
         """Faults of this kind are gross, so a share of the peak of each entry's smallest slice will do."""
         if id(expected) not in self._tolerances:
             precision, size = precision_of(expected.dtype), finite(expected).abs_()
-            peaks = (
-                [along(each, axis, size) for axis, each in enumerate(over_slices(size, torch.amax))]
-                if size.ndim > 1
-                else [size]
-            )
+            if size.ndim > 1:
+                peaks = over_slices(size, torch.amax)
+                size = reduce(torch.minimum, (along(each, axis, size) for axis, each in enumerate(peaks)))
             share = precision.outright if precision.is_half else math.sqrt(precision.eps)
-            self._tolerances[id(expected)] = (
-                expected,
-                reduce(torch.minimum, peaks).mul_(share).add_(precision.underflow),
-            )
+            self._tolerances[id(expected)] = expected, size.mul_(share).add_(precision.underflow)
         return self._tolerances[id(expected)][1]

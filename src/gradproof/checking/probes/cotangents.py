@@ -22,14 +22,13 @@ def grad_output_scale(plain: Baseline) -> Failures:
         gradients = plain.call.backward([v if v is None else v * scale for v in plain.cotangents])
         when = f"with the cotangent times {scale:g}"
         if scale:
-            # Powers of two change no rounding, short of underflow.
-            least = (
-                precision.underflow / precision.eps**2 / min(abs(scale), 1)
-                if is_exact and plain.call.reusable
-                else None
-            )
-            unscaled = [g / scale for g in gradients]
-            yield from plain.same_gradients(f"{when} and the gradient divided by it", unscaled, exact_above=least)
+            when, unscaled = f"{when} and the gradient divided by it", [g / scale for g in gradients]
+            if is_exact and plain.call.reusable:  # Powers of two change no rounding, short of underflow.
+                yield from plain.unchanged_gradients(
+                    when, unscaled, precision.underflow / precision.eps**2 / min(abs(scale), 1)
+                )
+            else:
+                yield from plain.same_gradients(when, unscaled)
         elif any(g.count_nonzero() for g in gradients):
             offsets = [g + usual for g, usual in zip(gradients, plain.gradients, strict=True)]
             yield from plain.same_gradients("with a zero cotangent, whose gradient is added to the plain one", offsets)

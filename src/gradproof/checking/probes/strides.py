@@ -31,8 +31,10 @@ def grad_output_layout(plain: Baseline) -> Failures:
         ]
         expected = [g.clone() for g in plain.call.backward(spread, lambda _, v: offset_layout(v).copy(v))]
         gradients = plain.call.backward(spread, partial(_expanded, axes))
+        # The gradient of a sum may be all cancellation, of terms as large as those of the plain gradient.
+        when = "with the stride-0 cotangent of a sum, beside an offset one"
         yield from plain.same(
-            "with the stride-0 cotangent of a sum, beside an offset one", "gradient", gradients, expected, spread
+            when, "gradient", gradients, expected, spread, lambda k: plain.tolerance(plain.gradients[k])
         )
 
 

@@ -12,7 +12,7 @@ from gradproof.checking.layers.base import Kind, Layer, Noise, Where
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.decide import Estimate, Term
 from gradproof.checking.numerics.precision import Precision, coarsest
-from gradproof.checking.numerics.tensors import Cotangents, Tensors, all_finite, dot, finite, identical, peak, rms, wide
+from gradproof.checking.numerics.tensors import Cotangents, Tensors, all_finite, dot, finite, peak, rms, wide
 from gradproof.checking.subject import Subject
 from gradproof.checking.truth.arithmetic import Arithmetic, sample, simulate
 
@@ -43,8 +43,10 @@ class Truth:
 class Deviations:
     """For each result, the largest deviation that samples have shown: by entry, and along the result itself."""
 
-    def __init__(self, values: Tensors) -> None:
+    def __init__(self, values: Tensors, results: Tensors) -> None:
         self._values, self.count = values, 0
+        # To save memory: float32 holds the sizes of whatever is no wider.
+        self._dtypes = [torch.promote_types(result.dtype, torch.float32) for result in results]
         self.entries: Tensors = [value.new_zeros(()) for value in values]
         self.pooled = [0.0] * len(values)
 
@@ -53,10 +55,12 @@ class Deviations:
         for k, deviation in enumerate(deviations or ()):
             deviation = deviation if all_finite(deviation) else finite(deviation)
             self.pooled[k] = max(self.pooled[k], abs(dot(deviation, self._values[k])))
-            self.entries[k] = deviation.abs_().clamp_(min=self.entries[k])
+            self.entries[k] = (
+                deviation.abs_().to(self._dtypes[k]).nan_to_num_().clamp_(min=self.entries[k].to(self._dtypes[k]))
+            )
 
     def of(self, index: int, pooled: bool) -> Tensor:
-        return self.entries[index].new_tensor(self.pooled[index]) if pooled else self.entries[index]
+        return self._values[index].new_tensor(self.pooled[index]) if pooled else self.entries[index]
 
 
 class Entries:
@@ -67,8 +71,8 @@ class Entries:
     ) -> None:
         self.subject, self.truth, self.kind, self.seeds, self.values = subject, truth, kind, seeds, values
         self.own = Arithmetic(subject.layer, kind, seeds, results, subject.draws)
-        self._last_sizes = (-1, values[0])
-        self._deviations = {term: Deviations(values) for term in (*SIMULATED, "own rounding")}
+        self._are_finite = list(map(all_finite, values))
+        self._deviations = {term: Deviations(values, results) for term in (*SIMULATED, "own rounding")}
 
     @property
     def truths_precisions(self) -> list[Precision]:
@@ -117,8 +121,7 @@ class Entries:
     def _unpinned(self) -> Tensors | None:
         """With noise, a replay finds its own side of each kink, and so must the run that it is compared with."""
         layer = self.truth.layer
-        found = sample(layer, self.kind, self.seeds, self.values, layer.point) if self.truth.is_own else self.values
-        return self.values if found and all(map(identical, found, self.values)) else found
+        return sample(layer, self.kind, self.seeds, self.values, layer.point) if layer.is_pinned else self.values
 
     @cached_property
     def unsaturated(self) -> Tensors:
@@ -157,9 +160,10 @@ class Entries:
 
     def estimate(self, index: int, pooled: bool = False, samples: int = 0) -> Estimate:
         """From the evidence so far."""
-        precision, value, size = self.precision(index), self.values[index], self._sizes(index)
+        precision, value = self.precision(index), self.values[index]
+        size = value if self._are_finite[index] else finite(value)
         approx = self.subject.approx and self.subject.approx * min(peak(size), policy.APPROX_RMS * rms(size))
-        weight = size.sum().item() if pooled else 1.0
+        weight = size.abs().sum().item() if pooled else 1.0
         if pooled:
             value = size = size.new_tensor(dot(size, size))
         converged = policy.CONVERGENCE if self.truth.is_own else 0.0
@@ -177,16 +181,11 @@ class Entries:
             null = Term(seen["cancellation"], policy.SAMPLE_FACTOR * self.truths_precisions[index].unit)
         if "own rounding" in seen:
             # It is capped, so that an unstable algorithm cannot excuse itself.
-            terms = seen.get("cancellation", faint * 0) * (policy.SAMPLE_FACTOR * precision.unit)
+            terms = wide(seen.get("cancellation", faint * 0)) * (policy.SAMPLE_FACTOR * precision.unit)
             cap = terms.clamp_(min=self._cap(index) * weight)
-            error["own rounding"] = Term((seen["own rounding"] * policy.SAMPLE_FACTOR).clamp_(max=cap))
+            error["own rounding"] = Term((wide(seen["own rounding"]) * policy.SAMPLE_FACTOR).clamp_(max=cap))
             faint = torch.maximum(error["own rounding"].size, faint)
         return Estimate(value, value, error, faint, null, samples, cap)
-
-    def _sizes(self, index: int) -> Tensor:
-        if self._last_sizes[0] != index:
-            self._last_sizes = (index, self.values[index].abs().nan_to_num_(0.0, 0.0))
-        return self._last_sizes[1]
 
     def _cap(self, index: int) -> float:
         precision = self.precision(index)

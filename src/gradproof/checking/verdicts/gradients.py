@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 
 import torch
 
@@ -11,7 +10,7 @@ from gradproof.checking.evidence import Reading, gravest
 from gradproof.checking.layers.base import LayerError
 from gradproof.checking.messages import Wording
 from gradproof.checking.numerics import policy
-from gradproof.checking.numerics.tensors import Cotangents, finite, identical, mostly_above, norm, rms, typical, wide
+from gradproof.checking.numerics.tensors import Tensors, finite, identical, norm, wide
 from gradproof.checking.subject import Claim, Subject
 from gradproof.checking.truth.entries import Truth
 from gradproof.checking.verdicts.comparison import Comparison
@@ -97,34 +96,15 @@ class Gradients:
         if self.subject.precision.name != "float64":
             return {}
         cleared = self._quick.clear(self.first, indices)
-        for _, claim in self._apart if cleared else ():
-            # A variable that an output does not reach is for a sharper truth to clear.
+        for _, claim in self._apart() if cleared else ():
             cleared = {k: cleared[k] for k in self._quick.clear(claim, cleared)}
-        return {k: Wording(self.subject, "gradient", k).passed(*found) for k, found in cleared.items()}
+        return {k: Wording(self.subject, "gradient", k).passed(cleared[k], policy.CONVERGENCE) for k in cleared}
 
-    @property
-    def _apart(self) -> Iterator[tuple[Cotangents, Claim]]:
+    def _apart(self) -> Iterator[tuple[Tensors, Claim]]:
         """Claims for parts of the outputs that the rest would hide, with the weights that single them out."""
-        for weights in itertools.chain(self.subject.each_output(), [self._balance] if self._balance else []):
+        balance = None if self.subject.precision.is_half else self._quick.balance
+        for weights in itertools.chain(self.subject.each_output(), [balance] if balance else []):
             yield weights, self.subject.claim(self.subject.cotangents(weights=weights))
-
-    @cached_property
-    def _balance(self) -> Cotangents | None:
-        """Weights that even out the entries of outputs, if some move far more than most."""
-        if self.subject.precision.is_half or (step := next(self._quick.steps(), None)) is None:
-            return None
-        changes = step[1] if all(self.subject.finite) else list(map(finite, step[1]))
-        uneven = [not mostly_above(change, rms(change) / policy.IMBALANCE) for change in changes]
-        levels = [typical(change) if each else math.inf for change, each in zip(changes, uneven, strict=True)]
-        if not any(0 < policy.IMBALANCE * level < rms(change) for level, change in zip(levels, changes, strict=True)):
-            return None
-        levels = [
-            max(level, rms(change) * self.subject.precision.eps) for level, change in zip(levels, changes, strict=True)
-        ]
-        return [
-            finite((level / change.abs()).nan_to_num(1.0).clamp_(max=1))
-            for level, change in zip(levels, changes, strict=True)
-        ]
 
     def _against(self, truth: Truth, indices: list[int]) -> Readings:
         if not indices:
@@ -136,7 +116,7 @@ class Gradients:
             else None
         )
         readings = self._until_seen(truth, quick, indices, self.first, None)
-        for weights, claim in self._apart if all(reading.passed for reading in readings.values()) else ():
+        for weights, claim in self._apart() if all(reading.passed for reading in readings.values()) else ():
             found = self._until_seen(truth, quick, indices, claim, weights)
             readings = {k: readings[k] if found[k].passed else gravest(readings[k], found[k]) for k in indices}
             if any(reading.failed for reading in readings.values()):
@@ -145,7 +125,7 @@ class Gradients:
         return readings
 
     def _until_seen(
-        self, truth: Truth, quick: Quick | None, indices: list[int], first: Claim, weights: Cotangents | None
+        self, truth: Truth, quick: Quick | None, indices: list[int], first: Claim, weights: Tensors | None
     ) -> Readings:
         subject = self.subject
         progress = [Progress(subject, k, is_of_all_outputs=weights is None) for k in indices]

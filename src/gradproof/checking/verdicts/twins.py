@@ -73,7 +73,7 @@ class TwinComparison(Comparison):
     def confirm(self, index: int, unseen: Slices, budget: Budget) -> tuple[Slices, float] | Reading:
         """The slices of the twin's gradient that are still not confirmed, and the resolution; or what ends it."""
         if index in self._cleared:
-            return [torch.zeros_like(mask) for mask in unseen], self._cleared[index][1]
+            return [torch.zeros_like(mask) for mask in unseen], policy.CONVERGENCE
         if not all_finite(self.results[index]):
             return self._not_finite(index)
         resolution = math.inf

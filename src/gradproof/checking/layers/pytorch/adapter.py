@@ -19,7 +19,7 @@ from gradproof.checking.numerics.tensors import Cotangents, Draws, Tensors, iden
 
 
 class TorchLayer:
-    has_steps = True
+    has_steps, is_pinned = True, False
 
     def __init__(self, call: Call) -> None:
         self.call = call
@@ -136,10 +136,10 @@ class Replay(TorchLayer):
     def __init__(self, recorded: Call, tape: Tape, as_rounded: bool) -> None:
         self._program, self._as_rounded = Program(tape), as_rounded
         self._free = Call(recorded.name, self._running(), recorded.float64_slots(), State((), (), is_pure=True))
-        self._free.reusable = True
+        self._free.reusable, self._free.only_reads = True, not self._program.writes
         selecting = {traits(step.operator).name for step in tape.steps if step.selected}
         super().__init__(self._free.with_function(self._running(pinned=True)) if selecting else self._free)
-        self.has_steps = bool(selecting - (KINKED - ROUNDING))
+        self.has_steps, self.is_pinned = bool(selecting - (KINKED - ROUNDING)), bool(selecting)
 
     def _running(self, **how: object) -> partial[Tensors]:
         return partial(without_autocast, partial(self._program, **how))  # type: ignore[arg-type]

@@ -131,6 +131,8 @@ class Call:
         self.takes_leaves = False
         """Whether the layer is known not to work in place, which autograd forbids on a leaf. Leaves are faster."""
 
+        self.only_reads = False
+        """Whether it is known to write to nothing, and so needs no copies."""
         self.reusable = False
         """Whether a graph is known to give the same gradient twice."""
         self.dtype: torch.dtype | None = None
@@ -211,6 +213,8 @@ class Call:
             wanted = slot.varies and k not in frozen
             if slot.captured and follow_on:
                 leaf = passed = slot.tensor
+            elif self.only_reads and self._plain[position] and value.is_contiguous() and tangents is None:
+                leaf = passed = value.detach().requires_grad_(wanted)
             elif slot.captured:
                 leaf = passed = _hold(slot.tensor, _copy(value, given), wanted, next(_versions))
             else:

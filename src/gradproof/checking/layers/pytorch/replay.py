@@ -83,7 +83,7 @@ class Program:
 
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
-        self._writes = any(traits(step.operator).writes for step in tape.steps)
+        self.writes = any(traits(step.operator).writes for step in tape.steps)
 
     @cached_property
     def _last_uses(self) -> dict[int, list[Value]]:
@@ -102,7 +102,7 @@ class Program:
         the same side."""
         values = _start(self.tape, inputs, lambda x: widen(x).clone())
         # A forward pass without autograd may overwrite what a derivative needs.
-        with torch.autograd.graph.saved_tensors_hooks(_snapshot, _same) if self._writes else nullcontext():
+        with torch.autograd.graph.saved_tensors_hooks(_snapshot, _same) if self.writes else nullcontext():
             for position, step in enumerate(self.tape.steps):
                 operands = _pin(step, values) if pinned and step.selected else values
                 returned = around(step, partial(_run, step, operands, _wide, _differentiable(step)))
