@@ -41,7 +41,7 @@ def score(corpus, checker, seeds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("corpus", choices=("hard", "faults", "unseen", "unseen2"))
+    parser.add_argument("corpus", choices=("hard", "faults", "slipped", "unseen", "unseen2"))
     parser.add_argument("--checker", choices=CHECKERS, default="check")
     parser.add_argument("--seeds", type=int, default=1)
     given = parser.parse_args()

@@ -1,5 +1,5 @@
-"""`check` without a reference on the first OpInfo sample of each of PyTorch's operators, as it is and with its first
-gradient scaled. Needs expecttest.
+"""`check` without a reference on the first OpInfo sample of each of PyTorch's operators, as it is, with its first
+gradient scaled, and with one slice of that zeroed or doubled. Needs expecttest.
 
     python -m benchmarks.check_opinfo [DTYPE ...] [--samples 1] [--seed 0]
 """
@@ -13,7 +13,6 @@ import torch
 from gradproof.checking.judge import judge
 from gradproof.checking.layers.pytorch.prepare import prepare
 from gradproof.checking.options import Options
-from tests.corpus.opinfo import opinfo_cases, spoiled
 
 FACTORS = {"float64": 1.001, "float32": 1.01, "float16": 1.05, "bfloat16": 1.25}
 
@@ -31,18 +30,38 @@ def report(title, verdicts):
     print(f"{title}: " + ", ".join(f"{name} {n} ({n / total:.1%})" for name, n in verdicts.most_common()), flush=True)
 
 
+def in_one_slice(axis, factor):
+    """Spoils the middle slice along an axis."""
+
+    def spoil(gradient):
+        factors = torch.ones(gradient.shape, dtype=gradient.dtype)
+        (factors.select(axis, factors.shape[axis] // 2) if factors.ndim else factors).fill_(factor)
+        return gradient * factors
+
+    return spoil
+
+
 def score(dtype, samples, seed):
-    correct, scaled, factor = Counter(), Counter(), FACTORS[dtype]
+    from tests.corpus.opinfo import opinfo_cases, spoiled  # Importing it changes settings of torch.
+
+    faults = {
+        f"times {FACTORS[dtype]}": lambda gradient: gradient * FACTORS[dtype],
+        "row zeroed": in_one_slice(0, 0),
+        "column doubled": in_one_slice(-1, 2),
+    }
+    correct, tallies = Counter(), {name: Counter() for name in faults}
     for case in opinfo_cases(getattr(torch, dtype), samples):
         correct[got := verdict(case, seed)] += 1
         if got != "pass":
             print(f"  {got:13}{case.name}")
-        if faulty := spoiled(case, lambda gradient: gradient * factor):
-            scaled[got := verdict(faulty, seed)] += 1
-            if got in ("pass", "crash"):
-                print(f"  {got:13}{case.name} times {factor}")
+        for name, spoil in faults.items():
+            if faulty := spoiled(case, spoil):
+                tallies[name][got := verdict(faulty, seed)] += 1
+                if got in ("pass", "crash"):
+                    print(f"  {got:13}{case.name}, {name}")
     report(dtype, correct)
-    report(f"{dtype} times {factor}", scaled)
+    for name, tally in tallies.items():
+        report(f"{dtype}, {name}", tally)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from tests.corpus import faults, hard
+from tests.corpus import faults, hard, planted, slipped
+from tests.corpus.forms import FORMS, KERNEL, ONE_DTYPE, OPERATORS
 from tests.corpus.verdicts import result_of
 
 
@@ -11,7 +12,7 @@ def by_name(cases):
 
 def run(case, seed):
     torch.manual_seed(seed)
-    return result_of(case.fn, *case.args(), against=case.against, order=case.order, seed=seed)
+    return result_of(case.fn, *case.args(), against=case.against, order=case.order, seed=seed, **case.options)
 
 
 @by_name([*hard.CASES, *(case for case in faults.CASES if not case.wrong)])
@@ -41,3 +42,28 @@ def test_a_dormant_fault_gives_its_twins_gradient_at_the_example(case):
     ours, theirs = (torch.autograd.grad(layer(*args), variables, cotangent) for layer in (case.fn, twin.fn))
     tolerance = {"atol": 0.05, "rtol": 0.05} if cotangent.dtype == torch.bfloat16 else {}
     torch.testing.assert_close(ours, theirs, **tolerance)
+
+
+@by_name(slipped.CASES)
+def test_small_parts_of_a_gradient_are_judged(case):
+    expected = "inconclusive" if case.name == "constant/small-slope" else "fail" if case.wrong else "pass"
+    assert [run(case, seed).verdict for seed in range(2)] == [expected] * 2
+
+
+@pytest.mark.parametrize(
+    ("size", "form", "dtype"),
+    [
+        *((8, form, torch.bfloat16) for form in FORMS),
+        (8, ONE_DTYPE, torch.float32),
+        (128, OPERATORS, torch.bfloat16),
+        (48, KERNEL, torch.float16),
+    ],
+    ids=str,
+)
+def test_planted_rows_and_columns_never_pass(size, form, dtype, monkeypatch):
+    monkeypatch.setattr("gradproof.checking.diagnose.api.MAX_DIAGNOSED", 0)
+    for case in planted.cases(planted.LAYERS, size, form, dtype):
+        allowed = {"fail" if case.wrong else "pass"}
+        if form == ONE_DTYPE:
+            allowed |= {"inconclusive", "pass"} if case.kind == planted.ENTRY else {"inconclusive"}
+        assert run(case, 0).verdict in allowed, case.name

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 
 import gradproof as gp
 from tests.checking.layers import BF16, DTYPES, F16, F32, F64, custom, pointwise, randn, scaled, verdict
+from tests.corpus.forms import KERNEL, ONE_DTYPE, in_form, spoiled
 from tests.corpus.verdicts import result_of
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
-both_truths = pytest.mark.parametrize("with_reference", [False, True], ids=["differences", "reference"])
+both_truths = pytest.mark.parametrize("with_reference", [False, True], ids=["alone", "reference"])
 
 
 def with_zeros(dtype):
@@ -193,7 +194,8 @@ def test_straight_through_is_inconclusive_and_its_true_zero_gradient_passes(quan
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 def test_a_doubled_gradient_below_the_outputs_rounding_does_not_pass(dtype):
     layer = pointwise(lambda x: 1e6 + 1e-3 * x, lambda x: torch.full_like(x, 2e-3))
-    assert verdict(layer, randn(6, 8, dtype=dtype)) == "inconclusive"
+    assert verdict(layer, randn(6, 8, dtype=dtype)) == "fail"
+    assert verdict(in_form(layer, ONE_DTYPE, dtype), randn(6, 8, dtype=dtype)) == "inconclusive"
 
 
 @both_truths
@@ -325,12 +327,16 @@ def test_forward_mode_and_second_order(dtype, with_reference):
     assert result_of(detached, x, order=2, **options).findings["x (order 2)"].verdict == "fail"
 
 
-def test_a_blunt_pass_of_a_loss_says_that_parts_may_be_wrong():
+def test_rows_that_a_loss_rounds_away_leave_no_verdict_unless_a_sharper_truth_exists():
     def loss(x):
-        return (x * x).mean()
+        return F.cross_entropy(x, torch.arange(len(x)))
 
-    assert "parts of dx" in gp.check(loss, randn(64, 64, dtype=BF16)).not_checked
-    assert not gp.check(loss, randn(64, 64, dtype=BF16), against=loss).not_checked
+    x = randn(64, 64, dtype=BF16)
+    with pytest.raises(gp.Inconclusive, match=r"could not have seen a zeroed or doubled dx\[\d+, :\].*pass against="):
+        gp.check(in_form(loss, ONE_DTYPE, BF16), x)
+    assert not gp.check(in_form(loss, ONE_DTYPE, BF16), x, against=loss).not_checked
+    assert gp.check(in_form(loss, KERNEL), x).truth == "finite differences in float64"
+    assert gp.check(loss, x).truth == "a float64 replay"
 
 
 @pytest.mark.parametrize("dtype", [F64, F32])
@@ -345,10 +351,34 @@ def test_a_failure_takes_a_bounded_number_of_passes(dtype):
     assert len(calls) < 1200
 
 
-def test_a_detached_branch_below_the_rounding_does_not_pass():
+def test_a_detached_branch_below_the_rounding_fails():
     x, w = randn(4, 8, dtype=BF16), randn(8, 8, dtype=BF16, seed=1)
-    assert verdict(lambda x, w: x + 1e-5 * (x @ w.detach()), x, w) == "inconclusive"
-    assert "whether dw is zero or only small" in gp.check(lambda x, w: x.sin(), x, w).not_checked
+    assert verdict(lambda x, w: x + 1e-5 * (x @ w.detach()), x, w) == "fail"
+
+
+def test_a_gradient_that_stays_zero_is_named_in_the_first_line():
+    assert "dw is zero at all values tried" in str(gp.check(lambda x, w: x.sin(), randn(4), randn(4))).splitlines()[0]
+    assert "zero" not in str(gp.check(lambda a, b: a * b, randn(4), torch.zeros(4, dtype=F64)))
+    assert "zero" not in str(gp.explore(torch.relu, -randn(4).abs(), shapes="N", max_examples=12))
+    with pytest.raises(gp.GradientError, match="zero at the given values, but at moved ones"):
+        gp.check(spoiled(torch.relu, ..., 2), -randn(9).abs())
+
+
+@every_dtype
+@pytest.mark.parametrize(("slope", "expected"), [(0, "pass"), (0.5, "pass"), (2, "fail"), (-1, "fail")])
+def test_a_hidden_kernel_cannot_vouch_for_its_own_slope_at_a_kink(slope, expected, dtype):
+    relu = pointwise(torch.relu, lambda x: (x > 0) + slope * (x == 0))
+    assert verdict(in_form(relu, KERNEL), with_zeros(dtype)) == expected
+
+
+@pytest.mark.parametrize(
+    ("form", "dtype"), [(KERNEL, F64), (KERNEL, BF16), (ONE_DTYPE, F32), (ONE_DTYPE, BF16)], ids=str
+)
+def test_wrong_shares_at_ties_do_not_pass_in_a_hidden_kernel(form, dtype):
+    each_in_full = custom(row_max, lambda dy, x: dy[:, None] * (x == x.amax(-1, keepdim=True)))
+    is_blunt = (form, dtype) == (ONE_DTYPE, BF16)
+    found = [verdict(in_form(layer, form, dtype), with_ties(dtype)) for layer in (each_in_full, row_max)]
+    assert found == ["inconclusive"] * 2 if is_blunt else found == ["fail", "pass"]
 
 
 def test_a_term_that_rounds_away_in_a_tail_is_no_fault_at_second_order():

@@ -79,7 +79,8 @@ def opinfo_cases(dtype: torch.dtype = torch.float64, per_op: int | None = None, 
 
 
 def spoiled(case: Case, spoil: Callable[[torch.Tensor], torch.Tensor]) -> Case | None:
-    """The case with `spoil` applied to its first gradient; None where that gradient is zero or not finite."""
+    """The case with `spoil` applied to its first gradient; None where that changes next to nothing, or the gradient
+    is not finite."""
 
     class Spoil(torch.autograd.Function):
         @staticmethod
@@ -95,6 +96,8 @@ def spoiled(case: Case, spoil: Callable[[torch.Tensor], torch.Tensor]) -> Case |
     if not outputs:
         return None
     (gradient,) = torch.autograd.grad(outputs, args[0], [torch.randn_like(y) for y in outputs], allow_unused=True)
-    if gradient is None or not gradient.to_dense().isfinite().all() or not (gradient.to_dense().abs() > 1e-6).any():
+    if gradient is None or not (gradient := gradient.to_dense()).isfinite().all():
+        return None
+    if not ((spoil(gradient) != gradient) & (gradient.abs() > 1e-6)).any():
         return None
     return dataclasses.replace(case, fn=lambda x, *rest: case.fn(Spoil.apply(x), *rest), wrong=(0,), order=1)

@@ -24,7 +24,7 @@ def verdict(case, seed=0, checker="check"):
             checks = (torch.autograd.gradcheck, torch.autograd.gradgradcheck)[: case.order]
             options = {"raise_exception": False, "fast_mode": checker.endswith("fast")}
             return "pass" if all(check(case.fn, args, **options) for check in checks) else "fail"
-        options = {"against": case.against, "order": case.order, "seed": seed}
+        options = {"against": case.against, "order": case.order, "seed": seed, **case.options}
         options |= {"shapes": case.shapes} if checker == "explore" else {}
         return result_of(case.fn, *args, checker=checker, **options).verdict
     except Exception:

@@ -121,14 +121,14 @@ def _judge(report: Report) -> None:
             report.not_checked[f"the gradient of output {index}"] = "it does not require grad"
     if not all(subject.finite):
         report.not_checked["infinite outputs"] = "they have no derivative"
-    truth = reference and reference_truth(start, reference)
+    truth = reference_truth(start, reference) if reference else None
     is_exact = _first_order(report, start, truth)
     # A gradient that is not finite, or never the same, has nothing for a probe to agree with.
     is_open = not all(reading.passed for reading in report.readings.values())
     varies = any(reading.finding.cause == "not repeatable" for reading in report.readings.values())
     if is_open and (report.failures or varies or not all(map(all_finite, first.gradients))):
         return
-    judge_at = partial(_judge_at, report, truth) if is_exact else lambda *_: {}
+    judge_at: JudgeAt = partial(_judge_at, report, truth) if is_exact else lambda *_: {}
     if not is_open:
         _away_from_zero(report, start, judge_at)
     if not report.failures:

@@ -39,7 +39,7 @@ def environment(*, with_gpus: bool) -> dict[str, str]:
     found |= {"Python": platform.python_version(), "System": f"{platform.system()} {platform.machine()}"}
     found["CPU"] = f"{_processor()}, {counted(os.cpu_count() or 1, 'core')}"
     if with_gpus:
-        from ..checking.hardware import gpu_names
+        from ..checking.layers.pytorch.hardware import gpu_names
 
         found["GPU"] = ", ".join(gpu_names())
     return found

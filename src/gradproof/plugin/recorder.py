@@ -69,7 +69,7 @@ class Recorder:
     def pytest_runtest_setup(self) -> None:
         """A gate gives the same verdict each time, also on `torch.randn(...)`. Fixtures may seed again."""
         if self.gating:
-            from ..checking.hardware import seed_generators
+            from ..checking.layers.pytorch.hardware import seed_generators
 
             seed_generators(self.settings.seed)
 

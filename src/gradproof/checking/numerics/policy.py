@@ -48,7 +48,7 @@ NEIGHBOUR_UNITS, HALF_NEIGHBOUR_UNITS = 1024, 4
 """The distance of a neighbour: enough to part ties and to round every value anew, too little to leave the smooth
 pieces that meet at the point."""
 ROUGH, ROUGH_RANGE = 0.4, 8
-"""A hidden kernel rounds to a format if, over a quarter unit of it, second differences are this share of first ones,
+"""A hidden kernel rounds to a format if, over half a unit of it, second differences are this share of first ones,
 and within this factor of one unit of the result. For smooth layers and kinks the share stays below a quarter."""
 
 # Kinks.

@@ -92,8 +92,8 @@ def all_finite(tensor: Tensor) -> bool:
 def equal(a: Tensor, b: Tensor) -> bool:
     """Whether they are equal. Zeros of opposite signs may or may not be, and so may NaN."""
     if a.numel() > LARGE and a.is_cpu and a.dtype == b.dtype and a.is_floating_point() and a.itemsize > 1:
-        bits = [(x.detach().view(torch.int16) if x.itemsize == 2 else x).numpy(force=True) for x in (a, b)]
-        return np.array_equal(*bits)  # Three times as fast as torch.
+        ours, theirs = ((x.detach().view(torch.int16) if x.itemsize == 2 else x).numpy(force=True) for x in (a, b))
+        return np.array_equal(ours, theirs)  # Three times as fast as torch.
     return torch.equal(a, b)
 
 

@@ -104,7 +104,7 @@ class Arithmetic:
             return []
         found = []
         for middle, *sides in zip(
-            centre, *self._sides(layer, kind, centre, candidate.eps / 4, 0.0 if is_forward else None), strict=True
+            centre, *self._sides(layer, kind, centre, candidate.eps / 2, 0.0 if is_forward else None), strict=True
         ):
             first, second = (
                 (finite(sides[0] - sides[1]), finite(sum(sides) - 2 * middle)) if sides else (middle * 0,) * 2

@@ -173,7 +173,7 @@ class Entries:
         units = {
             "cancellation": max(precision.unit, converged / policy.SAMPLE_FACTOR),
             "conditioning": precision.unit,
-            "float8": precision.operand_eps / 2,
+            "float8": precision.operand_eps / 4,  # Each operand is disturbed twice: as an argument, and as it is used.
         }
         error |= {name: Term(seen[name], policy.SAMPLE_FACTOR * units[name]) for name in units if name in seen}
         null, cap = None, None

@@ -86,7 +86,8 @@ class Neighbours:
         fewest, idle, outside, earlier = math.inf, 0, None, self._rounds
         for _ in range(most):
             # A tie among many shows one entry at a time, and only if that is pushed.
-            self._visit(index if self._rounds % 2 and self._rounds > policy.SHORT_PATIENCE else None, outside)
+            pushes = self._rounds > (policy.SHORT_PATIENCE if self._rounds % 2 else 3 * policy.PATIENCE)
+            self._visit(index if pushes else None, outside)
             yield (estimate := self._brackets[index].around(smooth, [each[index] for each in self._others]))
             outside = Decision(claimed, estimate).excess > 1
             count = int(outside.sum())
@@ -123,10 +124,10 @@ class Neighbours:
         precision = coarsest(*self.entries.own.precisions)
         dtype = max((x.dtype for x in self.entries.subject.layer.point), key=lambda each: precision_of(each).eps)
         exact_in = torch.float32 if dtype == torch.float64 else dtype
-        amplitude, seed = max(2 * precision.unit, precision.operand_eps), self.draws.random.getrandbits(32)
-        up, down = (
-            self._at(point, Noise("results", sign * amplitude, seed, exact_in, self._still)) for sign in (1, -1)
-        )
+        noise = Noise("results", 2 * precision.unit, self.draws.random.getrandbits(32), exact_in, self._still)
+        if precision.operand_eps and self._rounds % 4 < 2:
+            noise = noise._replace(where="products", amplitude=precision.operand_eps / 2)
+        up, down = (self._at(point, noise._replace(amplitude=sign * noise.amplitude)) for sign in (1, -1))
         if up and down:
             for values in (up, down):
                 self._slopes.add(self.along_ties(values))

@@ -170,4 +170,4 @@ class Comparison:
                 k == index
             )
         sides = [sample(layer, "forward", (), self.subject.outputs, point) for point in both_sides(layer, steps)]
-        return all(sides) and sum(int((a != b).sum()) for a, b in zip(*sides, strict=True)) > 1  # type: ignore[arg-type]
+        return all(sides) and sum(int((a != b).sum()) for a, b in zip(*sides, strict=True)) > 1

@@ -29,6 +29,7 @@ MOVING = _names(
     index_select masked_fill masked_select neg repeat roll scatter_reduce select_backward slice_backward stack
     threshold_backward tril triu where zero"""
 )
+RESHAPING = _names("as_strided squeeze t transpose unsqueeze")
 PRODUCTS = _names("_scaled_mm addbmm addmm baddbmm bmm convolution convolution_backward dot mm mv")
 FUSED = _names(
     """_log_softmax _log_softmax_backward_data _softmax _softmax_backward_data elu_backward gelu gelu_backward
@@ -48,6 +49,8 @@ class Traits(NamedTuple):
     """It only moves or selects values, so it rounds nothing."""
     writes: bool
     expansion: Callable[..., Any] | None
+    view: Any
+    """For an operator that changes a tensor's shape in place, the one that returns such a view."""
 
 
 @functools.cache
@@ -58,9 +61,10 @@ def traits(operator: Any) -> Traits:
     takes_tensors = any("Tensor" in str(argument.type) for argument in schema.arguments)
     is_factory = not takes_tensors or name.endswith("_like") or name.startswith("new_")
     is_exact = is_factory or name in SELECTING | MOVING or operator.is_view or torch.Tag.inplace_view in operator.tags
-    return Traits(
-        name, is_factory, is_exact, schema.is_mutable, decomposition_table.get(operator) if name in FUSED else None
-    )
+    expansion, view = decomposition_table.get(operator) if name in FUSED else None, None
+    if name in RESHAPING and schema.is_mutable:
+        view = getattr(getattr(torch.ops.aten, name), schema.overload_name or "default", None)
+    return Traits(name, is_factory, is_exact, schema.is_mutable, expansion, view)
 
 
 def poison(operator: Traits, result: Any) -> None:

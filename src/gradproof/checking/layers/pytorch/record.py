@@ -17,7 +17,7 @@ from gradproof.checking.layers.pytorch.operators import (
     tensors_among,
     traits,
 )
-from gradproof.checking.numerics.precision import TF32, Precision, precision_of
+from gradproof.checking.numerics.precision import TF32, Precision, coarsest, precision_of
 from gradproof.checking.numerics.tensors import identical, is_inexact
 
 EXACT = precision_of(torch.float64)
@@ -83,7 +83,8 @@ class Recorder(OperatorMode):
 
     def _new(self, tensor: Tensor) -> Value:
         number = self._numbers[self._key(tensor)] = Value(len(self.tensors))
-        self.tensors.append(tensor)
+        # A detached tensor keeps its shape, whatever is done to that of the original.
+        self.tensors.append(tensor if memory_of(tensor) is tensor else tensor.detach())
         self.tape.shapes.append(tensor.shape)
         return number
 
@@ -104,7 +105,9 @@ class Recorder(OperatorMode):
             return self._enter(func, operands, args, kwargs)
         if known.name in ("detach", "lift_fresh"):
             return func(*args, **kwargs)
-        step = Step(func, each(self._number, args), {k: each(self._number, v) for k, v in kwargs.items()}, [])
+        step = Step(
+            known.view or func, each(self._number, args), {k: each(self._number, v) for k, v in kwargs.items()}, []
+        )
         selected = self._selected(operands) if known.name in KINKED else ()
         returned = func(*args, **kwargs)
         results = tensors_among(returned)
@@ -148,9 +151,7 @@ class Recorder(OperatorMode):
 
     def _track(self, name: str, operands: list[Tensor], results: list[Tensor], is_exact: bool) -> Precision:
         """Pass the precision of the operands on to the results. Returns the rounding that this operator adds."""
-        inherited, rounding = EXACT, EXACT
-        for x in operands:
-            inherited = inherited.join(self._precision(x))
+        inherited, rounding = coarsest(EXACT, *map(self._precision, operands)), EXACT
         for y in results:
             if not is_inexact(y):
                 continue
@@ -162,11 +163,14 @@ class Recorder(OperatorMode):
             elif name in PRODUCTS and _uses_tf32(name, y):
                 own = TF32
             rounding = rounding.join(own)
-            # Zeros, such as the cotangent of an unused output, are not rounded by anything.
-            if own.eps <= inherited.eps or own.operand_eps or y.layout != torch.strided or y.any():
-                inherited = inherited.join(own)
-            self._precisions[id(memory_of(y))] = inherited
-        self.tape.coarsest = self.tape.coarsest.join(inherited)
+            passed = inherited.join(own)
+            # Zeros, such as the cotangent of an unused output, are exact. It matters where the format changes.
+            changes = passed != inherited or passed.eps > precision_of(y.dtype).eps
+            covers = y.layout == torch.strided and y.nbytes >= y.untyped_storage().nbytes()
+            if changes and y.element_size() > 1 and covers and not y.any():
+                passed = EXACT
+            self._precisions[id(memory_of(y))] = passed
+            self.tape.coarsest = self.tape.coarsest.join(passed)
         return rounding
 
 

@@ -1,0 +1,132 @@
+"""The precision that a gradient is held to, and what is said of one that misses it."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import gradproof as gp
+from tests.checking.layers import BF16, F16, F32, F64, custom, pointwise, randn, scaled, verdict
+from tests.corpus.forms import KERNEL, OPERATORS, in_form, spoiled, unseen
+from tests.corpus.verdicts import result_of
+
+
+def tf32(x):
+    """Rounds to 10 bits where torch cannot watch, as a kernel does."""
+    with unseen():
+        return ((x.contiguous().view(torch.int32) + 0x1000) & ~0x1FFF).view(F32)
+
+
+def float8(x, dtype=torch.float8_e4m3fn):
+    scale = torch.finfo(dtype).max / x.abs().max().clamp(min=1e-30)
+    return (x * scale).to(dtype).to(x.dtype) / scale
+
+
+def product(forward, backward, cotangent):
+    return custom(
+        lambda a, b: forward(a) @ forward(b),
+        lambda dy, a, b: (cotangent(dy) @ backward(b).T, backward(a).T @ cotangent(dy)),
+    )
+
+
+def recurrent(dot):
+    def cell(x, w):
+        h = torch.zeros_like(x)
+        for _ in range(3):
+            h = (dot(h + x, w) + 0.1).tanh()
+        return h
+
+    return cell
+
+
+TF32 = product(tf32, tf32, tf32)
+FLOAT8 = product(float8, float8, torch.clone)
+PRODUCTS = {
+    "tf32": (TF32, torch.matmul, (16, 256, 16)),
+    "tf32 in the backward pass": (product(torch.clone, tf32, tf32), torch.matmul, (16, 32, 16)),
+    "tf32 with a bias, in a loop": (recurrent(TF32), recurrent(torch.matmul), (4, 16, 16)),
+    "float8": (FLOAT8, torch.matmul, (16, 32, 16)),
+    "float8 with its cotangent": (
+        product(float8, float8, lambda dy: float8(dy, torch.float8_e5m2)),
+        torch.matmul,
+        (32, 32, 32),
+    ),
+}
+
+
+@pytest.mark.parametrize("with_reference", [False, True], ids=["alone", "reference"])
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_product_in_a_narrow_format_is_an_ordinary_layer(name, with_reference):
+    layer, plain, (rows, inner, columns) = PRODUCTS[name]
+    args = randn(rows, inner, dtype=F32), randn(inner, columns, dtype=F32, seed=1) / inner**0.5
+    options = {"against": plain} if with_reference else {}
+    assert gp.check(layer, *args, **options).precision == name.split()[0]
+    for where, factor in ((1, 0), (2, 2), ((..., 3), -1), (..., 1.25)):
+        assert verdict(spoiled(layer, where, factor), *args, **options) == "fail", (where, factor)
+
+
+def test_only_casts_on_the_path_to_an_output_lower_its_precision():
+    def layer(factor):
+        return lambda x: (x.bfloat16().sin().float(), scaled(torch.cos, factor)(x))
+
+    assert [verdict(layer(factor), randn(8, 8, dtype=F32)) for factor in (1, 1.002)] == ["pass", "fail"]
+
+
+def test_a_cast_in_the_backward_pass_counts():
+    layer = pointwise(torch.sin, lambda x: x.bfloat16().cos())
+    assert gp.check(layer, randn(8, 8, dtype=F32)).precision == "bfloat16"
+
+
+def fault_of(layer, *args, **options):
+    result = result_of(layer, *args, **options)
+    (found,) = {finding.fault for finding in result.findings.values() if finding.verdict == "fail"}
+    assert ("the mathematics is right" in str(result)) == (found == "accuracy")
+    return found
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+@pytest.mark.parametrize("is_hidden", [False, True])
+def test_a_sum_carried_in_half_precision_loses_accuracy(is_hidden, dtype):
+    def running_sum(dy):
+        return sum(dy, start=dy.new_zeros(dy.shape[1]))
+
+    def backward(dy, x, bias):
+        if not is_hidden:
+            return dy, running_sum(dy)
+        with unseen():
+            return dy, running_sum(dy)
+
+    args = randn(2048, 8, dtype=dtype), randn(8, dtype=dtype)
+    assert fault_of(custom(torch.add, backward), *args, probes=[]) == "accuracy"
+
+
+def test_underflow_and_overflow_that_the_result_does_not_force_fail():
+    x = randn(8, 8, dtype=F16)
+    assert fault_of(custom(torch.sin, lambda dy, x: dy * 1e-4 * 1e-3 * x.cos() * 1e3 * 1e4), x) == "accuracy"
+    assert fault_of(custom(torch.sin, lambda dy, x: dy * 1e3 * 1e3 * x.cos() / 1e3 / 1e3), x) == "accuracy"
+    assert verdict(lambda x: (1e-3 * x.float().sin() ** 9).half(), x) == "pass"
+
+
+def test_small_rows_that_a_narrow_cast_flushes_fail():
+    gains = torch.tensor([1.0] * 7 + [1e-9])[:, None]
+    layer = custom(lambda x: gains * x.sin(), lambda dy, x: (dy * gains).half() * x.cos())
+    assert fault_of(layer, randn(8, 8, dtype=F32)) == "accuracy"
+
+
+@pytest.mark.parametrize("form", [OPERATORS, KERNEL])
+@pytest.mark.parametrize("dtype", [F64, F32, BF16], ids=str)
+def test_a_wrong_row_is_wrong_mathematics(dtype, form):
+    assert fault_of(in_form(spoiled(torch.sin, 2, 2), form), randn(8, 8, dtype=dtype)) == "mathematics"
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_a_slope_from_a_stored_output_passes_and_a_dropped_tail_does_not(dtype):
+    x = 2 * randn(32, 32, dtype=dtype)
+    gp.check(pointwise(F.elu, lambda x: (F.elu(x) + 1).clamp(max=1)), x)
+    assert verdict(pointwise(torch.exp, lambda x: x.exp() * (x > -5)), x) == "fail"
+
+
+def test_approx_loosens_each_entry_by_what_it_says_and_no_more():
+    def off_by(error):
+        return pointwise(torch.sin, lambda x: x.cos() + error * (torch.arange(len(x)) == 7))
+
+    assert [verdict(off_by(error), randn(1000), approx=1e-2) for error in (0.009, 0.03)] == ["pass", "fail"]
