@@ -154,7 +154,8 @@ def main():
     given = parser.parse_args()
     torch.set_num_threads(1)
     if given.one:
-        return one_cost(*given.one)
+        one_cost(*given.one)
+        return
     models = [("encoder", 4, "float32", "pass"), ("cross-entropy", 20_000, "bfloat16", "pass")]
     parts = {
         "fast": against_fast_mode,

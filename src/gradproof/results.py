@@ -119,8 +119,11 @@ class Result:
 
     def _body(self) -> list[str]:
         details = list(dict.fromkeys(finding.detail for finding in self._with(self.verdict) if finding.detail))
-        lines = list(dict.fromkeys(line for text in details[:MAX_DETAILS] for line in text.splitlines()))
-        lines += [line for text in self.notes for line in text.splitlines()]
+        texts = details[:MAX_DETAILS]
+        for fault, sentence in FAULTS.items():
+            if labels := [finding.label for finding in self.findings.values() if finding.fault == fault]:
+                texts.append(f"{_are(labels, sentence)} {self.precision}")
+        lines = [line for text in [*texts, *self.notes] for line in text.splitlines()]
         basis = f"against {self.truth}"
         if self.precision and self.precision != self.dtype:
             basis += f", at a working precision of {self.precision}"
@@ -132,6 +135,10 @@ class Result:
 
 
 MAX_LINES, MAX_DETAILS, MAX_NAMES = 15, 3, 5
+FAULTS = {
+    "mathematics": "wrong mathematics, not rounding in",
+    "accuracy": "right mathematics that loses accuracy in",
+}
 
 
 def _are(labels: list[str], state: str) -> str:

@@ -79,7 +79,7 @@ def test_a_cast_in_the_backward_pass_counts():
 def fault_of(layer, *args, **options):
     result = result_of(layer, *args, **options)
     (found,) = {finding.fault for finding in result.findings.values() if finding.verdict == "fail"}
-    assert ("the mathematics is right" in str(result)) == (found == "accuracy")
+    assert ("right mathematics that loses accuracy" in str(result)) == (found == "accuracy")
     return found
 
 

@@ -32,7 +32,7 @@ LAYERS = {
 }
 OTHER_LAYERS = {
     "rms norm": (lambda x, w: F.rms_norm(x, w.shape, w, 1e-6), lambda n: (randn(n, n), randn(n))),
-    "batch norm": (lambda x, w: F.batch_norm(x, None, None, w, training=True), lambda n: (randn(n, n), randn(n))),
+    "batch norm": (lambda x, w: F.batch_norm(x, None, None, training=True) * w, lambda n: (randn(n, n), randn(n))),
     "swiglu": (lambda a, b: F.silu(a) * b, lambda n: (randn(n, n), randn(n, n))),
     "gelu block": (lambda x, w: F.gelu(x @ w) @ w.T, lambda n: (randn(n, n), randn(n, n) / n**0.5)),
     "relu block": (lambda x, w: (x @ w).relu() @ w.T, lambda n: (randn(n, n), randn(n, n) / n**0.5)),

@@ -19,10 +19,9 @@ from gradproof.checking.probes import PROBES
 from gradproof.checking.probes.base import Baseline, JudgeAt, is_refusal
 from gradproof.checking.start import Start, begin, reference_truth
 from gradproof.checking.truth.entries import Truth
-from gradproof.checking.verdicts.comparison import Comparison
 from gradproof.checking.verdicts.gradients import Gradients
 from gradproof.checking.verdicts.means import judge_means
-from gradproof.checking.verdicts.sources import DIFFERENCES, earned_replay
+from gradproof.checking.verdicts.sources import DIFFERENCES, earned_replay, judge_forward
 from gradproof.checking.verdicts.tangents import judge_tangents
 from gradproof.errors import UsageError
 from gradproof.results import Result, Verdict
@@ -147,9 +146,7 @@ def _first_order(report: Report, start: Start, truth: Truth | None) -> bool:
     subject, reference = start.subject, report.reference
     if truth and reference:
         report.truths = dict.fromkeys(range(len(subject.names)), truth)
-        forward = (
-            None if reference.draws_noise else Comparison(subject, truth, "forward", (), subject.outputs).judge_all()
-        )
+        forward = None if reference.draws_noise else judge_forward(subject, truth)
         # Random layers that share a seed may still draw differently, if only because their dtypes differ.
         if forward is None or (forward.failed and reference.state.is_random):
             report.add(judge_means(subject, start.claim, truth, report.options.samples, report.not_checked))
@@ -164,7 +161,7 @@ def _first_order(report: Report, start: Start, truth: Truth | None) -> bool:
     report.truth_name = gradients.truth_name([k for k in readings if not readings[k].passed] or readings)
     if truth and reference:
         report.add([messages.Wording(subject, "forward", k).detached(truth.name) for k in start.detached(reference)])
-        for k in (k for k, used in gradients.truths.items() if used is not truth):
+        for k in (k for k, used in gradients.truths.items() if used is not truth and not readings[k].finding.cause):
             why = f"its gradient is NaN here, so the truth was {gradients.truths[k].name}"
             report.not_checked[f"{subject.label(k)} against the {truth.name}"] = why
     return True

@@ -1,6 +1,7 @@
 """From decisions to readings: the sentences of a verdict are written here."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -9,60 +10,35 @@ from torch import Tensor
 
 from gradproof.checking.evidence import Evidence, Reading
 from gradproof.checking.layers.base import Kind, LayerError
-from gradproof.checking.numerics.decide import Decision, Slices
+from gradproof.checking.numerics.decide import Decision
 from gradproof.checking.numerics.precision import Precision
 from gradproof.checking.numerics.tensors import Cotangents, unravel
 from gradproof.checking.subject import Subject
-from gradproof.results import FORWARD, Cause, Fault, Finding
+from gradproof.results import FORWARD, Cause, Finding
 
 MAP_SIDE = 32
 WORST_MARGIN = 1e30
 """Stands for an infinite or NaN error, which JSON cannot hold."""
 
-UNDECIDED: dict[str, tuple[Cause, str]] = {
-    "flat": (
-        "straight-through",
-        "the output is flat in {variable}, yet {name} predicts a change: it looks straight-through; pass against= with "
-        "the intended gradient",
-    ),
-    "staircase": (
-        "straight-through",
-        "the output is a staircase in {variable}, and {name} is not its slope: it looks straight-through; pass against= "
-        "with the intended gradient",
-    ),
-    "not finite": (
-        "not finite",
-        "the true {name} is NaN or infinite here, or too large for its dtype; check at other values",
-    ),
-    "no output": ("not finite", "the output is not finite; check at other values"),
-    "not repeatable": (
-        "not repeatable",
-        "two calls with the same arguments and seed differ; pass the noise or its generator as an argument",
-    ),
-    "ill conditioned": (
-        "weak evidence",
-        "at these values, rounding in {precision} could hide a zeroed or doubled {place}; use better-conditioned values "
-        "or a wider dtype",
-    ),
-    "blunt": (
-        "weak evidence",
-        "finite differences in {precision} could not have seen a zeroed or doubled {place}; pass against= with a plain "
-        "PyTorch version, let the kernel take float64, or check smaller sizes",
-    ),
-    "saturated": (
-        "weak evidence",
-        "{name} is off only in tiny entries, by what rounding in {precision} could do inside a kernel; use values at which it does not saturate",
-    ),
-    "kinks": (
-        "weak evidence",
-        "so many kinks or ties meet here that {name} could not be placed among them; use other values",
-    ),
-    "noisy": ("weak evidence", "the mean of {name} is too noisy to judge; pass the noise as an argument"),
+STRAIGHT = "it looks straight-through; pass against= with the intended gradient"
+UNDECIDED = {
+    "flat": "the output is flat in {variable}, yet {name} predicts a change: " + STRAIGHT,
+    "staircase": "the output is a staircase in {variable}, and {name} is not its slope: " + STRAIGHT,
+    "not finite": "the true {name} is NaN or infinite here, or too large for its dtype; check at other values",
+    "no output": "the output is not finite; check at other values",
+    "not repeatable": "two calls with one seed and the same arguments differ; pass the noise or its generator to it",
+    "ill conditioned": "at these values, rounding in {precision} could hide a zeroed or doubled {place}; use "
+    "better-conditioned values or a wider dtype",
+    "blunt": "finite differences in {precision} could not have seen a zeroed or doubled {place}; pass against= with a "
+    "plain PyTorch version, let the kernel take float64, or check smaller sizes",
+    "saturated": "{name} is off only in tiny entries, by what rounding in {precision} could do inside a kernel; use "
+    "values at which it does not saturate",
+    "kinks": "so many kinks or ties meet here that {name} could not be placed among them; use other values",
+    "noisy": "the mean of {name} is too noisy to judge; pass the noise as an argument",
 }
-FAULTS: dict[Fault, str] = {
-    "mathematics": "the mathematics is wrong: the error is not that of rounding in {precision}",
-    "accuracy": "the mathematics is right, but loses accuracy in {precision}",
-}
+CAUSES: dict[str, Cause] = {"flat": "straight-through", "staircase": "straight-through", "no output": "not finite"}
+CAUSES |= {"not finite": "not finite", "not repeatable": "not repeatable"}
+"""The other reasons are weak evidence."""
 
 
 class Wording:
@@ -77,12 +53,14 @@ class Wording:
     def passed(self, margin: float = 0.0, resolution: float | None = None) -> Reading:
         return Reading(self.key, Finding(self.label, "pass", margin=margin, resolution=resolution))
 
-    def undecided(self, reason: str, precision: Precision | None = None, unseen: Slices = ()) -> Reading:  # type: ignore[assignment]
-        cause, text = UNDECIDED[reason]
-        detail = text.format(variable=self.key, name=self.name, precision=precision, place=self._place(unseen))
+    def undecided(self, reason: str, precision: Precision | None = None, unseen: Sequence[Tensor] = ()) -> Reading:
+        cause = CAUSES.get(reason, "weak evidence")
+        detail = UNDECIDED[reason].format(
+            variable=self.key, name=self.name, precision=precision, place=self._place(unseen)
+        )
         return Reading(self.key, Finding(self.label, "inconclusive", detail, cause=cause))
 
-    def _place(self, unseen: Slices) -> str:
+    def _place(self, unseen: Sequence[Tensor]) -> str:
         for axis, mask in enumerate(unseen):
             if count := int(mask.sum()):
                 subscripts = [str(int(mask.int().argmax())) if k == axis else ":" for k in range(len(unseen))]
@@ -129,7 +107,7 @@ class Wording:
 
     def wrong_slope(self, claimed: Tensor, slope: Decision) -> Reading:
         predicted, observed, slack = (x.item() for x in (slope.claimed, slope.expected, slope.allowance))
-        detail = f"along a test direction, {self.name} predicts a change of {predicted:.6g}, not {observed:.6g} ± {slack:.1g}"
+        detail = f"along a test direction, {self.name} predicts {predicted:.6g}, not {observed:.6g} ± {slack:.1g}"
         return self._failure(claimed, detail, slope.margin)
 
     def wrong_mean(self, entries: Decision, pooled: Decision, draws: int) -> Reading:
@@ -145,12 +123,6 @@ class Wording:
     def detached(self, truth: str) -> Reading:
         detail = f"{self.name} has a gradient in the {truth}; if it should have none, detach it there too"
         return Reading(self.name, Finding(self.name, "fail", detail, f"the output {self.name} does not require grad"))
-
-
-def with_fault(reading: Reading, fault: Fault | None, precision: Precision) -> Reading:
-    if fault is None:
-        return reading
-    return reading.but(detail=f"{reading.finding.detail}\n{FAULTS[fault].format(precision=precision)}", fault=fault)
 
 
 def prefixed(reading: Reading, when: str) -> Reading:
@@ -188,10 +160,8 @@ def changed_shape() -> Reading:
 
 
 def only_means(draws: int, resolution: float) -> str:
-    sharpness = (
-        f"to a relative error of {resolution:.1g}" if resolution < 1 else "but is too small to show a wrong factor"
-    )
-    return f"the layer draws its own noise; the mean of {draws} draws was compared {sharpness}, with false alarms below 1e-6"
+    how = f"to a relative error of {resolution:.1g}" if resolution < 1 else "but is too small to show a wrong factor"
+    return f"the layer draws its own noise; the mean of {draws} draws was compared {how}, with false alarms below 1e-6"
 
 
 def _digits_to_differ(a: float, b: float) -> int:

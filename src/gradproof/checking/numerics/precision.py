@@ -65,5 +65,8 @@ def precision_of(dtype: torch.dtype) -> Precision:
     return Precision(info.eps, dtype_name(dtype.to_real()), underflow)
 
 
+DOUBLE = precision_of(torch.float64)
+
+
 def coarsest(*precisions: Precision) -> Precision:
     return functools.reduce(Precision.join, precisions)

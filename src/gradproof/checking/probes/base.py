@@ -19,6 +19,7 @@ from gradproof.checking.numerics.precision import precision_of
 from gradproof.checking.numerics.tensors import Cotangents, Tensors, along, equal, finite, identical, over_slices, wide
 from gradproof.checking.start import Start
 from gradproof.checking.truth.arithmetic import copies
+from gradproof.checking.truth.entries import Entries
 from gradproof.checking.verdicts.comparison import Comparison
 from gradproof.checking.verdicts.sources import itself
 
@@ -86,9 +87,9 @@ class Baseline:
             k for k, pair in enumerate(zip(got, expected, strict=True)) if not self._is_near(*pair, slack, k)
         ]:
             got = [tensor.clone() for tensor in got]
-            comparison = Comparison(self.subject, itself(self.subject), kind, seeds, got, copies(expected))
-            readings = (comparison.judge(k, explains=False)[0] for k in apart)
-            yield from (messages.prefixed(reading, when) for reading in readings if reading.failed)
+            comparison = Comparison(Entries(self.subject, itself(self.subject), kind, seeds, got, copies(expected)))
+            readings = (comparison.judge(k)[0] for k in apart)
+            yield from (messages.prefixed(reading.but(fault=None), when) for reading in readings if reading.failed)
 
     def unchanged_gradients(self, when: str, gradients: Tensors, least: float) -> Failures:
         """Gradients that had no reason to round differently, except in entries below `least`."""

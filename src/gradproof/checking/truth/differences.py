@@ -24,7 +24,7 @@ from gradproof.checking.numerics.tensors import (
     typical,
     wide,
 )
-from gradproof.checking.truth.arithmetic import copies, sample
+from gradproof.checking.truth.arithmetic import Quantity, copies
 
 NODES = range(-4, 5)
 
@@ -106,13 +106,16 @@ class Differences:
         taken = [step if step is None else torch.zeros_like(step) for step in steps]
         for node, weight in zip(NODES, SLOPE, strict=True):
             point = self._moved(steps, node)
-            if not (found := sample(self.layer, "forward", (), self.outputs, point) if node else copies(self.outputs)):
+            if not (found := self._at(point) if node else copies(self.outputs)):
                 return None
             rows.append(found)
             for total, there, here in zip(taken, point, self.layer.point, strict=True):
                 if total is not None:
                     total.add_(wide(there) - wide(here), alpha=weight)
         return rows, [total if total is None else finite(total) for total in taken]
+
+    def _at(self, point: Tensors) -> Tensors | None:
+        return Quantity(self.layer, "forward", (), self.outputs).at(point)
 
     def _moved(self, steps: Cotangents, times: float = 1.0) -> Tensors:
         return [x if step is None else moved(x, step, times) for x, step in zip(self.layer.point, steps, strict=True)]
@@ -152,7 +155,7 @@ class Differences:
 
     def rise(self, index: int, step: Tensor) -> tuple[float, float] | None:
         """How the loss changes over one step, and the part of that which rounding could make."""
-        if not (found := sample(self.layer, "forward", (), self.outputs, self._moved(self.only(index, step)))):
+        if not (found := self._at(self._moved(self.only(index, step)))):
             return None
         rise = rounding = 0.0
         for v, there, here in zip(self.cotangents, found, self.outputs, strict=True):

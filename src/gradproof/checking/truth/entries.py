@@ -12,9 +12,9 @@ from gradproof.checking.layers.base import Kind, Layer, Noise, Where
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.decide import Estimate, Term
 from gradproof.checking.numerics.precision import Precision, coarsest
-from gradproof.checking.numerics.tensors import Cotangents, Tensors, all_finite, dot, finite, peak, rms, wide
+from gradproof.checking.numerics.tensors import Cotangents, Tensors, all_finite, dot, finite, peak, rms, wide, widen
 from gradproof.checking.subject import Subject
-from gradproof.checking.truth.arithmetic import Arithmetic, sample, simulate
+from gradproof.checking.truth.arithmetic import Arithmetic, Quantity, copies
 
 SIMULATED: dict[str, Where] = {"cancellation": "terms", "conditioning": "results", "float8": "products"}
 
@@ -46,8 +46,7 @@ class Deviations:
     def __init__(self, values: Tensors, results: Tensors) -> None:
         self._values, self.count = values, 0
         # To save memory: float32 holds the sizes of whatever is no wider.
-        self._dtypes = [torch.promote_types(result.dtype, torch.float32) for result in results]
-        self.entries: Tensors = [value.new_zeros(()) for value in values]
+        self.entries = [widen(result.new_zeros(()), torch.float32) for result in results]
         self.pooled = [0.0] * len(values)
 
     def add(self, deviations: Tensors | None) -> None:
@@ -55,9 +54,7 @@ class Deviations:
         for k, deviation in enumerate(deviations or ()):
             deviation = deviation if all_finite(deviation) else finite(deviation)
             self.pooled[k] = max(self.pooled[k], abs(dot(deviation, self._values[k])))
-            self.entries[k] = (
-                deviation.abs_().to(self._dtypes[k]).nan_to_num_().clamp_(min=self.entries[k].to(self._dtypes[k]))
-            )
+            self.entries[k] = deviation.abs_().to(self.entries[k]).nan_to_num_().clamp_(min=self.entries[k])
 
     def of(self, index: int, pooled: bool) -> Tensor:
         return self._values[index].new_tensor(self.pooled[index]) if pooled else self.entries[index]
@@ -67,10 +64,19 @@ class Entries:
     """One quantity as the truth gives it, beside the layer's own `results`. Evidence is gathered as it is asked for."""
 
     def __init__(
-        self, subject: Subject, truth: Truth, kind: Kind, seeds: Cotangents, results: Tensors, values: Tensors
+        self,
+        subject: Subject,
+        truth: Truth,
+        kind: Kind,
+        seeds: Cotangents,
+        results: Tensors,
+        values: Tensors | None = None,
     ) -> None:
+        """`values` are the true results, if they are not simply what the truth gives at the point."""
+        values = copies(truth.layer.evaluate(kind, seeds)) if values is None else values
         self.subject, self.truth, self.kind, self.seeds, self.values = subject, truth, kind, seeds, values
-        self.own = Arithmetic(subject.layer, kind, seeds, results, subject.draws)
+        self.true = Quantity(truth.layer, kind, seeds, values)
+        self.own = Arithmetic(Quantity(subject.layer, kind, seeds, results), subject.draws)
         self._are_finite = list(map(all_finite, values))
         self._deviations = {term: Deviations(values, results) for term in (*SIMULATED, "own rounding")}
 
@@ -82,7 +88,7 @@ class Entries:
             like = truth.layer.point if self.kind == "gradient" else self.values
             results = [value.to(x.dtype) for value, x in zip(self.values, like, strict=True)]
             seeds = [seed if seed is None else wide(seed) for seed in self.seeds]
-            arithmetic = Arithmetic(truth.layer, self.kind, seeds, results, self.subject.draws)
+            arithmetic = Arithmetic(Quantity(truth.layer, self.kind, seeds, results), self.subject.draws)
             if truth.is_twin:
                 arithmetic.feel()
             elif not truth.is_own:
@@ -102,26 +108,22 @@ class Entries:
         if deviations.count:
             yield deviations.count
         while deviations.count < most:
-            deviations.add(
-                self._simulate(SIMULATED[term]) if term in SIMULATED else self.own.deviation(deviations.count)
-            )
+            where = SIMULATED.get(term)
+            deviations.add(self._simulate(where) if where else self.own.deviation(deviations.count))
             yield deviations.count
 
     def _simulate(self, where: Where) -> Tensors | None:
         eps = coarsest(*self.truths_precisions).eps
         working = min(coarsest(*self.own.precisions).eps, math.sqrt(eps))
-        amplitude = max(
-            eps * policy.LINEAR_UNITS, math.sqrt(eps) if where == "terms" else working / policy.LINEAR_UNITS
-        )
-        noise = Noise(where, min(amplitude, policy.MOST_AMPLITUDE), self.subject.draws.random.getrandbits(32))
+        linear = math.sqrt(eps) if where == "terms" else working / policy.LINEAR_UNITS
+        amplitude = min(max(eps * policy.LINEAR_UNITS, linear), policy.MOST_AMPLITUDE)
         plain = None if self.truth.is_twin else self.values if where == "terms" else self._unpinned
-        return simulate(self.truth.layer, self.kind, self.seeds, self.values, noise, plain)
+        return self.true.simulate(Noise(where, amplitude, self.subject.draws.random.getrandbits(32)), plain)
 
     @cached_property
     def _unpinned(self) -> Tensors | None:
         """With noise, a replay finds its own side of each kink, and so must the run that it is compared with."""
-        layer = self.truth.layer
-        return sample(layer, self.kind, self.seeds, self.values, layer.point) if layer.is_pinned else self.values
+        return self.true.at(self.truth.layer.point) if self.truth.layer.is_pinned else self.values
 
     @cached_property
     def unsaturated(self) -> Tensors:
@@ -129,9 +131,7 @@ class Entries:
         accuracy that it has there, but not the relative."""
         point = self.truth.layer.point
         shrink = [1 / max(peak(finite(x)), 1.0) for x in point]
-        found = min(shrink) < 1 and sample(
-            self.truth.layer, self.kind, self.seeds, self.values, [x * by for x, by in zip(point, shrink, strict=True)]
-        )
+        found = min(shrink) < 1 and self.true.at([x * by for x, by in zip(point, shrink, strict=True)])
         sizes = []
         for k, value in enumerate(self.values):
             there, here = finite(found[k] if found else value).abs_(), peak(finite(value))
@@ -190,10 +190,8 @@ class Entries:
     def _cap(self, index: int) -> float:
         precision = self.precision(index)
         natural = max(peak(finite(self.values[index])), peak(self.unsaturated[index]))
-        return (
-            precision.outright * (policy.HALF_OWN_UNITS if precision.is_half else policy.OWN_UNITS) * natural
-            or math.inf
-        )
+        units = policy.HALF_OWN_UNITS if precision.is_half else policy.OWN_UNITS
+        return precision.outright * units * natural or math.inf
 
     def uncapped(self, index: int) -> Tensor:
         """The layer's own rounding, as far as it has been sampled."""

@@ -16,7 +16,6 @@ from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.decide import Decision, Estimate, Term
 from gradproof.checking.numerics.precision import Precision, coarsest, precision_of
 from gradproof.checking.numerics.tensors import Draws, Tensors, dot, finite, magnitudes, moved, norm, wide
-from gradproof.checking.truth.arithmetic import sample
 from gradproof.checking.truth.entries import Entries
 
 
@@ -67,9 +66,7 @@ class Neighbours:
         self._brackets = {
             k: Bracket(values[k]) for k, x in results if not Decision(wide(x), entries.estimate(k)).agrees
         }
-        self._others = [
-            found for each in truth.conventions if (found := sample(each, entries.kind, entries.seeds, values))
-        ]
+        self._others = list(filter(None, (entries.true._replace(layer=each).at() for each in truth.conventions)))
         # The value at a jump is as defined, and so is a surrogate's slope.
         self._still = truth.fixed if entries.kind != "forward" else frozenset(range(len(self.layer.point)))
         self._directions = _tie_keeping(self.layer.point, self.draws) if entries.kind == "gradient" else []
@@ -80,9 +77,8 @@ class Neighbours:
 
     def estimates(self, index: int) -> Iterator[Estimate]:
         claimed, smooth = wide(self.entries.own.results[index]), replace(self.entries.estimate(index), cap=None)
-        most = min(
-            policy.MOST_NEIGHBOURS, max(policy.NEIGHBOUR_WORK // self.entries.subject.largest, 2 * policy.PATIENCE)
-        )
+        affordable = policy.NEIGHBOUR_WORK // self.entries.subject.largest
+        most = min(policy.MOST_NEIGHBOURS, max(affordable, 2 * policy.PATIENCE))
         fewest, idle, outside, earlier = math.inf, 0, None, self._rounds
         for _ in range(most):
             # A tie among many shows one entry at a time, and only if that is pushed.
@@ -101,23 +97,21 @@ class Neighbours:
 
     def _visit(self, pushed: int | None = None, outside: Tensor | None = None) -> None:
         entries, self._rounds = self.entries, self._rounds + 1
-        point, centre, found = None, entries.values, []
+        point, found = None, []
+        centre: Tensors | None = entries.values
         if len(self._still) < len(self.layer.point):
             sizes = reaches(self.layer, coarsest(*entries.truths_precisions), nearest=self._rounds % 4 < 2)
             steps = [size.mul_(self.draws.spread(size)) * (k not in self._still) for k, size in enumerate(sizes)]
             if pushed is not None and outside is not None and entries.kind == "gradient":
                 steps[pushed] = steps[pushed].abs().where(outside, steps[pushed] / policy.PATIENCE)
             for point in both_sides(self.layer, steps):
-                found.append(centre := self._at(point))  # type: ignore[assignment]
+                found.append(centre := entries.true.at(point))
         if centre and pushed is None:
             self._round(point, centre)
         for values in filter(None, found):
             self._slopes.add(self.along_ties(values))
             for k, bracket in self._brackets.items():
                 bracket.add(values[k])
-
-    def _at(self, point: Tensors | None, noise: Noise | None = None) -> Tensors | None:
-        return sample(self.layer, self.entries.kind, self.entries.seeds, self.entries.values, point, noise)
 
     def _round(self, point: Tensors | None, centre: Tensors) -> None:
         """Visit neighbours at which values fall on the other side of any kink that is within their rounding."""
@@ -127,16 +121,14 @@ class Neighbours:
         noise = Noise("results", 2 * precision.unit, self.draws.random.getrandbits(32), exact_in, self._still)
         if precision.operand_eps and self._rounds % 4 < 2:
             noise = noise._replace(where="products", amplitude=precision.operand_eps / 2)
-        up, down = (self._at(point, noise._replace(amplitude=sign * noise.amplitude)) for sign in (1, -1))
+        up, down = (self.entries.true.at(point, noise._replace(amplitude=sign * noise.amplitude)) for sign in (1, -1))
         if up and down:
             for values in (up, down):
                 self._slopes.add(self.along_ties(values))
             # Opposite noise cancels on the smooth parts, and leaves the jumps.
             for k, bracket in self._brackets.items():
                 a, b, c = up[k], down[k], centre[k]
-                bracket.add(
-                    (a + b).sub_(c).clamp_(torch.minimum(a, b).clamp_(max=c), torch.maximum(a, b).clamp_(min=c))
-                )
+                bracket.add((a + b).sub_(c).clamp_(a.minimum(b).clamp_(max=c), a.maximum(b).clamp_(min=c)))
 
     def along_ties(self, gradients: Tensors) -> Tensor:
         slopes = [

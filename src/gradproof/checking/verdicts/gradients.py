@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext, suppress
 
 import torch
 
@@ -10,13 +11,14 @@ from gradproof.checking.evidence import Reading, gravest
 from gradproof.checking.layers.base import LayerError
 from gradproof.checking.messages import Wording
 from gradproof.checking.numerics import policy
-from gradproof.checking.numerics.tensors import Tensors, finite, identical, norm, wide
+from gradproof.checking.numerics.tensors import Tensors, all_finite, finite, identical, norm, wide
 from gradproof.checking.subject import Claim, Subject
-from gradproof.checking.truth.entries import Truth
+from gradproof.checking.truth.arithmetic import copies
+from gradproof.checking.truth.entries import Entries, Truth
 from gradproof.checking.verdicts.comparison import Comparison
 from gradproof.checking.verdicts.progress import Progress
 from gradproof.checking.verdicts.quick import Quick
-from gradproof.checking.verdicts.sources import DIFFERENCES, own_truths
+from gradproof.checking.verdicts.sources import DIFFERENCES, itself, own_truths
 from gradproof.checking.verdicts.survey import Budget
 from gradproof.checking.verdicts.twins import TwinComparison
 
@@ -30,57 +32,38 @@ class Gradients:
         self.subject, self.first, self.reference = subject, first, reference
         self.truths: dict[int, Truth] = {}
         self._quick = Quick(subject.layer, subject.outputs, subject.draws)
-        self._budget = Budget(
-            max(policy.FEW_LINES, min(policy.MOST_LINES, policy.LINE_WORK // max(subject.largest, 1)))
-        )
+        self._budget = Budget(min(policy.MOST_LINES, max(policy.FEW_LINES, policy.LINE_WORK // (subject.largest or 1))))
 
     def truth_name(self, indices: Iterable[int]) -> str:
-        names = (self.truths[k].name for k in indices if k in self.truths)
-        return " and ".join(dict.fromkeys(names)) or (self.reference.name if self.reference else DIFFERENCES)
+        return " and ".join(dict.fromkeys(self.truths[k].name for k in indices if k in self.truths)) or DIFFERENCES
 
     def judge(self, indices: Iterable[int]) -> Readings:
-        subject, indices = self.subject, list(indices)
-        readings = {k: Wording(subject, "gradient", k).passed() for k in indices if not subject.layer.point[k].numel()}
-        if self.reference:
-            readings |= self._against(self.reference, [k for k in indices if k not in readings])
-            # Plain code often gives NaN at a kink where a kernel is careful. The layer can still be its own truth.
-            lacking = [
-                k
-                for k in indices
-                if readings[k].finding.cause == "not finite" and self.first.gradients[k].isfinite().all()
-            ]
-            found = Gradients(subject, self.first, None) if lacking else None
-            for k, reading in found.judge(lacking).items() if found else ():
-                if found and reading.finding.verdict != "inconclusive":
-                    readings[k], self.truths[k] = (
-                        reading,
-                        found.truths.get(k) or Truth(DIFFERENCES, subject.layer, True, True),
-                    )
-        elif reason := self._obstacle():
-            readings = {k: Wording(subject, "gradient", k).undecided(reason) for k in indices}
-        else:
-            readings |= self._quickly([k for k in indices if k not in readings])
-            truths = own_truths(subject, self.first.cotangents)
-            if len(readings) < len(indices) and not self._repeats():
-                return {k: Wording(subject, "gradient", k).undecided("not repeatable") for k in indices}
-            while pending := [k for k in indices if k not in readings]:
-                truth = next(truths)
-                try:
-                    readings |= self._against(truth, pending)
-                except LayerError:
-                    if truth.layer is subject.layer:
-                        raise
-        return {k: readings[k] for k in indices}
+        readings = {k: Wording(self.subject, "gradient", k).passed() for k in indices}
+        pending = [k for k in readings if self.subject.layer.point[k].numel()]
+        if not self.reference:
+            return readings | self._alone(pending)
+        readings |= self._against(self.reference, pending)
+        # Plain code often gives NaN at a kink where a kernel is careful. The layer can still be its own truth.
+        lacking = [
+            k for k in pending if readings[k].finding.cause == "not finite" and all_finite(self.first.gradients[k])
+        ]
+        self.truths |= dict.fromkeys(lacking, itself(self.subject))
+        return readings | {k: found for k, found in self._alone(lacking).items() if found.finding.cause is None}
 
-    def _obstacle(self) -> str | None:
-        if all(self.subject.finite):
-            return None
-        outputs = list(itertools.compress(self.subject.outputs, self.subject.used))
-        return (
-            "no output"
-            if any(y.isnan().any() for y in outputs) or not any(y.isfinite().any() for y in outputs)
-            else None
-        )
+    def _alone(self, indices: list[int]) -> Readings:
+        subject = self.subject
+        outputs = [] if all(subject.finite) else list(itertools.compress(subject.outputs, subject.used))
+        if any(y.isnan().any() for y in outputs) or (outputs and not any(y.isfinite().any() for y in outputs)):
+            return {k: Wording(subject, "gradient", k).undecided("no output") for k in indices}
+        readings = self._quickly(indices) if indices else {}
+        if len(readings) < len(indices) and not self._repeats():
+            return {k: Wording(subject, "gradient", k).undecided("not repeatable") for k in indices}
+        truths = own_truths(subject, self.first.cotangents)
+        while pending := [k for k in indices if k not in readings]:
+            truth = next(truths)
+            with suppress(LayerError) if truth.layer is not subject.layer else nullcontext():
+                readings |= self._against(truth, pending)
+        return readings
 
     def _repeats(self) -> bool:
         """Whether the forward pass gives the same again, up to the rounding that atomic sums reorder."""
@@ -107,14 +90,9 @@ class Gradients:
             yield weights, self.subject.claim(self.subject.cotangents(weights=weights))
 
     def _against(self, truth: Truth, indices: list[int]) -> Readings:
-        if not indices:
-            return {}
-        is_double = truth.is_twin and all(x.dtype == torch.float64 for x in truth.layer.point)
-        quick = (
-            Quick(truth.layer, [y.clone() for y in truth.layer.evaluate("forward")], self.subject.draws)
-            if is_double
-            else None
-        )
+        quick = None
+        if truth.is_twin and all(x.dtype == torch.float64 for x in truth.layer.point):
+            quick = Quick(truth.layer, copies(truth.layer.evaluate("forward")), self.subject.draws)
         readings = self._until_seen(truth, quick, indices, self.first, None)
         for weights, claim in self._apart() if all(reading.passed for reading in readings.values()) else ():
             found = self._until_seen(truth, quick, indices, claim, weights)
@@ -130,17 +108,18 @@ class Gradients:
         subject = self.subject
         progress = [Progress(subject, k, is_of_all_outputs=weights is None) for k in indices]
         for claim in itertools.chain([first], subject.further_claims(weights)):
-            if truth.is_twin:
-                comparison: Comparison = TwinComparison(subject, truth, claim, quick)
-            else:
-                comparison = Comparison(subject, truth, "gradient", claim.cotangents, claim.gradients)
-            for each in progress:
-                if not each.is_done:
-                    each.advance(comparison, self._budget)
-            if all(each.is_done for each in progress) or any(each.reading.failed for each in progress):
+            if self._advance([each for each in progress if not each.is_done], truth, quick, claim):
                 break
-            del comparison  # Its memory is needed for the next.
-        for each in progress:
-            if not each.is_done:
-                each.finish(comparison)
         return {each.index: each.reading for each in progress}
+
+    def _advance(self, progress: list[Progress], truth: Truth, quick: Quick | None, claim: Claim) -> bool:
+        """Returns whether no further cotangent is needed."""
+        if truth.is_twin:
+            comparison: Comparison = TwinComparison(self.subject, truth, claim, quick)
+        else:
+            comparison = Comparison(Entries(self.subject, truth, "gradient", claim.cotangents, claim.gradients))
+        for each in progress:
+            each.advance(comparison, self._budget)
+        for each in progress if any(each.reading.failed for each in progress) else ():
+            each.finish(comparison)
+        return all(each.is_done for each in progress)

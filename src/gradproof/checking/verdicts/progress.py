@@ -2,7 +2,7 @@
 
 from gradproof.checking.evidence import Reading, gravest
 from gradproof.checking.numerics import policy
-from gradproof.checking.numerics.decide import Decision, Slices, all_slices, both, count
+from gradproof.checking.numerics.decide import Slices, all_slices, both, count
 from gradproof.checking.numerics.tensors import narrow
 from gradproof.checking.subject import Subject
 from gradproof.checking.verdicts.comparison import Comparison
@@ -58,18 +58,11 @@ class Progress:
         return reading
 
     def finish(self, comparison: Comparison) -> None:
-        """There is no verdict unless each slice that no cotangent showed is within the layer's own rounding."""
-        self.is_done, index, entries = True, self.index, comparison.entries
-        if not self.reading.passed or not self._left:
+        was_done, self.is_done, index = self.is_done, True, self.index
+        if was_done or not self.reading.passed or not self._left:
             return
-        words = comparison.wording(index)
         if count(self._unconfirmed):
-            self._readings.append(words.undecided("blunt", entries.truths_precisions[index], self._unconfirmed))
-            return
-
-        def unexcused(decision: Decision) -> Slices:
-            return both(self._unseen, decision.unresolved(excusing=True))
-
-        _, decision = comparison.judge(index, until=lambda each: not count(unexcused(each)))
-        if count(unseen := unexcused(decision)):
-            self._readings.append(words.undecided("ill conditioned", entries.precision(index), unseen))
+            precision = comparison.entries.truths_precisions[index]
+            self._readings.append(comparison.wording(index).undecided("blunt", precision, self._unconfirmed))
+        elif not (reading := comparison.excuse(index, self._unseen)).passed:
+            self._readings.append(reading)

@@ -6,13 +6,14 @@ from contextlib import suppress
 
 import torch
 
+from gradproof.checking.evidence import Reading
 from gradproof.checking.layers.base import LayerError
 from gradproof.checking.numerics import policy
-from gradproof.checking.numerics.tensors import Cotangents, all_finite, dtype_name, inner, norm, typical, wide
+from gradproof.checking.numerics.tensors import Cotangents, all_finite, dtype_name, finite, inner, norm, typical
 from gradproof.checking.subject import Claim, Subject
-from gradproof.checking.truth.arithmetic import copies, sample
+from gradproof.checking.truth.arithmetic import Quantity, copies
 from gradproof.checking.truth.differences import Differences
-from gradproof.checking.truth.entries import Truth
+from gradproof.checking.truth.entries import Entries, Truth
 from gradproof.checking.verdicts.comparison import Comparison
 from gradproof.checking.verdicts.quick import Quick
 
@@ -23,12 +24,12 @@ def own_truths(subject: Subject, cotangents: Cotangents) -> Iterator[Truth]:
     """The sharpest first."""
     if replay := earned_replay(subject, cotangents):
         yield replay
-    coarsest_eps = max(torch.finfo(x.dtype).eps for x in subject.layer.point)
+    point = subject.layer.point
     for dtype in (torch.float64, torch.float32):
-        if torch.finfo(dtype).eps < coarsest_eps:
+        if any(x.itemsize < dtype.itemsize for x in point):
             name = f"{DIFFERENCES} in {dtype_name(dtype)}"
             twin = Truth(name, subject.layer.widened(dtype), is_own=True, is_twin=True)
-            if _is_the_same_function(subject, twin) and sample(twin.layer, "gradient", cotangents, subject.layer.point):
+            if _is_the_same_function(subject, twin) and Quantity(twin.layer, "gradient", cotangents, point).at():
                 yield twin
     yield itself(subject)
 
@@ -50,10 +51,8 @@ def earned_replay(subject: Subject, cotangents: Cotangents) -> Truth | None:
         if not all(map(all_finite, claim.gradients)):
             return None
         differences, everything = Differences(layer, cotangents), set(range(len(layer.point)))
-        left = (
-            everything
-            - Quick(layer, differences.outputs, subject.draws).clear(claim, everything, by_slices=False).keys()
-        )
+        quick = Quick(layer, differences.outputs, subject.draws)
+        left = everything - quick.clear(claim, everything, by_slices=False).keys()
         lines = [(left, policy.REPLAY_SPACINGS)] * bool(left) + [(everything, [policy.TREAD])] * layer.has_steps
         if not any(_is_refuted(subject, differences, claim, *each) for each in lines):
             return truth
@@ -61,15 +60,10 @@ def earned_replay(subject: Subject, cotangents: Cotangents) -> Truth | None:
 
 
 def _is_refuted(subject: Subject, differences: Differences, claim: Claim, moving: set[int], sizes: list[float]) -> bool:
+    units = [subject.draws.signed(x) * (typical(x) or 1.0) for x in differences.layer.point]
     for size in sizes:
-        point = differences.layer.point
-        steps = [
-            subject.draws.signed(x) * (size * (typical(x) or 1.0)) if k in moving else None for k, x in enumerate(point)
-        ]
-        if line := differences.line(steps):
-            spread = math.hypot(
-                *(norm(g * step) for g, step in zip(claim.gradients, line.steps, strict=True) if step is not None)
-            )
+        if line := differences.line([unit * size if k in moving else None for k, unit in enumerate(units)]):
+            spread = math.hypot(*(norm(claim.gradients[k] * units[k]) * size for k in moving))
             if abs(inner(line.steps, claim.gradients) - line.slope) > line.doubt + policy.CONVERGENCE * spread:
                 return True
             if line.doubt <= policy.TREAD * spread or line.is_flat:
@@ -79,12 +73,12 @@ def _is_refuted(subject: Subject, differences: Differences, claim: Claim, moving
 
 def _is_the_same_function(subject: Subject, truth: Truth) -> bool:
     """Code may compute something else in another dtype. A replay has been seen to follow the layer step by step."""
-    if (values := sample(truth.layer, "forward", (), subject.outputs)) is None:
+    if (values := Quantity(truth.layer, "forward", (), subject.outputs).at()) is None:
         return False
-    pairs = [
-        (wide(y).nan_to_num(posinf=0.0, neginf=0.0), value.nan_to_num(posinf=0.0, neginf=0.0))
-        for y, value in zip(subject.outputs, values, strict=True)
-    ]
-    if not truth.is_twin and all(norm(y - value) <= policy.SAME_FUNCTION * norm(value) for y, value in pairs):
-        return True
-    return not Comparison(subject, truth, "forward", (), subject.outputs, values).judge_all().failed
+    pairs = zip(map(finite, subject.outputs), map(finite, values), strict=True)
+    is_near = not truth.is_twin and all(norm(value - y) <= policy.SAME_FUNCTION * norm(value) for y, value in pairs)
+    return is_near or not judge_forward(subject, truth).failed
+
+
+def judge_forward(subject: Subject, truth: Truth) -> Reading:
+    return Comparison(Entries(subject, truth, "forward", (), subject.outputs)).judge_all()

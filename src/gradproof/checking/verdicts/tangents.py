@@ -10,7 +10,7 @@ from gradproof.checking.messages import Wording
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.tensors import Cotangents, moved, narrow
 from gradproof.checking.subject import Claim, Subject
-from gradproof.checking.truth.entries import Truth
+from gradproof.checking.truth.entries import Entries, Truth
 from gradproof.checking.verdicts.comparison import Comparison
 from gradproof.checking.verdicts.gradients import Gradients
 
@@ -33,7 +33,7 @@ def _judge(subject: Subject, first: Claim, truth: Truth | None, tangents: Cotang
     with suppress(LayerError):  # The truth may have no forward mode.
         if truth:
             values = [t * used for t, used in zip(truth.layer.evaluate("tangent", tangents), subject.used, strict=True)]
-            return Comparison(subject, truth, "tangent", tangents, claimed, values).judge_all(is_strict=True)
+            return Comparison(Entries(subject, truth, "tangent", tangents, claimed, values)).judge_all()
     reading = _as_transpose(subject, first, tangents)
     if reading.failed:
         # At a kink, the two modes may take different sides.

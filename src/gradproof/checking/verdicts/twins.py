@@ -13,15 +13,14 @@ from torch import Tensor
 
 from gradproof.checking.evidence import Reading
 from gradproof.checking.layers.base import LayerError
-from gradproof.checking.messages import with_fault
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.decide import Decision, Estimate, Slices, Term, count
 from gradproof.checking.numerics.precision import coarsest, precision_of
-from gradproof.checking.numerics.tensors import Cotangents, Tensors, all_finite, finite, moved, peak, wide
+from gradproof.checking.numerics.tensors import Draws, Tensors, all_finite, finite, moved, peak, wide
 from gradproof.checking.subject import Claim, Subject
-from gradproof.checking.truth.arithmetic import copies, sample
+from gradproof.checking.truth.arithmetic import Quantity, copies
 from gradproof.checking.truth.differences import Differences
-from gradproof.checking.truth.entries import Truth
+from gradproof.checking.truth.entries import Entries, Truth
 from gradproof.checking.truth.kinks import both_sides, reaches
 from gradproof.checking.verdicts.comparison import Comparison
 from gradproof.checking.verdicts.quick import Quick
@@ -30,27 +29,24 @@ from gradproof.checking.verdicts.survey import Budget, Refuted, Survey
 
 class TwinComparison(Comparison):
     def __init__(self, subject: Subject, truth: Truth, claim: Claim, quick: Quick | None) -> None:
-        layer, cotangents = truth.layer, claim.cotangents
-        self._centre = copies(layer.evaluate("gradient", cotangents))
-        self._cleared = quick.clear(Claim(cotangents, self._centre), range(len(self._centre))) if quick else {}
+        centre = copies(truth.layer.evaluate("gradient", claim.cotangents))
+        self._centre, self._twin = centre, Quantity(truth.layer, "gradient", claim.cotangents, centre)
+        self._cleared = quick.clear(Claim(claim.cotangents, centre), range(len(centre))) if quick else {}
         # Never the gradient at the point itself: the side that it takes of a kink is part of the claim.
-        self._sides = self._around(subject, truth, cotangents)
+        self._sides = self._around(subject.draws, frozenset())
         # A variable with no effect on either side may be a label, which the layer tests for equality.
-        labels = {
-            k for k, g in enumerate(claim.gradients) if not (g.any() or any(side[k].any() for side in self._sides))
-        }
-        if labels:
-            truth = replace(truth, fixed=frozenset(labels))
-            self._sides = self._around(subject, truth, cotangents)
-        values = [torch.stack(each).nanmean(0) for each in zip(*self._sides, strict=True)] or self._centre
-        super().__init__(subject, truth, "gradient", cotangents, claim.gradients, values)
+        effects = zip(claim.gradients, *self._sides, strict=True)
+        if labels := frozenset(k for k, each in enumerate(effects) if not any(map(Tensor.any, each))):
+            truth, self._sides = replace(truth, fixed=labels), self._around(subject.draws, labels)
+        values = [torch.stack(each).nanmean(0) for each in zip(*self._sides, strict=True)] or centre
+        super().__init__(Entries(subject, truth, "gradient", claim.cotangents, claim.gradients, values))
+        self.subject, self.truth = subject, truth
 
-    def _around(self, subject: Subject, truth: Truth, cotangents: Cotangents) -> list[Tensors]:
-        layer = truth.layer
+    def _around(self, draws: Draws, still: frozenset[int]) -> list[Tensors]:
+        layer = self._twin.layer
         sizes = reaches(layer, coarsest(*(precision_of(x.dtype) for x in layer.point)), nearest=True)
-        steps = [size.mul_(subject.draws.signed(size)) * (k not in truth.fixed) for k, size in enumerate(sizes)]
-        found = (sample(layer, "gradient", cotangents, self._centre, point) for point in both_sides(layer, steps))
-        return list(filter(None, found))
+        steps = [size.mul_(draws.signed(size)) * (k not in still) for k, size in enumerate(sizes)]
+        return list(filter(None, map(self._twin.at, both_sides(layer, steps))))
 
     @cached_property
     def _is_on_a_kink(self) -> bool:
@@ -64,10 +60,9 @@ class TwinComparison(Comparison):
         if not self._is_on_a_kink:
             yield Differences(layer, cotangents), self._centre[index]
         shift, still = self.entries.truths_precisions[index].eps ** policy.SHIFT_POWER, self.truth.fixed - {index}
-        aside = layer.at(
-            [x if k in still else moved(x, self.subject.draws.inward(x), shift) for k, x in enumerate(layer.point)]
-        )
-        if found := sample(aside, "gradient", cotangents, self._centre):
+        steps = [self.subject.draws.inward(x) * shift * (k not in still) for k, x in enumerate(layer.point)]
+        aside = layer.at(list(map(moved, layer.point, steps)))
+        if found := self._twin._replace(layer=aside).at():
             yield Differences(aside, cotangents), found[index]
 
     def confirm(self, index: int, unseen: Slices, budget: Budget) -> tuple[Slices, float] | Reading:
@@ -100,7 +95,7 @@ class TwinComparison(Comparison):
             reading = words.wrong_slope(claimed, slope)
         else:
             reading = words.wrong_entries(_at(claimed, refuted.position, slope.expected, slope.allowance))
-        return with_fault(reading.but(margin=slope.margin), "mathematics", self.entries.precision(index))
+        return reading.but(margin=slope.margin, fault="mathematics")
 
     def _not_finite(self, index: int) -> Reading:
         """A NaN or infinite gradient is wrong wherever the output has a slope that the dtype can hold."""

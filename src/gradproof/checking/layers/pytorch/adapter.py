@@ -10,11 +10,11 @@ from gradproof.checking.layers.base import Kind, LayerError, Noise
 from gradproof.checking.layers.pytorch.call import Call, GradientCall, tensors_in
 from gradproof.checking.layers.pytorch.noise import DISTURBERS, Results, Terms
 from gradproof.checking.layers.pytorch.operators import KINKED, ROUNDING, traits
-from gradproof.checking.layers.pytorch.record import EXACT, Recorder, Tape
+from gradproof.checking.layers.pytorch.record import Recorder, Tape
 from gradproof.checking.layers.pytorch.replay import Program, predicts
 from gradproof.checking.layers.pytorch.state import State, without_autocast
 from gradproof.checking.numerics import policy
-from gradproof.checking.numerics.precision import Precision, coarsest, precision_of
+from gradproof.checking.numerics.precision import DOUBLE, Precision, coarsest, precision_of
 from gradproof.checking.numerics.tensors import Cotangents, Draws, Tensors, identical, moved, narrow, wide
 
 
@@ -89,12 +89,12 @@ class TorchLayer:
 
     def precisions(self, kind: Kind, seeds: Cotangents) -> tuple[list[Precision], Precision]:
         if not self._recorded:
-            return [], EXACT
+            return [], DOUBLE
         forward = self._recorded[0]
         if kind != "gradient":
             return forward.precisions, forward.coarsest
         used = coarsest(
-            EXACT, *(each for each, v in zip(forward.precisions, seeds, strict=True) if v is not None and v.any())
+            DOUBLE, *(each for each, v in zip(forward.precisions, seeds, strict=True) if v is not None and v.any())
         )
         found, anywhere = self.backward_layer(seeds).precisions("forward", ())
         # Underflow in a format that only the backward pass chose is not forced on the layer.

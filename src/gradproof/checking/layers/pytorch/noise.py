@@ -10,8 +10,8 @@ from torch import Tensor
 
 from gradproof.checking.layers.base import Noise
 from gradproof.checking.layers.pytorch.operators import PRODUCTS, OperatorMode, each, memory_of, tensors_among, traits
-from gradproof.checking.layers.pytorch.record import EXACT, Step
-from gradproof.checking.numerics.precision import precision_of
+from gradproof.checking.layers.pytorch.record import Step
+from gradproof.checking.numerics.precision import DOUBLE, precision_of
 from gradproof.checking.numerics.tensors import Draws, Tensors, is_inexact
 
 
@@ -52,7 +52,7 @@ class Results(Disturber):
         self.amplitude = self.noise.amplitude * inside
         with self:
             returned = run()
-        if step.rounding != EXACT:
+        if step.rounding != DOUBLE:
             self.amplitude = self.noise.amplitude * step.rounding.unit
             for result in tensors_among(returned):
                 self.disturb(result.data, in_place=True)

@@ -17,10 +17,8 @@ from gradproof.checking.layers.pytorch.operators import (
     tensors_among,
     traits,
 )
-from gradproof.checking.numerics.precision import TF32, Precision, coarsest, precision_of
+from gradproof.checking.numerics.precision import DOUBLE, TF32, Precision, coarsest, precision_of
 from gradproof.checking.numerics.tensors import identical, is_inexact
-
-EXACT = precision_of(torch.float64)
 
 
 class Value(int):
@@ -32,7 +30,7 @@ class Step(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     results: list[Value]
-    rounding: Precision = EXACT
+    rounding: Precision = DOUBLE
     """What it rounded its results to."""
     selected: Sequence[tuple[Value, Tensor]] = ()
     """For an operator with kinks or jumps, the floating operands as they were: they say which side it took."""
@@ -47,7 +45,7 @@ class Tape:
     outputs: list[Value] = field(default_factory=list)
     precisions: list[Precision] = field(default_factory=list)
     """For each floating output, the coarsest format on the path to it."""
-    coarsest: Precision = EXACT
+    coarsest: Precision = DOUBLE
     shapes: list[torch.Size] = field(default_factory=list)
     """Of each value."""
     branches: int = 0
@@ -96,7 +94,7 @@ class Recorder(OperatorMode):
         return number
 
     def _precision(self, tensor: Tensor) -> Precision:
-        return self._precisions.get(id(memory_of(tensor)), EXACT)
+        return self._precisions.get(id(memory_of(tensor)), DOUBLE)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, known = kwargs or {}, traits(func)
@@ -151,15 +149,15 @@ class Recorder(OperatorMode):
 
     def _track(self, name: str, operands: list[Tensor], results: list[Tensor], is_exact: bool) -> Precision:
         """Pass the precision of the operands on to the results. Returns the rounding that this operator adds."""
-        inherited, rounding = coarsest(EXACT, *map(self._precision, operands)), EXACT
+        inherited, rounding = coarsest(DOUBLE, *map(self._precision, operands)), DOUBLE
         for y in results:
             if not is_inexact(y):
                 continue
             own = precision_of(y.dtype)
             if name in ("_to_copy", "copy"):
-                own = own if _loses(operands[-1], y) else EXACT
+                own = own if _loses(operands[-1], y) else DOUBLE
             elif is_exact:
-                own = EXACT
+                own = DOUBLE
             elif name in PRODUCTS and _uses_tf32(name, y):
                 own = TF32
             rounding = rounding.join(own)
@@ -168,7 +166,7 @@ class Recorder(OperatorMode):
             changes = passed != inherited or passed.eps > precision_of(y.dtype).eps
             covers = y.layout == torch.strided and y.nbytes >= y.untyped_storage().nbytes()
             if changes and y.element_size() > 1 and covers and not y.any():
-                passed = EXACT
+                passed = DOUBLE
             self._precisions[id(memory_of(y))] = passed
             self.tape.coarsest = self.tape.coarsest.join(passed)
         return rounding

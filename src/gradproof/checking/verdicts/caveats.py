@@ -1,0 +1,79 @@
+"""Reasons not to call a mismatch a failure. Each can make it inconclusive, and none can make it a pass."""
+
+from functools import cached_property
+
+import torch
+
+from gradproof.checking.numerics import policy
+from gradproof.checking.numerics.decide import Decision, Estimate
+from gradproof.checking.numerics.tensors import all_finite, peak
+from gradproof.checking.truth.arithmetic import Quantity
+from gradproof.checking.truth.entries import Entries
+from gradproof.checking.truth.kinks import both_sides, reaches
+from gradproof.results import Fault
+
+
+class Mismatch:
+    def __init__(self, entries: Entries, index: int, decision: Decision) -> None:
+        self.entries, self.index, self.decision, self.wrong = entries, index, decision, decision.excess > 1
+
+    @cached_property
+    def fault(self) -> Fault | None:
+        """Whether the same code is right once its rounding is taken away, or else scatters as far as it is off."""
+        if exact := self.entries.own.in_float64:
+            return "accuracy" if Decision(exact[self.index], self.decision.estimate).agrees else "mathematics"
+        return None if not all_finite(self.decision.claimed) else "accuracy" if self._scatters else "mathematics"
+
+    @property
+    def _scatters(self) -> bool:
+        return bool((self.decision.error <= self.entries.uncapped(self.index))[self.wrong].all())
+
+    def caveat(self) -> str | None:
+        if self._overflow_is_forced():
+            return "not finite"
+        if self.entries.kind == "gradient" and self._is_flat():
+            return "flat"
+        if self.entries.kind == "gradient" and (self._gates_coincide() or self._rounding_crosses_a_kink()):
+            return "kinks"
+        return "saturated" if self._is_in_a_hidden_tail() else None
+
+    def _overflow_is_forced(self) -> bool:
+        pairs = list(zip(self.entries.values, self.entries.own.results, strict=True))
+        fits = all(peak(value) < torch.finfo(result.dtype).max / 2 for value, result in pairs)
+        return not fits and not all(all_finite(result) for _, result in pairs)
+
+    def _is_flat(self) -> bool:
+        truth, decision = self.entries.truth, self.decision
+        is_zero = bool((decision.expected.abs() <= decision.allowance).all())
+        return truth.is_own and not truth.is_twin and is_zero and all_finite(decision.claimed)
+
+    def _gates_coincide(self) -> bool:
+        """A row of zeros puts every ReLU after it on its kink. Each neighbour opens some of these gates, yet closing
+        all or opening all is a valid choice for each operator. An entry that feeds one output has just one gate."""
+        low, high, error = self.decision.estimate.low, self.decision.estimate.high, self.decision.estimate.error
+        gates = Estimate(
+            torch.minimum(low, low + high).clamp(max=0), torch.maximum(high, low + high).clamp(min=0), error
+        )
+        jumps = high - low > policy.CLEAR_SHARE * (low + high).abs()
+        if not (jumps & (Decision(self.decision.claimed, gates).excess <= 1))[self.wrong].all():
+            return False
+        layer, first = self.entries.truth.layer, self.wrong & (self.wrong.flatten().cumsum(0) == 1).view(low.shape)
+        sizes = reaches(layer, self.entries.truths_precisions[self.index], nearest=False)
+        steps = [size * first if k == self.index else size * 0 for k, size in enumerate(sizes)]
+        up, down = map(Quantity(layer, "forward", (), self.entries.subject.outputs).at, both_sides(layer, steps))
+        return sum(int((a != b).sum()) for a, b in zip(up or (), down or (), strict=False)) > 1
+
+    def _rounding_crosses_a_kink(self) -> bool:
+        """Inside one operator, that puts a few entries far off, and the layer's own neighbours then jump too."""
+        are_far = (self.decision.error > policy.CLOSE * self.decision.expected.abs())[self.wrong].all()
+        are_few = self.wrong.sum() < policy.CLEAR_SHARE * self.wrong.numel()
+        return bool(are_far and are_few) and self._scatters and self.fault == "accuracy"
+
+    def _is_in_a_hidden_tail(self) -> bool:
+        """A saturated value rounds the same way at every neighbour, so the error of a kernel there looks exact."""
+        own, precision = self.entries.own, self.entries.precision(self.index)
+        natural = self.entries.unsaturated[self.index]
+        is_small = self.decision.error <= precision.outright * (natural if precision.is_half else peak(natural))
+        return (
+            bool(is_small[self.wrong].all()) and not own.replay and not (own.in_float64 and self.fault == "mathematics")
+        )
