@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import gradproof as gp
 from tests.checking.layers import BF16, F16, F32, F64, custom, pointwise, randn, scaled, verdict
@@ -130,3 +131,49 @@ def test_approx_loosens_each_entry_by_what_it_says_and_no_more():
         return pointwise(torch.sin, lambda x: x.cos() + error * (torch.arange(len(x)) == 7))
 
     assert [verdict(off_by(error), randn(1000), approx=1e-2) for error in (0.009, 0.03)] == ["pass", "fail"]
+
+
+@pytest.mark.parametrize(("dtype", "small"), [(F32, 1e-9), (BF16, 1e-3)], ids=str)
+def test_curvature_is_not_taken_for_rounding(dtype, small):
+    x = randn(8, 8, dtype=dtype) * torch.tensor([small] + [1] * 7, dtype=dtype)[:, None]
+    assert verdict(spoiled(torch.mul, 0, -1), randn(8, 8, dtype=dtype, seed=1), x) == "fail"
+    assert verdict(spoiled(lambda x: x**3, 0, 2), x) == "fail"
+
+
+@pytest.mark.parametrize("scale", [1, 2.0**-30])
+def test_the_underflow_of_a_float16_weight_does_not_swallow_a_float32_gradient(scale):
+    def layer(x, w):
+        return x * w.half().float() * scale
+
+    args = randn(8, 8, dtype=F32).requires_grad_(), randn(8, dtype=F32)
+    assert [verdict(each, *args) for each in (layer, spoiled(layer, 2, -1))] == ["pass", "fail"]
+
+
+def test_a_value_that_is_flushed_to_zero_and_then_multiplied_is_no_fault():
+    gp.check(pointwise(F.silu, lambda x: x.sigmoid() * (1 + x * (1 - x.sigmoid()))), torch.tensor([-1, -89, -91.0]))
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16, F16], ids=str)
+def test_labels_on_the_edge_of_the_domain_pass(dtype):
+    gp.check(F.binary_cross_entropy, randn(64).sigmoid().to(dtype), (randn(64, seed=1) > 0).to(dtype))
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_neighbouring_numbers_are_no_tie(dtype):
+    x = torch.ones(4, 2, dtype=dtype) + torch.tensor([0, torch.finfo(dtype).eps], dtype=dtype)
+    assert verdict(custom(lambda x: x.amax(1), lambda dy, x: dy[:, None] * (x == 1)), x) == "fail"
+
+
+def test_forward_mode_through_a_saturated_activation_passes():
+    gp.check(lambda x, w: (x @ w).tanh(), randn(8, 8, dtype=BF16), randn(8, 8, dtype=BF16, seed=1), jvp=True)
+
+
+def test_a_module_whose_output_rounds_otherwise_under_a_probe_passes():
+    for seed in range(3):
+        torch.manual_seed(seed)
+        stages = [nn.Linear(16, 32), nn.LayerNorm(32), nn.GELU(), nn.Linear(32, 8), nn.Flatten(), nn.Linear(40, 3)]
+        gp.check(nn.Sequential(*stages).to(BF16), randn(4, 5, 16, dtype=BF16, seed=seed))
+
+
+def test_a_gradient_that_is_all_cancellation_passes():
+    gp.check(nn.LayerNorm(1), randn(4, 1, dtype=F32))

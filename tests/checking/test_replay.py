@@ -123,3 +123,15 @@ def test_code_that_computes_something_else_in_float64_is_not_its_own_truth():
 
     assert verdict(pointwise(forward, torch.cos), randn(8, dtype=F32)) == "fail"
     assert verdict(scaled(pointwise(forward, torch.cos), 2), randn(8, dtype=F32)) == "pass"
+
+
+def test_a_hidden_loss_that_hardly_follows_its_argument_is_no_constant():
+    def loss(x):
+        return torch.from_numpy(np.array(np.log(np.exp(x.double().numpy()).sum(1)).mean())).to(x.dtype)
+
+    def layer(factor):
+        return custom(loss, lambda dy, x: factor * dy * x.softmax(1) / len(x))
+
+    assert [verdict(layer(factor), randn(32, 100, dtype=BF16) / 50) for factor in (1, 0)] == ["pass", "fail"]
+    gate = torch.tensor(0.05, dtype=BF16)
+    assert verdict(lambda x, g: x * g.sigmoid().item(), randn(8, dtype=BF16), gate) == "fail"

@@ -10,7 +10,7 @@ from gradproof.checking.layers.base import LayerError
 from gradproof.checking.layers.pytorch.adapter import TorchLayer
 from gradproof.checking.layers.pytorch.against import ReferenceCall
 from gradproof.checking.layers.pytorch.call import Call, Pass
-from gradproof.checking.numerics.tensors import Cotangents, Draws, Tensors, as_real, identical
+from gradproof.checking.numerics.tensors import Cotangents, Draws, Tensors, all_finite, as_real, identical
 from gradproof.checking.options import Options
 from gradproof.checking.subject import Claim, Subject
 from gradproof.checking.truth.entries import Truth
@@ -61,7 +61,8 @@ def begin(
     subject = Subject(TorchLayer(call), names, outputs, used, Draws(options.seed), options.approx, output_names)
     start = _backward(call, run, subject, twice, watch)
     if (scaled := subject.loss_scaled(start.claim)) is not subject:
-        return _backward(call, call.forward(), scaled, twice, watch)
+        again = _backward(call, call.forward(), scaled, twice, watch)
+        return again if all(map(all_finite, again.claim.gradients)) else start
     return start
 
 

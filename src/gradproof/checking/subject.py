@@ -9,7 +9,7 @@ import torch
 
 from gradproof.checking.layers.base import Layer
 from gradproof.checking.numerics import policy
-from gradproof.checking.numerics.precision import Precision, coarsest, precision_of
+from gradproof.checking.numerics.precision import DOUBLE, Precision, coarsest, precision_of
 from gradproof.checking.numerics.tensors import (
     Cotangents,
     Draws,
@@ -100,11 +100,14 @@ class Subject:
 
     def loss_scaled(self, claim: Claim) -> "Subject":
         """With cotangents so large that float16 holds the gradients, as training in it makes them."""
-        is_narrow = any(y.dtype == torch.float16 for y in self.outputs)
-        size = max(peak(finite(gradient)) for gradient in claim.gradients) if is_narrow else 1.0
+        size = 1.0 if self.precision == DOUBLE else max(peak(finite(gradient)) for gradient in claim.gradients)
         if not 0 < size < 1 / policy.OVERFLOW_ROOM:
             return self
-        most = torch.finfo(torch.float16).max / policy.OVERFLOW_ROOM
+        paths = [*self.layer.precisions("forward", ())[0], *(precision_of(y.dtype) for y in self.outputs)]
+        if not (narrowest := coarsest(*paths)).underflow >= precision_of(torch.float16).underflow:
+            return self
+        self.precisions.add(narrowest)
+        most = min(policy.LOSS_SCALE, *(torch.finfo(y.dtype).max / policy.OVERFLOW_ROOM for y in self.outputs))
         return replace(self, scale=2.0 ** math.floor(math.log2(min(1 / size, most))))
 
     def label(self, index: int) -> str:

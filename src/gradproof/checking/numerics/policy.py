@@ -22,9 +22,13 @@ LIBRARY_UNITS = 8
 whereas half-precision kernels compute in float32 and round once."""
 SAMPLE_FACTOR = 3
 """An entry is allowed this many times the largest deviation that sampling shows: about six standard deviations."""
-OWN_UNITS, HALF_OWN_UNITS = 64, 2
-"""A layer's own rounding counts up to this many times what is allowed outright on its largest entry. That is room for
-a sequential float32 sum of a million terms, but not for a long sum in half precision."""
+OWN_UNITS = 64
+"""A layer's own rounding counts up to this many times what is allowed outright on its largest entry: room for a
+sequential float32 sum of a million terms. In half precision it counts once, so that a long sum there fails."""
+FLUSHED = 2.0**20
+"""Outside float16, a value that is flushed to zero may afterwards have been multiplied by this much."""
+CARRIED_UNDERFLOW = 2.0**-12
+"""Underflow in a narrower format of the forward pass is allowed to a result up to this share of its largest entry."""
 CONVERGENCE = 2.0**-16
 """Against a layer's own forward pass, a relative error below this is not reported. A solver that stops at a
 tolerance is correct, and so is a constant typed to six digits."""
@@ -87,6 +91,8 @@ CONVERGES = 0.7
 REPLAY_STEPS = (2.0**-4, 2.0**-11)
 """A record must predict the layer this far away, where every sum and maximum has changed even in bfloat16. If the
 layer takes another path through its code there, the second step is tried."""
+REPLAY_LEAP = 2.0
+"""And this far, if it holds values from elsewhere: near initialisation, a loss hardly follows its arguments."""
 MOST_BRANCHES = 8
 """Code that tests its values more often is taken to iterate up to a tolerance. The derivative of such a loop converges
 later than its value, so single entries of a replay are not the truth."""

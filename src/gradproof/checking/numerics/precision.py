@@ -61,7 +61,7 @@ def precision_of(dtype: torch.dtype) -> Precision:
     if info.bits == 8:
         return precision_of(torch.float64)._replace(operand_eps=info.eps, operand_name="float8")
     # Hardware flushes subnormal numbers to zero, except in float16.
-    underflow = info.tiny * (2 * policy.RESULT_UNITS * info.eps if dtype == torch.float16 else 1)
+    underflow = info.tiny * (2 * policy.RESULT_UNITS * info.eps if dtype == torch.float16 else policy.FLUSHED)
     return Precision(info.eps, dtype_name(dtype.to_real()), underflow)
 
 

@@ -2,6 +2,7 @@
 
 import dis
 import math
+import operator
 import re
 from collections.abc import Callable, Collection, Iterator
 from functools import reduce
@@ -12,7 +13,7 @@ from torch import Tensor
 from gradproof.checking import messages
 from gradproof.checking.evidence import Reading
 from gradproof.checking.layers.base import Kind
-from gradproof.checking.layers.pytorch.call import WrongShape
+from gradproof.checking.layers.pytorch.call import Pass, WrongShape
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.decide import Estimate, Term, decide
 from gradproof.checking.numerics.precision import precision_of
@@ -51,6 +52,8 @@ class Baseline:
         self.start, self.judge_at, self.not_checked = start, judge_at, not_checked
         self.call, self.subject, self.outputs = start.call, start.subject, start.subject.outputs
         self.cotangents, self.gradients = start.claim.cotangents, start.claim.gradients
+        self.last: Tensors = []
+        """The gradients of the pass that was compared last, in the memory that the layer gave them."""
         self._tolerances: dict[int, tuple[Tensor, Tensor]] = {}
 
     def some(self, items: list[int]) -> list[list[int]]:
@@ -64,8 +67,17 @@ class Baseline:
             [j for j in items if j != k] for k in chosen if len(items) > 2
         ]
 
-    def same_outputs(self, when: str, outputs: Tensors) -> Failures:
-        return self.same(when, "forward", outputs, self.outputs)
+    def same_pass(self, when: str, run: Pass, frozen: Collection[int] = ()) -> Failures:
+        """A comparison may call the layer again, so the backward pass is taken first."""
+        pairs = zip(run.outputs, self.outputs, strict=False)
+        if len(run.outputs) != len(self.outputs) or any(y.shape != usual.shape for y, usual in pairs):
+            yield messages.prefixed(messages.changed_shape(), when)
+            return
+        outputs = [usual if equal(y, usual) else y.clone() for y, usual in zip(run.outputs, self.outputs, strict=True)]
+        self.last = run.backward(self.cotangents)
+        gradients = self.last if all(map(operator.is_, outputs, self.outputs)) else [g.clone() for g in self.last]
+        yield from self.same(when, "forward", outputs, self.outputs)
+        yield from self.same_gradients(when, gradients, frozen)
 
     def same_gradients(self, when: str, gradients: Tensors, frozen: Collection[int] = ()) -> Failures:
         got = [self.gradients[k] if k in frozen else g for k, g in enumerate(gradients)]
@@ -81,10 +93,8 @@ class Baseline:
         slack: Slack = lambda _: None,
     ) -> Failures:
         """Two results of the layer itself, which may take another path for each."""
-        if [tensor.shape for tensor in got] != [tensor.shape for tensor in expected]:
-            yield messages.prefixed(messages.changed_shape(), when)
-        elif apart := [
-            k for k, pair in enumerate(zip(got, expected, strict=True)) if not self._is_near(*pair, slack, k)
+        if apart := [
+            k for k, (a, b) in enumerate(zip(got, expected, strict=True)) if not self._is_near(a, b, slack, k)
         ]:
             got = [tensor.clone() for tensor in got]
             comparison = Comparison(Entries(self.subject, itself(self.subject), kind, seeds, got, copies(expected)))

@@ -25,8 +25,7 @@ def partial_grads(plain: Baseline) -> Failures:
         frozen = [k for k in everything if k not in kept]
         run = plain.call.forward(frozen=frozen)
         when = f"with {', '.join(plain.call.variables[k].name for k in frozen[: policy.MOST_SUBSETS])} frozen"
-        yield from plain.same_outputs(when, run.outputs)
-        yield from plain.same_gradients(when, run.backward(plain.cotangents), frozen)
+        yield from plain.same_pass(when, run, frozen)
 
 
 def interleaved_calls(plain: Baseline) -> Failures:
@@ -34,12 +33,9 @@ def interleaved_calls(plain: Baseline) -> Failures:
     call = plain.call
     run = call.forward()
     other = _other_pass(plain)
-    when = "with a second call between forward and backward"
-    yield from plain.same_outputs(when, run.outputs)
-    gradients = run.backward(plain.cotangents)
-    yield from plain.same_gradients(when, gradients)
+    yield from plain.same_pass("with a second call between forward and backward", run)
     if other and _run_backward(plain, other):
-        yield from plain.same_gradients("after the backward pass of a second call", gradients)
+        yield from plain.same_gradients("after the backward pass of a second call", plain.last)
     has_weights = any(slot.captured for slot in call.variables)
     yield from _after_update(plain, None if has_weights else other)
     yield from _with_new_weights(plain)
@@ -84,9 +80,7 @@ def _after_update(plain: Baseline, before: Pass | None) -> Failures:
     with torch.no_grad():
         for fed, given in zip(before.fed, call.given, strict=True):
             fed.copy_(given)
-    run, when = call.run(before.leaves, before.fed), "after an update in place"
-    yield from plain.same_outputs(when, run.outputs)
-    yield from plain.same_gradients(when, run.backward(plain.cotangents))
+    yield from plain.same_pass("after an update in place", call.run(before.leaves, before.fed))
 
 
 def _with_new_weights(plain: Baseline) -> Failures:

@@ -58,8 +58,7 @@ def input_layout(plain: Baseline) -> Failures:
             if call.state.is_random and not all(map(identical, run.outputs, plain.outputs)):
                 plain.not_checked["input_layout"] = f"{when}, the layer draws other random numbers"
                 continue
-            yield from plain.same_outputs(when, run.outputs)
-            yield from plain.same_gradients(when, run.backward(plain.cotangents))
+            yield from plain.same_pass(when, run)
         except LayerError as error:
             # A forward pass that raises has told its caller; it has not given a wrong gradient.
             if error.stage != "forward" and not is_refusal(error.error):

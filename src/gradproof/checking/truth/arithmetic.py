@@ -50,13 +50,13 @@ class Quantity(NamedTuple):
         """First and second differences around `like`, which is the quantity at the point and the seeds.
 
         Each entry moves in proportion to its size; one of the point at least as `least` times a typical one does.
-        With None, only the seeds move.
+        With None, only the seeds move. Zeros and ones stay, since domains end there.
         """
 
         def sides(tensor: Tensor, least: float = 0.0) -> tuple[Tensor, Tensor]:
             x = finite(wide(tensor))
             size = x.sign() * x.abs().clamp_(min=least * typical(x)) if least else x
-            step = finite(wide(moved(tensor, size * draws.signed(x), reach)) - wide(tensor))
+            step = finite(wide(moved(tensor, size * draws.signed(x) * (x.abs() != 1), reach)) - wide(tensor))
             return moved(tensor, step), moved(tensor, step, -1)
 
         points = [(x, x) if least is None else sides(x, least) for x in self.layer.point]
@@ -105,7 +105,8 @@ class Arithmetic:
         used = [k for k, seed in enumerate(self.seeds) if seed is not None and seed.any()]
         around = [precision_of(self.seeds[k].dtype) for k in used]  # type: ignore[union-attr]
         self._lower([coarsest(self._anywhere._replace(eps=0.0, underflow=0.0), *around)] * len(self.results))
-        for candidate in [each for each in HIDDEN_FORMATS if each.eps > min(self.precisions).eps]:
+        finest = min(self.precisions)
+        for candidate in [each for each in HIDDEN_FORMATS if each.eps > finest.eps and not finest.is_half]:
             # Off any ties, which would look like rounding.
             aside = self.layer.at([moved(x, self.draws.inward(x), 4 * candidate.reach) for x in self.layer.point])
             rough = []
@@ -113,7 +114,9 @@ class Arithmetic:
                 rough = self._are_rough(Quantity(aside, "forward", (), copies(aside.evaluate("forward"))), candidate)
             if self.kind == "gradient":
                 is_inherited = any(rough[k] for k in used if rough)
-                rough = [is_inherited or each for each in self._are_rough(self.quantity, candidate)]
+                # A backward pass that alone is as rough as bfloat16 more likely carries a sum in it.
+                own = self._are_rough(self.quantity, candidate) if candidate.eps <= TF32.eps else []
+                rough = [is_inherited or each for each in own or [False] * len(self.results)]
             self._lower([candidate if each else own for each, own in zip(rough, self.precisions, strict=False)])
 
     def _are_rough(self, quantity: Quantity, candidate: Precision) -> list[bool]:
@@ -137,8 +140,7 @@ class Arithmetic:
         if self.replay and number % 2:
             finest = min(precision.unit, precision_of(torch.float32).unit)
             return self.replay.simulate(Noise("results", policy.LINEAR_UNITS * DOUBLE.eps / finest, number))
-        # A small entry that is added to something rounds anew only if it moves as far as that does.
-        bends = self.quantity.bend(self.draws, precision.reach, least=number // 2 % 2)
+        bends = self.quantity.bend(self.draws, precision.reach, least=0.0)
         return [second.div_(2) for _, second in bends] if bends else None
 
     @cached_property

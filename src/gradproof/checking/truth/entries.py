@@ -11,7 +11,7 @@ from torch import Tensor
 from gradproof.checking.layers.base import Kind, Layer, Noise, Where
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.decide import Estimate, Term
-from gradproof.checking.numerics.precision import Precision, coarsest
+from gradproof.checking.numerics.precision import Precision, coarsest, precision_of
 from gradproof.checking.numerics.tensors import Cotangents, Tensors, all_finite, dot, finite, peak, rms, wide, widen
 from gradproof.checking.subject import Subject
 from gradproof.checking.truth.arithmetic import Arithmetic, Quantity, copies
@@ -117,11 +117,13 @@ class Entries:
         working = min(coarsest(*self.own.precisions).eps, math.sqrt(eps))
         linear = math.sqrt(eps) if where == "terms" else working / policy.LINEAR_UNITS
         amplitude = min(max(eps * policy.LINEAR_UNITS, linear), policy.MOST_AMPLITUDE)
-        plain = None if self.truth.is_twin else self.values if where == "terms" else self._unpinned
-        return self.true.simulate(Noise(where, amplitude, self.subject.draws.random.getrandbits(32)), plain)
+        plain = None if self.truth.is_twin else self.values if where == "terms" else self.unpinned
+        noise = Noise(where, amplitude, self.subject.draws.random.getrandbits(32))
+        # Round values may be on the edge of the domain, as labels are.
+        return self.true.simulate(noise, plain) or self.true.simulate(noise._replace(exact_in=torch.float8_e5m2), plain)
 
     @cached_property
-    def _unpinned(self) -> Tensors | None:
+    def unpinned(self) -> Tensors | None:
         """With noise, a replay finds its own side of each kink, and so must the run that it is compared with."""
         return self.true.at(self.truth.layer.point) if self.truth.layer.is_pinned else self.values
 
@@ -167,7 +169,7 @@ class Entries:
         if pooled:
             value = size = size.new_tensor(dot(size, size))
         converged = policy.CONVERGENCE if self.truth.is_own else 0.0
-        faint = size.new_tensor(max(precision.underflow, approx) * weight)
+        faint = size.new_tensor(max(self._underflow(index), approx) * weight)
         error = {"rounding": Term(size, max(precision.outright, converged, self.subject.approx)), "floor": Term(faint)}
         seen = {name: each.of(index, pooled) for name, each in self._deviations.items() if each.count}
         units = {
@@ -178,19 +180,32 @@ class Entries:
         error |= {name: Term(seen[name], policy.SAMPLE_FACTOR * units[name]) for name in units if name in seen}
         null, cap = None, None
         if "cancellation" in seen:
-            null = Term(seen["cancellation"], policy.SAMPLE_FACTOR * self.truths_precisions[index].unit)
+            # Amplified rounding shows a zero only in a truth that is finer than the layer.
+            theirs = self.truths_precisions[index]
+            noise = seen.get("conditioning" if theirs.eps < precision.eps else "", seen["cancellation"])
+            null = Term(noise, policy.SAMPLE_FACTOR * theirs.unit)
         if "own rounding" in seen:
             # It is capped, so that an unstable algorithm cannot excuse itself.
             terms = wide(seen.get("cancellation", faint * 0)) * (policy.SAMPLE_FACTOR * precision.unit)
             cap = terms.clamp_(min=self._cap(index) * weight)
-            error["own rounding"] = Term((wide(seen["own rounding"]) * policy.SAMPLE_FACTOR).clamp_(max=cap))
-            faint = torch.maximum(error["own rounding"].size, faint)
+            error["own rounding"] = Term(torch.minimum(wide(seen["own rounding"]) * policy.SAMPLE_FACTOR, cap))
+            # Forward mode leaves no record to show its own rounding.
+            faint = torch.maximum(cap if self.kind == "tangent" else error["own rounding"].size, faint)
         return Estimate(value, value, error, faint, null, samples, cap)
+
+    def _underflow(self, index: int) -> float:
+        """What the result's dtype forces; and what a format on the way does, unless that would swallow the result."""
+        own, carried = precision_of(self.own.results[index].dtype).underflow, self.precision(index).underflow
+        return (
+            own
+            if carried <= own
+            else max(own, min(carried, policy.CARRIED_UNDERFLOW * peak(finite(self.values[index]))))
+        )
 
     def _cap(self, index: int) -> float:
         precision = self.precision(index)
         natural = max(peak(finite(self.values[index])), peak(self.unsaturated[index]))
-        units = policy.HALF_OWN_UNITS if precision.is_half else policy.OWN_UNITS
+        units = 1 if precision.is_half else policy.OWN_UNITS
         return precision.outright * units * natural or math.inf
 
     def uncapped(self, index: int) -> Tensor:

@@ -106,6 +106,8 @@ class Neighbours:
                 steps[pushed] = steps[pushed].abs().where(outside, steps[pushed] / policy.PATIENCE)
             for point in both_sides(self.layer, steps):
                 found.append(centre := entries.true.at(point))
+        if not entries.truth.is_twin:  # A twin's own point is on the kink, and it may round its arguments unseen.
+            point, centre = None, entries.unpinned
         if centre and pushed is None:
             self._round(point, centre)
         for values in filter(None, found):
@@ -116,8 +118,9 @@ class Neighbours:
     def _round(self, point: Tensors | None, centre: Tensors) -> None:
         """Visit neighbours at which values fall on the other side of any kink that is within their rounding."""
         precision = coarsest(*self.entries.own.precisions)
-        dtype = max((x.dtype for x in self.entries.subject.layer.point), key=lambda each: precision_of(each).eps)
-        exact_in = torch.float32 if dtype == torch.float64 else dtype
+        exact_in = next(
+            (each for each in (torch.bfloat16, torch.float16) if precision_of(each).eps <= precision.eps), torch.float32
+        )
         noise = Noise("results", 2 * precision.unit, self.draws.random.getrandbits(32), exact_in, self._still)
         if precision.operand_eps and self._rounds % 4 < 2:
             noise = noise._replace(where="products", amplitude=precision.operand_eps / 2)

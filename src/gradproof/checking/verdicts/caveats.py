@@ -22,11 +22,8 @@ class Mismatch:
         """Whether the same code is right once its rounding is taken away, or else scatters as far as it is off."""
         if exact := self.entries.own.in_float64:
             return "accuracy" if Decision(exact[self.index], self.decision.estimate).agrees else "mathematics"
-        return None if not all_finite(self.decision.claimed) else "accuracy" if self._scatters else "mathematics"
-
-    @property
-    def _scatters(self) -> bool:
-        return bool((self.decision.error <= self.entries.uncapped(self.index))[self.wrong].all())
+        scatters = (self.decision.error <= self.entries.uncapped(self.index))[self.wrong].all()
+        return None if not all_finite(self.decision.claimed) else "accuracy" if scatters else "mathematics"
 
     def caveat(self) -> str | None:
         if self._overflow_is_forced():
@@ -64,10 +61,16 @@ class Mismatch:
         return sum(int((a != b).sum()) for a, b in zip(up or (), down or (), strict=False)) > 1
 
     def _rounding_crosses_a_kink(self) -> bool:
-        """Inside one operator, that puts a few entries far off, and the layer's own neighbours then jump too."""
-        are_far = (self.decision.error > policy.CLOSE * self.decision.expected.abs())[self.wrong].all()
-        are_few = self.wrong.sum() < policy.CLEAR_SHARE * self.wrong.numel()
-        return bool(are_far and are_few) and self._scatters and self.fault == "accuracy"
+        """Inside one operator, that puts a few entries far off. The layer's own gradient then jumps as far nearby."""
+        own, error = self.entries.own, self.decision.error
+        are_far = (error > policy.CLOSE * self.decision.expected.abs())[self.wrong].all()
+        if not (are_far and self.wrong.sum() < policy.CLEAR_SHARE * self.wrong.numel() and self.fault == "accuracy"):
+            return False
+        # A small entry that is added to something rounds anew only if it moves as far as a typical one.
+        reach, unexplained = self.entries.precision(self.index).reach, self.wrong.clone()
+        for bends in filter(None, (own.quantity.bend(own.draws, reach, 1.0) for _ in range(policy.PATIENCE))):
+            unexplained &= error > sum(map(torch.abs, bends[self.index]))
+        return not unexplained.any()
 
     def _is_in_a_hidden_tail(self) -> bool:
         """A saturated value rounds the same way at every neighbour, so the error of a kernel there looks exact."""

@@ -7,8 +7,9 @@ from contextlib import suppress
 import torch
 
 from gradproof.checking.evidence import Reading
-from gradproof.checking.layers.base import LayerError
+from gradproof.checking.layers.base import LayerError, Noise
 from gradproof.checking.numerics import policy
+from gradproof.checking.numerics.precision import DOUBLE
 from gradproof.checking.numerics.tensors import Cotangents, all_finite, dtype_name, finite, inner, norm, typical
 from gradproof.checking.subject import Claim, Subject
 from gradproof.checking.truth.arithmetic import Quantity, copies
@@ -64,8 +65,14 @@ def _is_refuted(subject: Subject, differences: Differences, claim: Claim, moving
     for size in sizes:
         if line := differences.line([unit * size if k in moving else None for k, unit in enumerate(units)]):
             spread = math.hypot(*(norm(claim.gradients[k] * units[k]) * size for k in moving))
-            if abs(inner(line.steps, claim.gradients) - line.slope) > line.doubt + policy.CONVERGENCE * spread:
-                return True
+            excess = abs(inner(line.steps, claim.gradients) - line.slope) - line.doubt - policy.CONVERGENCE * spread
+            if excess > 0:
+                # The gradient may be nothing but the rounding of terms that cancel.
+                gradient = Quantity(differences.layer, "gradient", claim.cotangents, claim.gradients)
+                terms = gradient.simulate(Noise("terms", policy.QUICK_STEP, 0)) or [unit * 0 for unit in units]
+                return excess > policy.OWN_UNITS * DOUBLE.outright * size * sum(
+                    norm(terms[k] * units[k]) for k in moving
+                )
             if line.doubt <= policy.TREAD * spread or line.is_flat:
                 break
     return False

@@ -138,7 +138,7 @@ class Survey:
 
     def _is_level_far(self, entries: Tensor) -> bool:
         x = finite(wide(self.differences.layer.point[self.index]))
-        far = magnitudes(x).clamp_(min=typical(x)).mul_(policy.FAR) * entries
+        far = magnitudes(x).clamp_(min=typical(x)).mul_(self._draws.signed(x).abs() * policy.FAR) * entries
         return any(self.differences.rise(self.index, step) == (0, 0) for step in (-far, far, far.copysign(x)))
 
     def _steps(self, line: Line) -> Tensor:

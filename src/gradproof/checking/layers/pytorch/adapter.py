@@ -1,6 +1,6 @@
 """A `Call` as a `Layer`."""
 
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import cached_property, partial
 
 import torch
@@ -104,30 +104,39 @@ class TorchLayer:
         if not self._recorded:
             return None
         tape, outputs = self._recorded
-        if tape.reads_bits or not all(map(identical, results or (), outputs)):
+        if tape.leaks or not all(map(identical, results or (), outputs)):
             return None
         if results is None and tape.branches > policy.MOST_BRANCHES:
             return None
-        draws = Draws(0)
-        for step in policy.REPLAY_STEPS:
-            with suppress(LayerError):
-                least = [precision_of(x.dtype).reach for x in self.point]
-                point = [moved(x, draws.inward(x), max(step, by)) for x, by in zip(self.point, least, strict=True)]
-                other, inputs, _ = self._record(point)
-                if _path(other.tape) == _path(tape):
-                    return Replay(self.call, tape, results is not None) if _is_faithful(tape, other, inputs) else None
-        return None
+        near = (self._is_predicted(tape, step) for step in policy.REPLAY_STEPS)
+        if not next((found for found in near if found is not None), False):
+            return None
+        # A hidden value may round to the same number nearby, as a loss in half precision does.
+        if tape.may_hide and self._is_predicted(tape, policy.REPLAY_LEAP) is False:
+            return None
+        return Replay(self.call, tape, results is not None)
 
-
-def _path(tape: Tape) -> object:
-    return [step.operator for step in tape.steps], tape.shapes
-
-
-def _is_faithful(tape: Tape, other: Recorder, inputs: Tensors) -> bool:
-    try:
-        return bool(without_autocast(partial(predicts, tape, other), inputs))
-    except Exception:  # Whatever stops a tape from running, another truth takes over.
-        return False
+    def _is_predicted(self, tape: Tape, step: float) -> bool | None:
+        """Whether the tape predicts the layer at other values. None if it refuses them, or takes another path."""
+        draws, point = Draws(0), []
+        for x in self.point:
+            inward = draws.inward(x)
+            if step > 1:  # Outwards, and at least as far as 1 is.
+                point.append(moved(x, inward.abs_().add_(draws.spread(x).abs()).copysign_(wide(x)), step))
+            else:
+                point.append(moved(x, inward, max(step, precision_of(x.dtype).reach)))
+        try:
+            other, inputs, _ = self._record(point)
+        except LayerError:
+            return None
+        if [each.operator for each in other.tape.steps] != [
+            each.operator for each in tape.steps
+        ] or other.tape.shapes != tape.shapes:
+            return None
+        try:
+            return bool(without_autocast(partial(predicts, tape, other), inputs))
+        except Exception:  # Whatever stops a tape from running, another truth takes over.
+            return False
 
 
 class Replay(TorchLayer):

@@ -50,8 +50,14 @@ class Tape:
     """Of each value."""
     branches: int = 0
     """How often the code read a boolean tensor to choose its path."""
-    reads_bits: bool = False
-    """Whether it takes floating values for integers, which has no counterpart in another dtype."""
+    leaks: bool = False
+    """Whether a floating value was seen to leave: read as a number, or taken for the bits of an integer."""
+
+    @property
+    def may_hide(self) -> bool:
+        """Whether any floating value on it came from elsewhere."""
+        numbers = (value for step in self.steps for value in (*step.args, *step.kwargs.values()))
+        return any(map(is_inexact, self.constants.values())) or any(type(value) is float for value in numbers)
 
 
 class Recorder(OperatorMode):
@@ -63,10 +69,13 @@ class Recorder(OperatorMode):
         self.tensors: list[Tensor] = []
         """By number. Holding them also keeps their addresses from being used again."""
         self._numbers: dict[object, Value] = {}
+        self._varying: set[int] = set()
+        """The memory of what depends on the floating inputs."""
         self._precisions: dict[int, Precision] = {}
 
     def record(self, function: Callable[[], list[Tensor]], inputs: Sequence[Tensor]) -> list[Tensor]:
         self.tape.inputs = [self._new(x) for x in inputs]
+        self._varying = {id(memory_of(x)) for x in inputs if x.requires_grad}
         with self:
             outputs = function()
         self.tape.outputs = [self._number(y) for y in outputs]
@@ -113,12 +122,15 @@ class Recorder(OperatorMode):
             return self._drawn(step, known.writes, returned)
         if not results and not known.writes:
             self.tape.branches += isinstance(returned, bool)
+            self.tape.leaks |= isinstance(returned, float | complex) and id(memory_of(args[0])) in self._varying
             return returned
         if not known.is_factory and results and not is_inexact(results[0]):
             selected = self._selected(operands)
-            self.tape.reads_bits |= known.name == "view" and bool(selected)
+            self.tape.leaks |= known.name == "view" and bool(selected)
         poison(known, returned)
         rounding = self._track(known.name, [] if known.is_factory else operands, results, known.is_exact)
+        if not known.is_factory and any(id(memory_of(x)) in self._varying for x in operands):
+            self._varying.update(id(memory_of(y)) for y in results if is_inexact(y))
         numbers = [self._new(y) for y in results]
         self.tape.steps.append(step._replace(results=numbers, rounding=rounding, selected=selected))
         return returned
