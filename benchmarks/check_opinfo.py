@@ -35,6 +35,8 @@ def in_one_slice(axis, factor):
 
     def spoil(gradient):
         factors = torch.ones(gradient.shape, dtype=gradient.dtype)
+        if not factors.numel():
+            return gradient
         (factors.select(axis, factors.shape[axis] // 2) if factors.ndim else factors).fill_(factor)
         return gradient * factors
 

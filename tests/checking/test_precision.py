@@ -77,6 +77,11 @@ def test_a_cast_in_the_backward_pass_counts():
     assert gp.check(layer, randn(8, 8, dtype=F32)).precision == "bfloat16"
 
 
+def test_a_cast_in_the_backward_pass_does_not_excuse_the_cancellation_that_it_causes():
+    layer = custom(lambda x: x.var(-1, correction=0), lambda dy, x: dy[:, None] * (x - x.mean(-1, True).half()) / 8)
+    assert [verdict(layer, randn(8, 16, dtype=F32) + mean) for mean in (0, 500)] == ["pass", "fail"]
+
+
 def fault_of(layer, *args, **options):
     result = result_of(layer, *args, **options)
     (found,) = {finding.fault for finding in result.findings.values() if finding.verdict == "fail"}

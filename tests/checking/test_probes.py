@@ -4,7 +4,7 @@ from torch import nn
 
 import gradproof as gp
 from gradproof.checking.probes import PROBES
-from tests.checking.layers import F16, custom, randn
+from tests.checking.layers import BF16, F16, F32, F64, custom, randn
 from tests.corpus import faults
 from tests.corpus.verdicts import result_of
 
@@ -42,8 +42,9 @@ def test_a_fault_is_laid_to_its_probe_and_a_waiver_lifts_it(probe):
     [lambda dy, x: dy.clamp(-100, 100), lambda dy, x: dy * (dy.abs() > 1e-6), lambda dy, x: dy * dy / dy],
     ids=["clips", "drops small values", "divides by zero"],
 )
-def test_a_backward_pass_must_be_linear_in_its_cotangent(backward):
-    assert failed_probe(custom(torch.clone, backward), randn(8)) == "grad_output_scale"
+@pytest.mark.parametrize("dtype", [F64, F32, BF16], ids=str)
+def test_a_backward_pass_must_be_linear_in_its_cotangent(backward, dtype):
+    assert failed_probe(custom(torch.clone, backward), randn(8, dtype=dtype)) == "grad_output_scale"
 
 
 def test_overflow_under_a_loss_scale_fails_only_where_the_gradient_would_fit():

@@ -135,3 +135,35 @@ def test_a_hidden_loss_that_hardly_follows_its_argument_is_no_constant():
     assert [verdict(layer(factor), randn(32, 100, dtype=BF16) / 50) for factor in (1, 0)] == ["pass", "fail"]
     gate = torch.tensor(0.05, dtype=BF16)
     assert verdict(lambda x, g: x * g.sigmoid().item(), randn(8, dtype=BF16), gate) == "fail"
+
+
+def through(value, x):
+    return x + (value - x).detach()
+
+
+def dynamic_int8(x):
+    step = x.abs().max() / 127
+    return through((x / step).round(), x / step) * step
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        dynamic_int8,
+        lambda x: through(x.sign(), x) * x.abs().mean(),
+        lambda x: x + through(torch.where(x >= 0, 1, -1), x),
+    ],
+    ids=["dynamic int8", "scaled sign", "residual"],
+)
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_an_estimator_beside_a_true_slope_is_not_failed(layer, dtype):
+    assert result_of(layer, randn(8, 8, dtype=dtype)).cause == "straight-through"
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [lambda x: torch.where(x > 0, x, x / 10), lambda x: x.sign() * x * x, lambda x: (x - x.floor() - 0.5).abs()],
+    ids=["leaky", "signed square", "triangle"],
+)
+def test_a_continuous_layer_that_compares_or_rounds_is_no_staircase(layer):
+    assert verdict(spoiled(layer, 2, 2), randn(8, 8, dtype=F32)) == "fail"

@@ -25,6 +25,8 @@ SAMPLE_FACTOR = 3
 OWN_UNITS = 64
 """A layer's own rounding counts up to this many times what is allowed outright on its largest entry: room for a
 sequential float32 sum of a million terms. In half precision it counts once, so that a long sum there fails."""
+CHOSEN_UNITS = 4
+"""A format that only the backward pass chose may lose this many times as much."""
 FLUSHED = 2.0**20
 """Outside float16, a value that is flushed to zero may afterwards have been multiplied by this much."""
 CARRIED_UNDERFLOW = 2.0**-12

@@ -3,6 +3,7 @@
 import torch
 
 from gradproof.checking.numerics import policy
+from gradproof.checking.numerics.precision import precision_of
 from gradproof.checking.numerics.tensors import peak
 from gradproof.checking.probes.base import Baseline, Failures
 
@@ -12,7 +13,7 @@ def grad_output_scale(plain: Baseline) -> Failures:
     precision, known = plain.subject.precision, plain.subject.precisions
     peaks = [plain.subject.scale, *map(peak, plain.gradients)]
     # float16 is the format that loss scales are for, and the only one whose range they can reach.
-    is_narrow = precision.underflow > torch.finfo(torch.float32).tiny or "float16" in {each.name for each in known}
+    is_narrow = precision.underflow >= precision_of(torch.float16).underflow or "float16" in map(str, known)
     dtypes = [torch.float16] * is_narrow + [x.dtype for x in (*plain.gradients, *plain.outputs)]
     most, loss_scale = min(torch.finfo(dtype).max for dtype in dtypes), policy.LOSS_SCALE
     while loss_scale > 1 and loss_scale * max(peaks) * policy.OVERFLOW_ROOM > most:

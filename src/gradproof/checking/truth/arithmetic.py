@@ -74,6 +74,8 @@ class Arithmetic:
         self.quantity, self.draws = quantity, draws
         self.layer, self.kind, self.seeds, self.results = quantity
         self.precisions = [precision_of(result.dtype) for result in self.results]
+        self.chose_coarser = [False] * len(self.results)
+        """Whether a result is in a format that only the backward pass chose."""
         self._anywhere: Precision | None = None
         self._is_felt = False
 
@@ -86,6 +88,10 @@ class Arithmetic:
         if self._anywhere is None:
             found, self._anywhere = self.layer.precisions(self.kind, self.seeds)
             self._lower(found)
+            forward = coarsest(
+                DOUBLE, *self.layer.precisions("forward", ())[0], *(precision_of(x.dtype) for x in self.results)
+            )
+            self.chose_coarser = [each.eps > forward.eps for each in self.precisions]
 
     @cached_property
     def replay(self) -> Quantity | None:

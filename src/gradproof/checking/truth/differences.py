@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from gradproof.checking.numerics.tensors import (
     magnitudes,
     moved,
     norm,
+    peak,
     typical,
     wide,
 )
@@ -164,6 +165,24 @@ class Differences:
                 rise += change.sum().item()
                 rounding += 2 * precision_of(here.dtype).eps * norm(finite(wide(here)) * v * change.sign())
         return (rise, rounding) if math.isfinite(rise) else None
+
+    def jumps(self, index: int, step: Tensor) -> bool:
+        """Whether an output jumps on the way: its largest bend stays, however often the way is halved."""
+
+        @lru_cache(maxsize=len(NODES))
+        def at(share: float) -> Tensors:
+            return self._at(self._moved(self.only(index, step), share)) or [y * math.nan for y in self.outputs]
+
+        def bend(start: float) -> float:
+            triples = zip(at(start), at(start + width / 2), at(start + width), strict=True)
+            return max(peak(finite(a - 2 * b + c)) for a, b, c in triples)
+
+        start, width = 0.0, 1.0
+        first = bend(start) + max(peak(finite(y)) for y in self.outputs) * policy.TREAD
+        while width > policy.TREAD**2:
+            width /= 2
+            start = max(start, start + width, key=bend)
+        return bend(start) > policy.TREAD * first
 
     def only(self, index: int, step: Tensor) -> Cotangents:
         return [step if k == index else None for k in range(len(self.layer.point))]

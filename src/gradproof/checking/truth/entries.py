@@ -178,6 +178,10 @@ class Entries:
             "float8": precision.operand_eps / 4,  # Each operand is disturbed twice: as an argument, and as it is used.
         }
         error |= {name: Term(seen[name], policy.SAMPLE_FACTOR * units[name]) for name in units if name in seen}
+        if "conditioning" in seen and self.own.chose_coarser[index]:
+            # The forward pass shows that the problem does not force this loss, so it may not be amplified far.
+            most = policy.CHOSEN_UNITS * self._cap(index) * weight / error["conditioning"].factor
+            error["conditioning"] = error["conditioning"]._replace(size=seen["conditioning"].clamp(max=most))
         null, cap = None, None
         if "cancellation" in seen:
             # Amplified rounding shows a zero only in a truth that is finer than the layer.

@@ -8,6 +8,7 @@ from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.decide import Decision, Estimate
 from gradproof.checking.numerics.tensors import all_finite, peak
 from gradproof.checking.truth.arithmetic import Quantity
+from gradproof.checking.truth.differences import Differences
 from gradproof.checking.truth.entries import Entries
 from gradproof.checking.truth.kinks import both_sides, reaches
 from gradproof.results import Fault
@@ -28,10 +29,12 @@ class Mismatch:
     def caveat(self) -> str | None:
         if self._overflow_is_forced():
             return "not finite"
-        if self.entries.kind == "gradient" and self._is_flat():
-            return "flat"
-        if self.entries.kind == "gradient" and (self._gates_coincide() or self._rounding_crosses_a_kink()):
-            return "kinks"
+        if self.entries.kind == "gradient":
+            is_replay = self.entries.truth.is_own and not self.entries.truth.is_twin
+            if is_replay and all_finite(self.decision.claimed) and (reason := self._is_straight_through()):
+                return reason
+            if self._gates_coincide() or self._rounding_crosses_a_kink():
+                return "kinks"
         return "saturated" if self._is_in_a_hidden_tail() else None
 
     def _overflow_is_forced(self) -> bool:
@@ -39,10 +42,15 @@ class Mismatch:
         fits = all(peak(value) < torch.finfo(result.dtype).max / 2 for value, result in pairs)
         return not fits and not all(all_finite(result) for _, result in pairs)
 
-    def _is_flat(self) -> bool:
-        truth, decision = self.entries.truth, self.decision
-        is_zero = bool((decision.expected.abs() <= decision.allowance).all())
-        return truth.is_own and not truth.is_twin and is_zero and all_finite(decision.claimed)
+    def _is_straight_through(self) -> str | None:
+        """Where the output is flat or jumps, the gradient that the author means is not its derivative."""
+        if (self.decision.expected.abs() <= self.decision.allowance).all():
+            return "flat"
+        layer, subject = self.entries.truth.layer, self.entries.subject
+        step = subject.draws.inward(layer.point[self.index]) * 2
+        return (
+            "staircase" if layer.has_steps and Differences(layer, self.entries.seeds).jumps(self.index, step) else None
+        )
 
     def _gates_coincide(self) -> bool:
         """A row of zeros puts every ReLU after it on its kink. Each neighbour opens some of these gates, yet closing
@@ -61,10 +69,9 @@ class Mismatch:
         return sum(int((a != b).sum()) for a, b in zip(up or (), down or (), strict=False)) > 1
 
     def _rounding_crosses_a_kink(self) -> bool:
-        """Inside one operator, that puts a few entries far off. The layer's own gradient then jumps as far nearby."""
+        """Inside one operator, that puts a few entries off. The layer's own gradient then moves as far nearby."""
         own, error = self.entries.own, self.decision.error
-        are_far = (error > policy.CLOSE * self.decision.expected.abs())[self.wrong].all()
-        if not (are_far and self.wrong.sum() < policy.CLEAR_SHARE * self.wrong.numel() and self.fault == "accuracy"):
+        if not (self.wrong.sum() < policy.CLEAR_SHARE * self.wrong.numel() and self.fault == "accuracy"):
             return False
         # A small entry that is added to something rounds anew only if it moves as far as a typical one.
         reach, unexplained = self.entries.precision(self.index).reach, self.wrong.clone()

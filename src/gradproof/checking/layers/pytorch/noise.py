@@ -29,7 +29,9 @@ class Disturber(OperatorMode):
             return value
         factors = self._draws.factors(value, self.amplitude)
         if self.noise.exact_in and not value.is_complex():
-            factors = (value - value.to(self.noise.exact_in).to(value)).sign_().abs_().nan_to_num_().mul_(factors - 1).add_(1)
+            factors = (
+                (value - value.to(self.noise.exact_in).to(value)).sign_().abs_().nan_to_num_().mul_(factors - 1).add_(1)
+            )
         return torch.mul(value, factors, out=value if in_place else torch.empty_like(value))
 
 
