@@ -130,8 +130,13 @@ def test_a_fine_quantiser_is_not_taken_for_rounding():
         assert result_of(layer, randn(16, 16, dtype=F32, seed=seed), seed=seed).cause == "straight-through"
 
 
-def test_a_floating_label_that_is_tested_for_equality_passes():
-    gp.check(lambda x, label: x.sin() * (label == 1), randn(6, dtype=F32), torch.tensor([1.0, -1, 1, 1, -1, 1]))
+@both_truths
+def test_a_floating_label_that_is_tested_for_equality_is_no_kink(with_reference):
+    def layer(x, label):
+        return x.sin() * (label == 1)
+
+    args, against = (randn(6, dtype=F32), torch.tensor([1.0, -1, 1, 1, -1, 1])), layer if with_reference else None
+    assert [verdict(each, *args, against=against) for each in (layer, spoiled(layer, 2, 0))] == ["pass", "fail"]
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
