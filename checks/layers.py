@@ -15,6 +15,11 @@ def straight_through(value, stand_in):
     return value.detach() + (stand_in - stand_in.detach())
 
 
+def closed_clamp(x, low, high):
+    """With the whole gradient at the bounds, as the formulas have it. torch's own has none there from 2.14 on."""
+    return torch.where((x >= low) & (x <= high), x, x.clamp(low, high))
+
+
 def sign(w):
     return 2 * (w >= 0).to(w.dtype) - 1
 
@@ -66,7 +71,7 @@ def fake_quantize(x, scale, zero_point):
 
 def learned_step_size(x, step, grad_scale):
     step = straight_through(step, grad_scale * step)
-    levels = (x / step).clamp(-8, 7)
+    levels = closed_clamp(x / step, -8, 7)
     return straight_through(levels.round(), levels) * step
 
 
@@ -76,7 +81,7 @@ LAYERS = {
     "batchnorm": batchnorm,
     "batchnorm2d": batchnorm,
     "batchnorm_inference": F.batch_norm,
-    "binary_activation": lambda x: straight_through(sign(x), x.clamp(-1, 1)),
+    "binary_activation": lambda x: straight_through(sign(x), closed_clamp(x, -1, 1)),
     "binary_deterministic": binary_deterministic,
     "binary_linear": lambda a, w, b: a @ binary_deterministic(w) + b,
     "binary_sign": lambda w: sign(w) + 0 * w,

@@ -14,8 +14,8 @@ pytestmark = pytest.mark.gradproof(ignore=True)
 REFERENCE = Path(__file__).parents[1] / "reference"
 FAULTS = {
     "a dropped term": ("batchnorm", "    dx -= dbeta / N\n", ""),
-    "N - 1 for N": ("batchnorm", "summed / (total * N)", "summed / (total * max(N - 1, 1))"),
-    "Sign(0) = 0": ("binary_deterministic", "return call.result(wb,", "return call.result(wb * (w != 0),"),
+    "N - 1 for N": ("batchnorm", "sum_dy_x / N", "sum_dy_x / max(N - 1, 1)"),
+    "Sign(0) = 0": ("binary_deterministic", "return wb.reshape(", "return (wb * (w != 0)).reshape("),
 }
 
 

@@ -1,5 +1,7 @@
 """`gradproof build` and `list`, as a user runs them."""
 
+import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -72,9 +74,79 @@ def test_only_generated_files_are_removed_with_their_formula():
     for path, content in mine.items():
         path.write_bytes(content)
     Path("derivations/square.grad").rename("derivations/quadratic.grad")
-    assert run("build").exit_code == 0
+    result = run("build")
+    assert result.exit_code == 0
+    assert f"removed: {Path('reference/square.py')}" in result.output
     assert not [path for path in files() if path.stem == "square"]
     assert mine.items() <= files().items()
+
+
+def without_seal(content):
+    """As release 0.1.0 wrote it."""
+    return re.sub(rb" Seal \w+\.", b"", content)
+
+
+@pytest.mark.parametrize(
+    ("original", "mine", "change"),
+    [
+        ("reference/square.py", "reference/square_fast.py", bytes),
+        ("reports/square.md", "reports/archive/v1.md", lambda content: content + b"My notes.\n"),
+        ("reports/square.md", "reports/archive/square.md", bytes),
+        ("reference/square.py", "reference/square.py", lambda content: content + b"# My work.\n"),
+        ("reference/square.py", "reference/square.py", without_seal),
+    ],
+    ids=["copied", "copied and edited", "moved", "edited", "not sealed"],
+)
+def test_a_file_that_may_hold_a_users_work_outlives_its_formula_and_is_named(original, mine, change):
+    run("build")
+    Path(mine).parent.mkdir(exist_ok=True)
+    Path(mine).write_bytes(content := change(Path(original).read_bytes()))
+    Path("derivations/square.grad").rename("derivations/quadratic.grad")
+    assert f"{Path(mine)}: left alone" in run("build").output
+    assert Path(mine).read_bytes() == content
+    assert run("build", "--check").exit_code == 0
+
+
+def test_a_module_copied_from_another_project_is_kept():
+    run("build")
+    shutil.copy(Path(__file__).parents[1] / "reference" / "relu.py", "reference")
+    assert "relu.py: left alone" in run("build").output
+    assert Path("reference/relu.py").exists()
+
+
+def test_each_edit_of_a_generated_file_is_copied_aside():
+    module = Path("reference/square.py")
+    run("build")
+    fresh = module.read_bytes()
+    for number, copy in enumerate(["square.py.edited", "square.py.edited-2"]):
+        module.write_bytes(edited := fresh + b"# Edit %d.\n" % number)
+        assert run("build", "--check").exit_code == 1
+        assert copy in run("build").output
+        assert (module.read_bytes(), module.with_name(copy).read_bytes()) == (fresh, edited)
+
+
+def test_files_without_a_seal_are_brought_up_to_date():
+    run("build")
+    fresh = files()
+    for path, content in fresh.items():
+        path.write_bytes(without_seal(content))
+    assert run("build").exit_code == 0
+    assert files() == fresh
+
+
+@pytest.mark.parametrize("name", ["norms/b.grad", "b.grad.txt", "b.grd", "b.gard", "b.txt", "b", ".b.grad"])
+@pytest.mark.parametrize("options", [(), ("--check",)])
+def test_a_formula_that_is_not_built_is_named(name, options):
+    path = Path("derivations", name)
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(SQUARE)
+    assert f"{path}: not built" in run("build", *options).output
+
+
+def test_other_files_among_the_formulas_are_not_mentioned():
+    for name, text in {"README.md": SQUARE, "notes.txt": "Mine.", "._square.grad": "", "__init__.py": ""}.items():
+        Path("derivations", name).write_text(text)
+    assert "not built" not in run("build").output
 
 
 def test_an_interrupt_while_writing_leaves_every_file_as_it_was(monkeypatch):

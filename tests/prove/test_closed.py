@@ -1,8 +1,9 @@
 import pytest
 
 from gradproof.symbolic.closed import closed_gradient, expectation, length, simplify, total_derivative
+from gradproof.symbolic.formula import with_gradients
 from gradproof.symbolic.nodes import Expect, names_in
-from gradproof.symbolic.notation import show, show_definition
+from gradproof.symbolic.notation import show, show_equation
 from gradproof.symbolic.parse import parse_claim
 from gradproof.symbolic.prove import prove
 from tests.prove.cases import CATALOGUE, FURTHER, formula
@@ -15,6 +16,10 @@ TEXTBOOK = {
     " - xhat[n, i] * mean(j, gamma[j] * dy[n, j] * xhat[n, j])) / sqrt(var[n] + eps)",
     "softmax": "p[n, c] * (dp[n, c] - sum(j, p[n, j] * dp[n, j]))",
 }
+
+
+def printed(read, closed):
+    return show_equation(closed.definition.head, closed.definition.body, with_gradients(read.arrays))
 
 
 def expression(read, text):
@@ -34,7 +39,7 @@ def test_each_closed_form_is_proved_as_printed_and_names_no_inner_gradient(name)
         closed = closed_gradient(read, argument.name)
         assert closed.proved
         assert names_in(closed.definition.body) <= {*read.arrays, *(f"d{output}" for output in read.outputs)}
-        assert prove(read, parse_claim(show_definition(closed.definition), read))
+        assert prove(read, parse_claim(printed(read, closed), read))
 
 
 @pytest.mark.parametrize(
@@ -46,7 +51,7 @@ def test_each_closed_form_is_proved_as_printed_and_names_no_inner_gradient(name)
 )
 def test_fractions_cancel_and_assumptions_are_used(name, expected):
     read = formula(next(text for each, text, _, _ in FURTHER if each == name))
-    assert show_definition(closed_gradient(read, "x").definition) == expected
+    assert printed(read, closed_gradient(read, "x")) == expected
 
 
 def test_simplify_reports_the_sum_that_removes_a_term():
@@ -54,7 +59,7 @@ def test_simplify_reports_the_sum_that_removes_a_term():
     raw = total_derivative(read, *expression(read, "diff(var[l], x[i, j])").args)
     short, identities = simplify(read, raw)
     assert show(short) == "2 * (x[i, l] - mu[l]) * delta(j, l) / N"
-    assert [(show(summed), value) for summed, value in identities] == [("sum(p, x[p, l] - mu[l])", 0)]
+    assert [(show(summed, read.arrays), value) for summed, value in identities] == [("sum(p, x[p, l] - mu[l])", 0)]
 
 
 def test_simplify_folds_a_jacobian_into_the_names_of_the_formula():

@@ -83,7 +83,7 @@ def test_a_step_shows_the_deltas_then_their_contraction():
 
 def test_only_arrays_between_an_input_and_an_output_get_a_step():
     document = gp.derive("cross_entropy").document
-    assert headings(document, "Chain rule") == [f"The gradient for {name}" for name in ("nll", "lse", "x")]
+    assert headings(document, "Chain rule") == [f"The gradient for {name}" for name in ("nll", "spread", "lse", "x")]
 
 
 def test_a_gradient_that_is_zero_is_explained():

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 import tracemalloc
@@ -26,7 +27,7 @@ ONES = np.ones((4, 3)), np.ones(3), np.ones(3)
             r"x\[N, H\] has shape \(3,\), which is the wrong number of axes",
         ),
         (lambda: batchnorm.backward(np.ones((1, 3)), *ONES), r"size N disagrees: dy.*but x"),
-        (lambda: layernorm.backward(np.ones((2, 2, 3)), *ONES), r"axes in \.\.\. disagree: dy.*but x"),
+        (lambda: layernorm.backward(np.ones((2, 2, 3)), *ONES), r"size \.\.\. disagrees: dy.*but x"),
         (lambda: groupnorm.forward(*ONES, G=2), "3 is not a multiple of 2"),
         (lambda: groupnorm.forward(*ONES, G=0), "G to be a positive whole number"),
         (lambda: embedding.forward(np.array([4]), ONES[0]), r"token holds 4, which is not in range\(4\)"),
@@ -139,3 +140,24 @@ def test_a_segment_softmax_builds_no_table_of_segments_by_entries():
     arguments = np.ones(2000), np.ones(2000), np.ones(2000), np.arange(2000)
     derivation.backward(*arguments)
     assert peak_bytes(derivation.backward, *arguments) < 30 * 2000 * 8
+
+
+@pytest.mark.parametrize("name", ["relu", "batchnorm", "cross_entropy"])
+def test_a_module_starts_with_forward_and_backward_and_uses_each_of_its_helpers(name):
+    source = gp.derive(name).source()
+    functions = re.findall(r"^def (\w+)", source, re.MULTILINE)
+    assert functions[:2] == ["forward", "backward"]
+    assert all(source.count(f"{helper}(") > 1 for helper in functions if helper.startswith("_"))
+
+
+def test_values_are_named_after_the_formula():
+    assert "    x_minus_mu = x - mu\n" in gp.derive("batchnorm").source()
+
+
+def test_a_formula_may_use_the_names_that_generated_code_has_for_itself():
+    text = """input real[...], sizes, batch_size
+        const dtype = 2
+        output batch[...] = dtype * real[...] * sizes / sqrt(sum(..., 1)) + batch_size"""
+    derivation, x = gp.derive(text), torch.ones(2, 2)
+    assert derivation.forward(x.numpy(), 3.0, 1.0, dtype=4).tolist() == derivation.apply(x, 3.0, 1.0, dtype=4).tolist()
+    assert derivation.forward(x.numpy(), 3.0, 1.0).tolist() == [[4, 4], [4, 4]]

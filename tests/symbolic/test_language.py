@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import gradproof as gp
+from checks.layers import closed_clamp
 from tests.symbolic.oracle import assert_agrees, example
 
 FEATURES = {
@@ -112,7 +113,7 @@ def test_the_written_module_stands_alone(feature):
     [
         ("abs(x[i])", torch.abs),
         ("sign(x[i]) + round(x[i]) + floor(x[i])", lambda x: x.sign() + x.round() + x.floor()),
-        ("clip(x[i], -1, 1)", lambda x: x.clamp(-1, 1)),
+        ("clip(x[i], -1, 1)", lambda x: closed_clamp(x, -1, 1)),
         ("max(x[i], 0) + 3 * min(x[i], 1)", lambda x: x.maximum(torch.zeros(())) + 3 * x.minimum(torch.ones(()))),
         ("x[i] * amax(j, x[j]) + amin(j, x[j])", lambda x: x * x.amax() + x.amin()),
     ],

@@ -1,6 +1,8 @@
 """The files of reports/."""
 
 from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import quote
 
 from ..document import svg
 from ..document.html import page
@@ -29,6 +31,11 @@ def other_reports(derivations: Sequence[Derivation]) -> dict[str, str]:
         files[f"latex/{each.name}.tex"] = latex(each.document)
         files |= {figure.path: svg.file(figure.picture) for figure in each.document.figures}
     return files
+
+
+def is_listed(path: Path, index: str) -> bool:
+    """Whether the Markdown index links to the formula that a module, page or plot is named after."""
+    return f"]({quote(_markdown_path(path.stem.partition('-')[0]))})" in index
 
 
 def _markdown_path(name: str) -> str:

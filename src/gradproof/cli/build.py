@@ -36,6 +36,11 @@ def build(context: click.Context, /, check: bool, allow_inconclusive: bool | Non
     for path in stale:
         click.echo(f"stale: {path}")
         _annotate("error", "stale file", f"{path} is out of date. Run `gradproof build` and commit the result.", path)
+    for path in () if check else outcome.obsolete:
+        click.echo(f"removed: {path}")
+    for path, note in outcome.notes:
+        click.echo(f"{path}: {note}")
+        _annotate("warning", "file", f"{path}: {note}", path)
     for derivation in outcome.derivations:
         for claim, proof in zip(derivation.formula.claims, derivation.proofs, strict=True):
             if proof.status != "proved":

@@ -1,6 +1,7 @@
 """`derive`, and the object that it returns."""
 
 import difflib
+import math
 import numbers
 import os
 from collections.abc import Callable, Mapping
@@ -16,14 +17,15 @@ import sympy
 from ..catalogue import SUFFIX, catalogue, read_formula
 from ..errors import UsageError
 from .domains import Domain, domain, violations
-from .emit.function import axes_of, default_of, size_label
+from .emit.function import default_of
+from .emit.interface import read_sizes
 from .emit.module import Emitter
-from .emit.runtime.shapes import Described, _Shapes
 from .emit.spellings import Target
-from .formula import Argument, Formula
+from .formula import Argument, Formula, axis_sizes
+from .nodes import BATCH
 from .notation import show
 from .parse import parse, parse_claim
-from .relax import relaxed, surrogate_inputs
+from .relax import relaxed, surrogate_inputs, under_other_clips
 from .reverse import Gradient, reverse
 from .terms import returning, terms_of
 
@@ -144,7 +146,7 @@ class Derivation:
         """The report, before it is put in any format."""
         from .report import report
 
-        return report(self.formula, self.gradient, self.proofs)
+        return report(self.formula, self.proofs)
 
     def report(self, format: str = "text") -> str:
         """The derivation step by step, as "text", "markdown", "html" or "latex"."""
@@ -181,12 +183,21 @@ class Derivation:
         """The inputs whose gradient passes through a surrogate."""
         return surrogate_inputs(self.formula)
 
+    @cached_property
+    def clip_conventions(self) -> "tuple[Derivation, ...]":
+        """The formula with each other slope for `clip` at its bounds: 0, then 1/2. Empty if it has no `clip`."""
+        return tuple(map(Derivation, under_other_clips(self.formula)))
+
     def terms(self, name: str) -> tuple[Term, ...]:
         """The summands of the gradient for an input, one for each route to it."""
         if name not in self._terms:
             head = show(self.gradient.formula.defined[self.gradient.names[name]].head)
             self._terms[name] = tuple(
-                Term(head, show(term), Derivation(returning(self.gradient, name, term)).forward)
+                Term(
+                    head,
+                    show(term, self.gradient.formula.arrays),
+                    Derivation(returning(self.gradient, name, term)).forward,
+                )
                 for term in terms_of(self.gradient, self.formula, name)
             )
         return self._terms[name]
@@ -215,19 +226,17 @@ class Derivation:
     def sizes_of(self, *arguments: Any) -> dict[str, Any]:
         """The free sizes, read off arrays or tensors; None stands for one left out. `...` is a tuple of lengths."""
         given = [(each, value) for each, value in zip(self.arguments, arguments, strict=True) if value is not None]
-        shapes = self._shapes(*((each.name, tuple(np.shape(value)), axes_of(each)) for each, value in given))
-        found = {**shapes.sizes, "...": shapes.batch}
-        return {name: found[name] for name in self.size_names if name in shapes.sizes}
+        found = read_sizes(given, self.formula.constants)
+        return {name: found[name] for name in self.size_names if name in found}
 
     def shapes(self, sizes: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
         """The shape of each argument and output. `...` is a length, or a tuple of them."""
-        shapes = self._shapes()
-        batch = sizes.get("...", ())
-        shapes.batch = (batch,) if isinstance(batch, int) else tuple(batch)
-        arrays = self.formula.interface
-        for array in arrays:
-            shapes.sizes |= {str(size_label(size)): self._length(size, sizes) for size in array.sizes}
-        return {array.name: shapes.outer_shape(axes_of(array)) for array in arrays}
+
+        def lengths(parts: tuple[sympy.Expr, ...]) -> tuple[int, ...]:
+            length = math.prod(self._length(size, sizes) for size in parts)
+            return tuple(sizes["..."]) if parts == (BATCH,) and not isinstance(sizes["..."], int) else (length,)
+
+        return {array.name: sum(map(lengths, axis_sizes(array)), ()) for array in self.formula.interface}
 
     def choices(self, name: str, sizes: Mapping[str, Any]) -> tuple[int, int | None]:
         """For an `index` argument, the end of its range and its sentinel."""
@@ -239,8 +248,3 @@ class Derivation:
         if missing := sorted(symbol.name for symbol in size.free_symbols if symbol.name not in known):
             raise UsageError(f"{self.name} needs the size {missing[0]}")
         return int(size.xreplace({each: int(np.prod(known[each.name])) for each in size.free_symbols}))
-
-    def _shapes(self, *arguments: Described) -> _Shapes:
-        return _Shapes(
-            arguments, tuple((name, value) for name, value in self.constants.items() if isinstance(value, int))
-        )

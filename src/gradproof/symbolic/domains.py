@@ -8,7 +8,7 @@ import sympy
 from sympy import Expr
 
 from .formula import Definition, Formula
-from .functions import RULES, Abs, Clip, Round
+from .functions import RULES, Abs
 from .indices import fresh_name, ordered_indices
 from .nodes import Compare, Element, Stop, Surrogate, Where, names_in
 
@@ -53,15 +53,15 @@ def _roots(
     unfolded = {
         each: formula.defined[each.name].body_at(each.subscripts) for each in entries if each.name in formula.defined
     }
-    pieces = sorted(gap.atoms(Abs, Clip, Round, Stop, Surrogate), key=sympy.default_sort_key)
+    piecewise = sorted(filter(_pieces, gap.atoms(*RULES, Stop, Surrogate)), key=sympy.default_sort_key)
     if unfolded:
         yield from _roots(gap.xreplace(unfolded), formula, name, values, depth + 1)
-    elif pieces:
-        inner = pieces[0].args[0]
-        for piece in [inner, -inner] if isinstance(pieces[0], Abs) else [inner]:
-            for root, rising in _roots(gap.xreplace({pieces[0]: piece}), formula, name, values, depth + 1):
-                # |x| < 1 bounds x on both sides; |x| > 1 on neither.
-                bounds = isinstance(pieces[0], Abs) and bool(gap.coeff(pieces[0]).is_negative)
+    elif piecewise:
+        node = piecewise[0]
+        # |x| < 1 bounds x on both sides; |x| > 1 on neither.
+        bounds = isinstance(node, Abs) and bool(gap.coeff(node).is_negative)
+        for piece in _pieces(node):
+            for root, rising in _roots(gap.xreplace({node: piece}), formula, name, values, depth + 1):
                 yield root, rising if bounds else None
     elif len(unknowns := gap.atoms(Element)) == 1:
         unknown = sympy.Dummy()
@@ -69,6 +69,10 @@ def _roots(
         offset, term = sympy.expand(line).as_independent(unknown, as_Add=True)
         if (slope := term / unknown).is_Rational and slope and offset.is_number and offset.is_real:
             yield float(-offset / slope), bool(slope > 0)
+
+
+def _pieces(node: Expr) -> tuple[Expr, ...]:
+    return tuple(node.args[:1]) if isinstance(node, Stop | Surrogate) else RULES[type(node)].pieces(*node.args)
 
 
 def violations(formula: Formula) -> Formula:

@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from typing import Literal, cast
 
 from sympy import Expr, Rational, Symbol
 
 from ..errors import Place
-from .indices import substitute, symbol_names
-from .nodes import Choices, Compare, Element, Index, element, names_in
+from .indices import is_never_negative, substitute, symbol_names
+from .nodes import Choices, Compare, Element, Index, compare, element, names_in
 
 Kind = Literal["input", "data", "index", "noise"]
 
@@ -51,9 +52,9 @@ class Definition:
     axes: tuple[int, ...] = ()
     """As for an argument; it matters for outputs alone."""
     written: Expr | None = field(default=None, compare=False)
-    """The body as its author arranged it, unevaluated: for display only."""
+    """The body as its author arranged it, unevaluated."""
 
-    @property
+    @cached_property
     def sizes(self) -> tuple[Expr, ...]:
         return tuple(index.size for index in self.indices)
 
@@ -71,6 +72,36 @@ class Definition:
         return self if body == self.body else replace(self, body=body, written=None)
 
 
+Array = Argument | Definition
+
+
+def as_written(definition: Definition) -> Expr:
+    return definition.body if definition.written is None else definition.written
+
+
+def with_gradients(arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """What a claim may read."""
+    moving = [each for each in arrays.values() if isinstance(each, Definition) or each.kind == "input"]
+    return {**arrays, **{f"d{each.name}": Argument(f"d{each.name}", "data", each.sizes, each.axes) for each in moving}}
+
+
+def axis_sizes(array: Array) -> list[tuple[Expr, ...]]:
+    """For each axis of the caller's array, the sizes of the subscripts that it holds."""
+    sizes = iter(array.sizes)
+    return [tuple(islice(sizes, count)) for count in array.axes]
+
+
+def size_sources(arguments: Iterable[Argument], constants: Iterable[Constant]) -> dict[Expr, tuple[Expr, ...]]:
+    """The sizes that follow from the shapes of the arguments, in order, each with the axis that gives it."""
+    given = {constant.symbol for constant in constants}
+    sources: dict[Expr, tuple[Expr, ...]] = {}
+    for parts in sorted((parts for argument in arguments for parts in axis_sizes(argument)), key=len):
+        unknown = [size for size in parts if not size.is_Integer and size not in given and size not in sources]
+        if len(unknown) == 1 and all(size.is_Atom for size in parts):
+            sources[unknown[0]] = parts
+    return sources
+
+
 @dataclass(frozen=True)
 class Claim:
     """`left = right`, for all sizes, values and free indices."""
@@ -83,13 +114,16 @@ class Claim:
     place: Place
 
 
+Item = Argument | Constant | Compare | Definition | Claim
+
+
 @dataclass(frozen=True)
 class Passage:
     """One statement or free-standing comment of the file, for reports."""
 
     prose: str
     """The comment lines above the statement and on its own lines, without their `#`."""
-    items: tuple[Argument | Constant | Compare | Definition | Claim, ...]
+    items: tuple[Item, ...]
     """What the statement declares; nothing for a comment that stands alone."""
 
 
@@ -103,12 +137,12 @@ class Formula:
     assumptions: tuple[Compare, ...] = ()
     """Each holds for all its free indices."""
     requirements: tuple[Compare, ...] = ()
-    """Tests on sizes without which a subscript would leave its axis. Generated code enforces them."""
+    """Tests on sizes without which a subscript would leave its axis."""
     claims: tuple[Claim, ...] = ()
     passages: tuple[Passage, ...] = ()
 
     @cached_property
-    def arrays(self) -> Mapping[str, Argument | Definition]:
+    def arrays(self) -> Mapping[str, Array]:
         return {**{argument.name: argument for argument in self.arguments}, **self.defined}
 
     @cached_property
@@ -120,14 +154,22 @@ class Formula:
         return tuple(argument for argument in self.arguments if argument.kind == "input")
 
     @property
-    def differentiable(self) -> list[Argument | Definition]:
+    def differentiable(self) -> list[Array]:
         """The arrays that have a gradient."""
         return [*self.inputs, *self.definitions]
 
     @property
-    def interface(self) -> list[Argument | Definition]:
+    def interface(self) -> list[Array]:
         """The arguments, then the outputs."""
         return [*self.arguments, *(self.defined[name] for name in self.outputs)]
+
+    @cached_property
+    def size_tests(self) -> tuple[Compare, ...]:
+        """All that generated code demands of the sizes: no axis of an argument or output is negative, nor left."""
+        sizes = [size for array in self.interface for size in array.sizes]
+        sizes += [each.choices.size for each in self.arguments if each.choices]
+        computed = (size for size in dict.fromkeys(sizes) if not is_never_negative(size))
+        return (*(compare(size, ">=", 0) for size in computed), *self.requirements)
 
     @cached_property
     def names(self) -> frozenset[str]:

@@ -8,8 +8,8 @@ from typing import cast
 import sympy
 from sympy import Expr, S
 
-from .functions import Abs, Clip, Floor, Max, Min
-from .nodes import Element, Index, Reduction, rebuilt
+from .functions import RULES, Floor
+from .nodes import Compare, Element, Index, Reduction, compare, rebuilt
 
 INDEX_NAMES = "ijklmnpqrs"
 
@@ -92,6 +92,7 @@ def canonical(expr: Expr, depth: int = 0) -> Expr:
     return expr.func(canonical(substitute(expr.body, renamed), depth + len(renamed)), *renamed.values())
 
 
+@lru_cache(maxsize=4096)
 def is_integral(expr: Expr) -> bool:
     """Whether `expr` is built from indices, sizes and `index` arguments by operations that keep integers exact."""
     if isinstance(expr, Element):
@@ -100,7 +101,7 @@ def is_integral(expr: Expr) -> bool:
         return all(map(is_integral, expr.args[0].as_numer_denom()))
     if expr.is_Pow:
         return is_integral(expr.base) and expr.exp.is_Integer and bool(expr.exp > 0)
-    if isinstance(expr, (sympy.Add, sympy.Mul, Abs, Max, Min, Clip)):
+    if expr.is_Add or expr.is_Mul or (type(expr) in RULES and RULES[type(expr)].scales):
         return all(map(is_integral, expr.args))
     return bool(expr.is_Atom and expr.is_integer)
 
@@ -116,18 +117,45 @@ def extent(subscript: Expr) -> tuple[Expr, Expr] | None:
     low = high = substitute(subscript, dict.fromkeys(free_indices(subscript), S.Zero))
     for index in free_indices(subscript):
         step = sympy.expand(substitute(subscript, {index: index + 1}) - subscript)
-        if free_indices(step) or not (step.is_nonnegative or step.is_nonpositive):
+        if free_indices(step) or not (is_never_negative(step) or is_never_negative(-step)):
             return None
-        if step.is_nonnegative:
+        if is_never_negative(step):
             high += step * (index.size - 1)
         else:
             low += step * (index.size - 1)
     return sympy.expand(low), sympy.expand(high)
 
 
-def in_range(subscript: Expr, size: Expr) -> bool:
-    """Whether the subscript is in `range(size)` for all sizes and values."""
+@lru_cache(maxsize=4096)
+def is_never_negative(expr: Expr, given: Expr = S.Zero) -> bool:
+    """For all sizes at which the indices of `given` have values.
+
+    SymPy takes every size as positive, as proofs do. But in generated code an argument's axis may be empty.
+    """
+    ranges = [index.size for index in free_indices(given)]
+    sizes = [
+        size for size in expr.free_symbols if not any(is_never_negative(-n.xreplace({size: S.Zero})) for n in ranges)
+    ]
+    relaxed = sympy.expand(expr).xreplace({size: sympy.Dummy(integer=True, nonnegative=True) for size in sizes})
+    return bool(relaxed.is_nonnegative)
+
+
+def may_be_empty(index: Index) -> bool:
+    """Whether its size is computed, and so may be zero or less where no axis is empty, or less where one is."""
+    return not (index.size.is_positive and is_never_negative(index.size))
+
+
+@lru_cache(maxsize=4096)
+def limits(subscript: Expr, size: Expr) -> tuple[Compare, ...]:
+    """The tests that put the subscript in `range(size)`, without those that hold for all sizes and values."""
     if isinstance(subscript, Index) and subscript.size == size:
-        return True
+        return ()
     bounds = extent(subscript)
-    return bool(bounds and bounds[0].is_nonnegative and sympy.expand(size - 1 - bounds[1]).is_nonnegative)
+    is_above = isinstance(subscript, Index) or (bounds and is_never_negative(bounds[0], subscript))
+    is_below = bounds and is_never_negative(size - 1 - bounds[1], subscript)
+    return (compare(subscript, ">=", 0),) * (not is_above) + (compare(subscript, "<", size),) * (not is_below)
+
+
+def entry_limits(entry: Element, sizes: Iterable[Expr]) -> list[Compare]:
+    """The tests that put the entry on its array."""
+    return [test for subscript, size in zip(entry.subscripts, sizes, strict=True) for test in limits(subscript, size)]

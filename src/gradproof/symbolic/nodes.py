@@ -57,6 +57,13 @@ class Literal(Symbol):
         return sympy.Rational(*Decimal(self.name).as_integer_ratio())
 
 
+class MissingRule(NotImplementedError):
+    """A node has no row in `functions` or `reducers`. No stage falls back on a default."""
+
+    def __init__(self, node: Expr) -> None:
+        super().__init__(f"there is no rule for {type(node).__name__}")
+
+
 class Node(Expr):
     is_commutative = True
     is_number = False
@@ -200,7 +207,11 @@ class Where(Node):
 
 
 class Chain(Node):
-    """A sum to be added from left to right, in brackets that SymPy cannot open. Only code generation has these."""
+    """Brackets that SymPy cannot open, around terms to be added from left to right. Only code generation has these."""
+
+
+def is_bracket(expr: Expr) -> bool:
+    return isinstance(expr, Chain) and len(expr.args) == 1
 
 
 class Stop(Node):
@@ -229,3 +240,11 @@ def rebuilt(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
 def names_in(expr: Expr) -> frozenset[str]:
     """The arrays that `expr` reads."""
     return frozenset([expr.name] if isinstance(expr, Element) else []).union(*map(names_in, expr.args))
+
+
+@lru_cache(maxsize=4096)
+def evaluated(expr: Expr) -> Expr:
+    """An as-written expression in SymPy's normal form."""
+    if isinstance(expr, Literal):
+        return expr.value
+    return expr.func(*map(evaluated, expr.args)) if expr.args else expr

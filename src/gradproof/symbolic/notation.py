@@ -1,5 +1,6 @@
 """Expressions as text in the formula language."""
 
+from collections.abc import Collection, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -7,22 +8,47 @@ import sympy
 from sympy import Expr, S
 from sympy.printing.str import StrPrinter
 
-from .formula import Definition
+from .formula import Array, Definition
 from .functions import RULES
+from .indices import free_indices
 from .nodes import BATCH, Compare, Element, Index, Node, Reduction
+from .reducers import reducer_of
 
 LONGEST_FRACTION = 100
 """A larger denominator reads better as a decimal, where there is an exact one."""
 
-
-def show(expr: Expr, *, as_written: bool = False) -> str:
-    """`expr` in the formula language. An as-written expression keeps its author's order."""
-    return str(_Notation({"order": "none" if as_written else None}).doprint(expr))
+Arrays = Mapping[str, Array]
 
 
-def show_definition(definition: Definition) -> str:
+def show(expr: Expr, arrays: Arrays | None = None, *, as_written: bool = False) -> str:
+    """`expr` in the formula language. An as-written expression keeps its author's order.
+
+    A reduction states each range that does not follow from the axes of `arrays`.
+    """
+    return str(Notation(arrays or {}, as_written).doprint(expr))
+
+
+def show_equation(left: Expr, right: Expr, arrays: Arrays, *, as_written: bool = False) -> str:
+    """Text that reads back as this claim: a free index states its range on any axis of another size."""
+    printer = Notation(arrays, as_written, free_indices(left) | free_indices(right))
+    return f"{printer.doprint(left)} = {printer.doprint(right)}"
+
+
+def show_definition(definition: Definition, arrays: Arrays) -> str:
     written = definition.written
-    return f"{show(definition.head)} = {show(definition.body) if written is None else show(written, as_written=True)}"
+    body = show(definition.body, arrays) if written is None else show(written, arrays, as_written=True)
+    return f"{show(definition.head)} = {body}"
+
+
+def axes_under(index: Index, body: Expr, arrays: Arrays) -> set[Expr | None]:
+    """The size of each axis on which the index is a whole subscript; None for that of an unknown array."""
+    if isinstance(body, Reduction) and any(each.name == index.name for each in body.indices):
+        return set()
+    sizes = set[Expr | None]().union(*(axes_under(index, arg, arrays) for arg in body.args))
+    if isinstance(body, Element):
+        array = arrays.get(body.name)
+        sizes |= {array and array.sizes[n] for n, subscript in enumerate(body.subscripts) if subscript == index}
+    return sizes
 
 
 def decimal(number: sympy.Rational) -> str | None:
@@ -33,30 +59,45 @@ def decimal(number: sympy.Rational) -> str | None:
     return digits if Decimal(digits).as_integer_ratio() == (number.p, number.q) else None
 
 
-class _Notation(StrPrinter):
+class Notation(StrPrinter):
     printmethod = "_notation"
+
+    def __init__(self, arrays: Arrays, as_written: bool, free: Collection[Index] = ()) -> None:
+        super().__init__({"order": "none" if as_written else None})
+        self._arrays, self._free = arrays, free
+
+    def _print(self, expr: Expr, **options: Any) -> str:
+        # SymPy finds a method by class name, and has its own for some of these.
+        if isinstance(expr, Reduction):
+            binders = [self._binder(index, expr.body) for index in expr.indices]
+            return f"{reducer_of(expr).name}({', '.join(binders)}, {self._print(expr.body)})"
+        if type(expr) in RULES:
+            return self._call(RULES[type(expr)].name, *expr.args)
+        return str(super()._print(expr, **options))
 
     def _call(self, name: str, *args: Expr) -> str:
         return f"{name}({', '.join(map(self._print, args))})"
 
     def _print_Node(self, node: Node) -> str:
-        return self._call(RULES[type(node)].name if type(node) in RULES else type(node).__name__.lower(), *node.args)
+        return self._call(type(node).__name__.lower(), *node.args)
 
-    def _print_Reduction(self, node: Any) -> str:
-        binders = [
-            self._print(index)
-            if _is_sized_by(index, node.body)
-            else f"{self._print(index)} in {self._print(index.size)}"
-            for index in node.indices
-        ]
-        return f"{type(node).__name__.lower()}({', '.join(binders)}, {self._print(node.body)})"
+    def _evaluated(self, expr: Expr) -> str:
+        """A subscript or a size, which keeps no order of its author's."""
+        return str(Notation(self._arrays, False, self._free).doprint(expr))
 
-    # SymPy finds a method by class name, and has its own for these.
-    _print_Sum = _print_Reduction
-    _print_Max = _print_Min = _print_Abs = _print_Node
+    def _binder(self, index: Index, body: Expr) -> str:
+        is_evident = index.name == BATCH.name or axes_under(index, body, self._arrays) == {index.size}
+        return self._print(index) if is_evident else self._with_range(index)
+
+    def _with_range(self, index: Index) -> str:
+        return f"{self._print(index)} in {BATCH.name if index.size == BATCH else self._evaluated(index.size)}"
 
     def _print_Element(self, entry: Element) -> str:
-        return f"{entry.name}[{', '.join(map(self._print, entry.subscripts))}]" if entry.subscripts else entry.name
+        subscripts = [self._evaluated(subscript) for subscript in entry.subscripts]
+        for n, subscript in enumerate(entry.subscripts):
+            if subscript in self._free and subscript.size != self._arrays[entry.name].sizes[n]:
+                subscripts[n] = self._with_range(subscript)
+        return f"{entry.name}[{', '.join(subscripts)}]" if subscripts else entry.name
 
     def _print_Compare(self, test: Compare) -> str:
         return f"{self._print(test.left)} {test.operator} {self._print(test.right)}"
@@ -87,7 +128,8 @@ class _Notation(StrPrinter):
         return _joined(terms)
 
     def _print_Chain(self, chain: Node) -> str:
-        return f"({_joined([self._term(term) for term in chain.args])})"
+        text = _joined([self._term(term) for term in chain.args])
+        return self._tight(chain.args[0], "Pow") if len(chain.args) == 1 else f"({text})"
 
     def _term(self, term: Expr) -> str:
         return f"({self._print(term)})" if term.is_Add else str(self._print(term))
@@ -124,15 +166,6 @@ class _Notation(StrPrinter):
         if _is_reciprocal(power):
             return f"1 / {self._tight(power.base**-power.exp, 'Div')}"
         return f"{self._tight(power.base, 'Pow')}^{self._tight(power.exp, 'Pow')}"
-
-
-def _is_sized_by(index: Index, body: Expr) -> bool:
-    """Whether a reader can tell the size of the index from an entry that it is a subscript of."""
-    if isinstance(body, Reduction) and any(each.name == index.name for each in body.indices):
-        return False
-    if isinstance(body, Element) and index in body.subscripts:
-        return True
-    return index.size == BATCH or any(_is_sized_by(index, arg) for arg in body.args)
 
 
 def _joined(terms: list[str]) -> str:

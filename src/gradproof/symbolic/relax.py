@@ -1,12 +1,13 @@
-"""A formula whose true gradient, at one point, is the gradient that another declares."""
+"""Variants of a formula that have its values: with its declared gradient made true, or with other slopes at kinks."""
 
 from dataclasses import replace
 
 from sympy import Expr
 
-from .formula import Formula
+from .formula import Formula, as_written
+from .functions import OTHER_CLIPS, Clip
 from .indices import fresh_name
-from .nodes import Chain, Element, Stop, Surrogate, element, names_in, rebuilt
+from .nodes import Chain, Element, Stop, Surrogate, element, evaluated, names_in, rebuilt
 from .numerics.arrange import arranged, grouped
 
 
@@ -53,3 +54,23 @@ def surrogate_inputs(formula: Formula) -> frozenset[str]:
     """The inputs whose gradient passes through a surrogate."""
     stand_ins = [node.args[1] for each in formula.pruned().definitions for node in each.body.atoms(Surrogate)]
     return frozenset(formula.needed_by(set().union(*map(names_in, stand_ins))) & {each.name for each in formula.inputs})
+
+
+def under_other_clips(formula: Formula) -> list[Formula]:
+    """One for each other convention for the slope of `clip` at its bounds."""
+
+    def swapped(expr: Expr, clip: type) -> Expr:
+        if not expr.has(Clip) or isinstance(expr, Element):
+            return expr
+        return (clip if isinstance(expr, Clip) else expr.func)(
+            *(swapped(arg, clip) for arg in expr.args), evaluate=False
+        )
+
+    def under(clip: type) -> Formula:
+        written = [swapped(as_written(each), clip) for each in formula.definitions]
+        pairs = zip(formula.definitions, written, strict=True)
+        definitions = tuple(replace(each, body=evaluated(body), written=body) for each, body in pairs)
+        return replace(formula, definitions=definitions, claims=(), passages=())
+
+    has_clip = any(each.body.has(Clip) for each in formula.pruned().definitions)
+    return [under(clip) for clip in OTHER_CLIPS if has_clip]

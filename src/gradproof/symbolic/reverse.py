@@ -12,7 +12,7 @@ from .functions import RULES
 from .indices import free_indices, fresh_index, fresh_name, renaming, substitute, symbol_names, unshadowed
 from .nodes import Element, Index, compare, element, names_in
 from .slopes import Path, paths
-from .sums import Guard, guarded, is_finite, total, unguarded
+from .sums import Guard, guarded, is_finite, not_empty, total, unguarded
 
 MAX_INHERITED_GUARDS = 4
 """More are folded into one named mask, or a chain of branches would repeat every test at every step."""
@@ -45,7 +45,7 @@ class Gradient:
 def reverse(formula: Formula, naming: Callable[[str], str] = "d{}".format, *, contain: bool = False) -> Gradient:
     """Differentiate `formula`.
 
-    With `contain`, an entry that only branches not taken read passes back exactly zero, even where its own slope is
+    With `contain`, an entry that no branch taken reads passes back exactly zero, even where its own slope is
     NaN. That changes nothing where all values are finite, so proofs and reports do without it.
     """
     return _Sweep(formula, naming, contain).run()
@@ -78,12 +78,21 @@ def _reuses(body: Expr, result: Element) -> dict[Expr, Expr]:
     return {body: result} if type(body) in RULES else {}
 
 
+def _reads_all(entry: Element, head: Element, summed: tuple[Expr, ...]) -> bool:
+    """Whether `entry` goes through its whole array as the summed indices go through their values."""
+    sizes = {index: index.size for index in entry.subscripts if isinstance(index, Index)}
+    return list(sizes.values()) == [index.size for index in head.subscripts] and not not_empty(
+        set(summed) - sizes.keys()
+    )
+
+
 class _Sweep:
     def __init__(self, formula: Formula, naming: Callable[[str], str], contain: bool) -> None:
         self.formula, self.contain = formula, contain
         self.taken = set(formula.names)
         self.names = {array.name: self._fresh(naming(array.name)) for array in formula.differentiable}
         self.heads = {array.name: self._head(array) for array in formula.differentiable}
+        self.subscripted = {name for name, array in formula.arrays.items() if array.sizes}
         self.gains: dict[str, list[Expr]] = defaultdict(list)
         # For each array, terms that are positive at the entries which some branch taken reads.
         self.reach: dict[str, list[Expr]] = defaultdict(list)
@@ -165,7 +174,7 @@ class _Sweep:
                 contained = replace(path, guards=(*inherited, *path.guards))
                 term = (path if is_finite(path.slope) else contained).term(source, cotangent)
                 terms.append(unshadowed(total(summed, term), clashes))
-                if self.contain and contained.guards:
+                if self.contain and (contained.guards or not _reads_all(path.entry, source, summed)):
                     self.reach[name].append(total(summed, replace(contained, slope=S.One).term(source)))
                 else:
                     self.reach[name].append(S.One)
@@ -176,17 +185,19 @@ class _Sweep:
     @property
     def _scalars(self) -> set[str]:
         """Names that stand bare in an expression, and so would be confused with an index."""
-        return self.taken - {name for name, array in self.formula.arrays.items() if array.sizes}
+        return self.taken - self.subscripted
 
     def _live(self, definition: Definition) -> Expr:
         """A guarded one: where the entries of a definition are read by some branch taken."""
-        terms = [unguarded(term) for term in self.reach[definition.name]]
-        # A positive count says as much as a one.
-        reads = dict.fromkeys(
-            guarded(guards, S.One if is_finite(count) and count.is_positive else count) for guards, count in terms
-        )
-        if S.One in reads:
+        # A positive count says as much as a one, and a read under more guards adds nothing to it.
+        terms = [unguarded(term) for term in dict.fromkeys(self.reach[definition.name])]
+        terms = [(guards, S.One if is_finite(count) and count.is_positive else count) for guards, count in terms]
+        certain = [set(guards) for guards, count in terms if count is S.One]
+        if set() in certain:
             return S.One
+        reads = dict.fromkeys(
+            guarded(guards, count) for guards, count in terms if not any(each < set(guards) for each in certain)
+        )
         counted = sympy.Add(*reads)
         guards, count = unguarded(counted)
         if count is S.One and len(guards) <= MAX_INHERITED_GUARDS:

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 import sympy
 from sympy import Expr, S
 
-from .functions import RULES
+from .functions import rule_of
 from .indices import free_indices, rebound
-from .nodes import Chain, Delta, Element, Index, Reduction, Stop, Sum, Surrogate, Where, compare, names_in
+from .nodes import Chain, Delta, Element, Index, Reduction, Stop, Sum, Surrogate, Where, compare, is_bracket, names_in
+from .reducers import reducer_of
 from .sums import Guard, guarded, product, unguarded
 
 
@@ -50,10 +51,15 @@ def _walk(expr: Expr, names: Collection[str], scope: set[str]) -> Iterator[Path]
         expr = rebound(expr, scope)
         bound = expr.indices
         scope = scope | {index.name for index in bound}
+    whole, expr = (expr, expr.args[0]) if is_bracket(expr) and expr.args[0].is_Mul else (None, expr)
     for position, child in enumerate(expr.args):
         if names_in(child).isdisjoint(names):
             continue
-        slope = _slope(expr, position, scope)
+        if whole is not None and child.is_Pow and child.exp == -1:
+            # From the quotient itself: a / s / s is finite wherever a / s is moderate, and a / s^2 need not be.
+            child, slope = child.base, product(S.NegativeOne, whole, child)
+        else:
+            slope = _slope(expr, position, scope)
         if slope is S.Zero:
             continue
         # The other factors of a product are values, not branches: their own `where`s guard nothing here.
@@ -64,7 +70,7 @@ def _walk(expr: Expr, names: Collection[str], scope: set[str]) -> Iterator[Path]
 
 def _slope(expr: Expr, position: int, scope: set[str]) -> Expr:
     """The derivative of one operation in one of its arguments."""
-    if isinstance(expr, (sympy.Add, Chain, Sum)):
+    if isinstance(expr, (sympy.Add, Chain)):
         return S.One
     if expr.is_Mul:
         return product(*expr.args[:position], *expr.args[position + 1 :])
@@ -77,10 +83,8 @@ def _slope(expr: Expr, position: int, scope: set[str]) -> Expr:
     if isinstance(expr, Surrogate):
         return S.One if position == 1 else S.Zero
     if isinstance(expr, Reduction):
-        extreme = rebound(expr, scope)
-        ties = Sum(Where(compare(extreme.body, "==", extreme), 1, 0), *extreme.indices)
-        return Where(compare(expr.body, "==", extreme), 1 / ties, 0)
-    return RULES[type(expr)].slopes(*expr.args)[position]
+        return reducer_of(expr).slope(expr.body, expr if isinstance(expr, Sum) else rebound(expr, scope))
+    return rule_of(expr).slopes(*expr.args)[position]
 
 
 def _power_slope(power: Expr, position: int) -> Expr:

@@ -6,8 +6,11 @@ from typing import NamedTuple
 import sympy
 from sympy import Expr, S
 
-from .indices import free_indices, in_range, is_integral, substitute
-from .nodes import Compare, Delta, Index, Sum, Where, compare, names_in
+from .indices import free_indices, is_integral, limits, may_be_empty, substitute
+from .nodes import Chain, Compare, Delta, Index, Sum, Where, compare
+
+LARGEST_FINITE = 10**18
+"""A product of two such numbers is still finite in float32."""
 
 
 class Guard(NamedTuple):
@@ -61,9 +64,9 @@ def total(indices: Sequence[Index], term: Expr) -> Expr:
     remaining = list(indices)
     guards, value = unguarded(term)
     while remaining and (solved := solve_for_an_index(remaining, guarded(guards, value))):
-        index, solution, limits = solved
+        index, solution, within = solved
         remaining.remove(index)
-        guards, value = unguarded(substitute(guarded([*limits, *guards], value), {index: solution}))
+        guards, value = unguarded(substitute(guarded([*within, *guards], value), {index: solution}))
         guards = [guard for guard in guards if not (is_match(guard) and guard.test.left == guard.test.right)]
 
     used = free_indices(guarded(guards, value))
@@ -82,13 +85,32 @@ def total(indices: Sequence[Index], term: Expr) -> Expr:
         # A factor that can be infinite must stay under the guard: outside, it would meet the zero.
         inside += [factor for factor in outside if not is_finite(factor)]
         outside = [factor for factor in outside if is_finite(factor)]
+    # Without terms a sum is zero, whatever stands in front of it, and a size below zero is no count.
+    exposed = [index for index in remaining if index not in used or not all(map(is_finite, outside))]
     value = product(*outside, Sum(guarded(inner, sympy.Mul(*inside)), *summed))
-    return product(*deltas, guarded([guard for guard in guards if guard not in inner], value))
+    return product(*deltas, guarded([*not_empty(exposed), *(guard for guard in guards if guard not in inner)], value))
+
+
+def not_empty(indices: Iterable[Index]) -> list[Guard]:
+    return [Guard(compare(index.size, ">", 0), True) for index in indices if may_be_empty(index)]
 
 
 def is_finite(expr: Expr) -> bool:
-    """Whether `expr` is finite for all values, because it depends on sizes and numbers alone and cannot divide by 0."""
-    return not names_in(expr) and bool(expr.is_Rational or expr.is_real)
+    """Whether `expr` is finite in floats for all values: it is a low power of sizes and indices, and no pole."""
+    if expr.is_number:
+        return bool(expr.is_real and abs(expr) <= LARGEST_FINITE)
+    if expr.is_Pow:
+        is_low = expr.exp.is_Rational and abs(expr.exp) <= 2
+        return bool(is_low and (expr.exp == 2 or expr.base.is_positive)) and is_finite(expr.base)
+    if isinstance(expr, (sympy.Add, sympy.Mul, Chain)):
+        return all(map(is_finite, expr.args))
+    return bool(expr.is_Symbol and expr.is_integer)
+
+
+def is_scatter(term: Expr) -> bool:
+    """Whether a delta in the term says where its values go."""
+    body = term.body if isinstance(term, Sum) else term
+    return any(isinstance(factor, Delta) for factor in sympy.Mul.make_args(body))
 
 
 def is_match(guard: Guard) -> bool:
@@ -109,11 +131,9 @@ def solve_for_an_index(indices: Sequence[Index], term: Expr) -> tuple[Index, Exp
             solution = index - sign * gap
             if abs(sign) != 1 or index in free_indices(solution):
                 continue
-            if in_range(solution, index.size):
+            if not (needed := limits(solution, index.size)):
                 return index, solution, []
             # Solving `j = 2*t + k` for k would pair every j with every t; left alone, it is a scatter.
             if index in sides and fallback is None:
-                limits = compare(solution, ">=", 0), compare(solution, "<", index.size)
-                needed = limits[1:] if solution.is_nonnegative else limits
                 fallback = index, solution, [Guard(test, True) for test in needed]
     return fallback

@@ -6,26 +6,15 @@ from dataclasses import dataclass, replace
 import sympy
 from sympy import Expr, S
 
-from ..functions import RULES, Floor, Round
-from ..indices import free_indices, in_range, is_integral, renaming, substitute, symbol_names
-from ..nodes import (
-    Amax,
-    Amin,
-    Compare,
-    Diff,
-    Element,
-    Expect,
-    Index,
-    Reduction,
-    Sum,
-    Surrogate,
-    Where,
-    compare,
-)
-from ..notation import show
+from ..formula import as_written
+from ..functions import RULES, Floor
+from ..indices import entry_limits, free_indices, is_integral, renaming, substitute, symbol_names
+from ..nodes import Compare, Diff, Element, Expect, Index, Reduction, Sum, Surrogate, Where, compare, evaluated
+from ..notation import Arrays, show
+from ..reducers import reducer_of, ties
 from .budget import spend
 from .linear import ANY, NONNEGATIVE, NONZERO, POSITIVE, SIGNS_OF, Signs
-from .theory import Derivatives, as_written, evaluated
+from .theory import Derivatives
 
 _OPERATORS = {signs: operator for operator, signs in SIGNS_OF.items()}
 _OPPOSITES = {operator: _OPERATORS[ANY - signs] for operator, signs in SIGNS_OF.items()}
@@ -44,9 +33,11 @@ class Condition:
     averaged: bool = False
     """It is about the noise inside an `expect`, and must hold for every draw."""
 
-    def __str__(self) -> str:
-        text = f"{show(self.expr)} {_OPERATORS[self.signs]} 0"
-        return f"{text} where {' and '.join(map(show, self.guards))}" if self.guards else text
+    def text(self, arrays: Arrays) -> str:
+        # Conditions that contradict each other leave no sign.
+        operators = [_OPERATORS[self.signs]] if self.signs else ["<", ">="]
+        text = ", ".join(f"{show(self.expr, arrays)} {operator} 0" for operator in operators)
+        return f"{text} where {' and '.join(show(guard, arrays) for guard in self.guards)}" if self.guards else text
 
 
 @dataclass(frozen=True)
@@ -68,7 +59,10 @@ class Conditions:
     worth knowing before the expression is multiplied out.
     """
 
-    def __init__(self, derivatives: Derivatives, fixed: Iterable[Index], *, exact: bool = False) -> None:
+    def __init__(
+        self, derivatives: Derivatives, fixed: Iterable[Index], sizes: Iterable[Compare], *, exact: bool = False
+    ) -> None:
+        """`sizes` are the tests on sizes to count among the conditions."""
         self.exact = exact
         """Whether a negative base is allowed wherever its exponent is whole. A proof assumes it away instead."""
         self.derivatives, self.theory = derivatives, derivatives.theory
@@ -78,10 +72,9 @@ class Conditions:
         self._visited: set[tuple[Expr, tuple[Compare, ...], bool]] = set()
         for index in sorted(self.fixed, key=Index.sort_key):
             self._need(index.size, POSITIVE, _Place({}), known=True)
-        for size in dict.fromkeys(size for array in self.theory.forward.arrays.values() for size in array.sizes):
-            if not size.is_nonnegative:
-                self._need(size, NONNEGATIVE, _Place({}), known=True)
-        for test in (*self.theory.formula.requirements, *self.theory.formula.assumptions):
+        for test in sizes:
+            self._require(test, _Place({}))
+        for test in self.theory.formula.assumptions:
             self._assume(test)
 
     @property
@@ -103,13 +96,15 @@ class Conditions:
         place = self._binding(sorted(free_indices(test), key=Index.sort_key), _Place({}), test)
         # `x[i + 1] > x[i]` speaks only of the entries that exist.
         for entry in sorted(test.atoms(Element), key=Element.sort_key):
-            for subscript, size in zip(entry.subscripts, self.theory.formula.arrays[entry.name].sizes, strict=True):
-                if not in_range(subscript, size) and free_indices(subscript) <= free_indices(test):
-                    limits = compare(subscript, ">=", 0), compare(subscript, "<", size)
-                    place = replace(place, guards=(*place.guards, *map(place.of, limits)))
+            limits = entry_limits(entry, self.theory.formula.arrays[entry.name].sizes)
+            limits = [limit for limit in limits if free_indices(limit) <= free_indices(test)]
+            place = replace(place, guards=(*place.guards, *map(place.of, limits)))
         for side in (test.left, test.right):
             self._visit(side, place)
-        self._need(test.left - test.right, SIGNS_OF[test.operator], place, known=True)
+        self._require(test, place, known=True)
+
+    def _require(self, test: Compare, place: _Place, known: bool = False) -> None:
+        self._need(test.left if test.right is S.Zero else test.left - test.right, SIGNS_OF[test.operator], place, known)
 
     def _binding(self, indices: Iterable[Index], place: _Place, body: Expr) -> _Place:
         around = free_indices(sympy.Tuple(*place.values.values(), *place.guards)) | self.fixed
@@ -167,33 +162,39 @@ class Conditions:
             self._visit(as_written(definition), replace(place, values=values))
 
     def _visit_reduction(self, reduction: Reduction, place: _Place) -> None:
+        reducer = reducer_of(reduction)
         for index in reduction.indices:
-            if not index.size.is_positive and not isinstance(reduction, Sum):
+            if not index.size.is_positive and reducer.empty is None:
                 self._need(index.size, POSITIVE, place)
         self._visit(reduction.body, self._binding(reduction.indices, place, reduction))
-        if isinstance(reduction, Amax | Amin):
+        if reducer.side:
             extreme = evaluated(self.derivatives.expanded(reduction))
-            if isinstance(extreme, Amax | Amin):
+            if type(extreme) is type(reduction):
                 place = replace(place, guards=())
-                gap = (extreme - extreme.body) * (1 if isinstance(extreme, Amax) else -1)
+                gap = (extreme - extreme.body) * reducer.side
                 self._need(gap, NONNEGATIVE, self._binding(extreme.indices, place, extreme), known=True)
                 if all(index.size.is_positive for index in extreme.indices):
-                    ties = Sum(Where(compare(extreme.body, "==", extreme), 1, 0), *extreme.indices)
-                    self._need(ties, POSITIVE, place, known=True)
+                    self._need(ties(extreme), POSITIVE, place, known=True)
 
     def _visit_operation(self, expr: Expr, place: _Place) -> None:
         if isinstance(expr, Diff):
             self._visit(self.derivatives.expanded(expr), place)
-        elif isinstance(expr, sympy.log):
-            self._need(expr.args[0], POSITIVE, place)
         elif expr.is_Pow:
             self._visit_power(expr.base, evaluated(self.derivatives.expanded(expr.exp)), place)
-        elif isinstance(expr, Compare) or (type(expr) in RULES and not isinstance(expr, Floor | Round)):
-            args = [evaluated(arg) for arg in expr.args]
-            for gap in [args[1] - args[2]] if isinstance(expr, Compare) else RULES[type(expr)].kinks(*args):
-                if gap.has(sympy.Pow, Reduction) or self.theory.sources(gap) & self.theory.formula.defined.keys():
-                    for part in (*self._sums_in(gap), gap):
-                        self._need(part, ANY, replace(place, guards=()))
+        elif isinstance(expr, Compare):
+            self._note_signs([evaluated(expr.left) - evaluated(expr.right)], place)
+        elif rule := RULES.get(type(expr)):
+            for test in rule.domain(*expr.args):
+                self._require(test, place)
+            # A staircase has too many steps to know a sign at each.
+            kinks = rule.kinks(*map(evaluated, expr.args))
+            self._note_signs(kinks if len(kinks) <= len(expr.args) else (), place)
+
+    def _note_signs(self, gaps: Iterable[Expr], place: _Place) -> None:
+        for gap in gaps:
+            if gap.has(sympy.Pow, Reduction) or self.theory.sources(gap) & self.theory.formula.defined.keys():
+                for part in (*self._sums_in(gap), gap):
+                    self._need(part, ANY, replace(place, guards=()))
 
     def _sums_in(self, expr: Expr) -> list[Expr]:
         """The sums that `expr` is made of, where they may have an evident sign."""

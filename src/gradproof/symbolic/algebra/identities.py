@@ -8,7 +8,8 @@ import sympy
 from sympy import Expr
 
 from ..indices import free_indices, substitute
-from ..nodes import Index
+from ..nodes import Compare, Index
+from ..notation import Arrays
 from .budget import OutOfSteps, Unsupported, budget
 from .conditions import Condition, Conditions
 from .decide import MAX_DEPTH, STEPS_PER_LEMMA, Case
@@ -21,6 +22,7 @@ from .translate import Translator, Values
 
 MAX_RELATED_TESTS = 3
 """With no more other tests than this in a condition, it is worth asking whether one test settles them."""
+MAX_SPARED_SIZES = 6
 
 
 class Setting:
@@ -79,7 +81,9 @@ class Setting:
         if self.case.within(STEPS_PER_LEMMA, self._failure(condition, values, drawn)):
             return
         if theory.is_noisy(condition.expr):
-            raise Unsupported(f"the expectation needs {condition} for every draw, which was not shown")
+            raise Unsupported(
+                f"the expectation needs {condition.text(theory.formula.arrays)} for every draw, which was not shown"
+            )
         guards = tuple(guard for guard in condition.guards if not theory.is_noisy(guard))
         self._take(replace(condition, guards=guards, averaged=False))
 
@@ -151,15 +155,28 @@ def attempt(theory: Theory, left: Expr, right: Expr, steps: int, *, locally: boo
 
 
 def _attempt(theory: Theory, left: Expr, right: Expr, steps: int, outputs: bool) -> Outcome:
+    """With what the formula demands of its sizes, and then without each demand that the proof can spare."""
+    sizes = theory.forward.size_tests
+    outcome = _given_sizes(theory, left, right, steps, outputs, sizes)
+    for test in sizes[:MAX_SPARED_SIZES]:
+        fewer = tuple(each for each in sizes if each != test)
+        if outcome.assumes and (spared := _given_sizes(theory, left, right, steps // 4, outputs, fewer)).proved:
+            outcome, sizes = spared, fewer
+    return outcome
+
+
+def _given_sizes(
+    theory: Theory, left: Expr, right: Expr, steps: int, outputs: bool, sizes: Sequence[Compare]
+) -> Outcome:
     try:
         with budget(steps):
-            conditions, setting = _prepared(theory, left, right)
+            conditions, setting = _prepared(theory, sizes, left, right)
             if not setting.equal(left, right):
                 before = setting.case
                 setting.take(conditions.of_outputs() if outputs else ())
                 if setting.case is before or not setting.equal(left, right):
                     return Outcome(False, reason="the two sides were not brought to the same form")
-            return Outcome(True, _listed(setting.assumed))
+            return Outcome(True, _listed(setting.assumed, theory.formula.arrays))
     except (OutOfSteps, RecursionError):
         return Outcome(False, reason=f"the proof was given up after {steps:,} steps")
     except Contradiction:
@@ -172,21 +189,21 @@ def value_among(theory: Theory, expr: Expr, values: Sequence[Expr], steps: int) 
     """The first of the values that `expr` is shown to equal. They have no indices or conditions that it lacks."""
     try:
         with budget(steps):
-            setting = _prepared(theory.near(expr) or theory, expr)[1]
+            setting = _prepared(theory.near(expr) or theory, theory.forward.size_tests, expr)[1]
             setting.case = replace(setting.case, depth=MAX_DEPTH)  # most guesses are wrong, and tactics are slow
             return next((value for value in values if setting.equal(expr, value)), None)
     except (OutOfSteps, RecursionError, Contradiction, Unsupported):
         return None
 
 
-def _prepared(theory: Theory, *sides: Expr) -> tuple[Conditions, Setting]:
+def _prepared(theory: Theory, sizes: Sequence[Compare], *sides: Expr) -> tuple[Conditions, Setting]:
     derivatives, indices = Derivatives(theory), frozenset[Index]().union(*map(free_indices, sides))
-    conditions, setting = Conditions(derivatives, indices), Setting(derivatives, indices)
+    conditions, setting = Conditions(derivatives, indices, sizes), Setting(derivatives, indices)
     setting.take(conditions.of_claim(*sides))
     return conditions, setting
 
 
-def _listed(assumed: Sequence[Condition]) -> tuple[str, ...]:
+def _listed(assumed: Sequence[Condition], arrays: Arrays) -> tuple[str, ...]:
     """Without a condition that another states for all indices, or in every branch."""
 
     def pattern(condition: Condition) -> object:
@@ -203,4 +220,4 @@ def _listed(assumed: Sequence[Condition]) -> tuple[str, ...]:
     for condition in assumed:
         if not any(covers(each, condition) for each in kept):
             kept = [each for each in kept if not covers(condition, each)] + [condition]
-    return tuple(dict.fromkeys(map(str, kept)))
+    return tuple(dict.fromkeys(each.text(arrays) for each in kept))

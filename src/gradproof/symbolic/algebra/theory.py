@@ -7,9 +7,9 @@ from functools import lru_cache
 import sympy
 from sympy import Expr
 
-from ..formula import Argument, Definition, Formula
+from ..formula import Argument, Formula, as_written
 from ..indices import free_indices, unshadowed
-from ..nodes import Diff, Element, Expect, Literal, names_in
+from ..nodes import Diff, Element, Expect, evaluated, names_in
 from ..reverse import reverse
 from ..slopes import paths
 from ..sums import guarded, product, total
@@ -73,18 +73,6 @@ def theory_of(formula: Formula) -> Theory:
 @lru_cache(maxsize=16)
 def _theory(formula: Formula, written: tuple[Expr, ...]) -> Theory:
     return Theory(formula)
-
-
-def as_written(definition: Definition) -> Expr:
-    return definition.body if definition.written is None else definition.written
-
-
-@lru_cache(maxsize=4096)
-def evaluated(expr: Expr) -> Expr:
-    """An as-written expression in SymPy's normal form."""
-    if isinstance(expr, Literal):
-        return expr.value
-    return expr.func(*map(evaluated, expr.args)) if expr.args else expr
 
 
 class Derivatives:

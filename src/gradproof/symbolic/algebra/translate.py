@@ -1,68 +1,23 @@
 """Expressions to normal form, with every definition written out."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from fractions import Fraction
 
-import sympy
 from sympy import Expr, S
 
-from ..formula import Definition
-from ..functions import Abs, Clip, Floor, Max, Min, Round, Sigmoid, Sign
+from ..formula import Definition, as_written
+from ..functions import RULES, in_simpler_terms
 from ..indices import free_indices
-from ..nodes import (
-    Amax,
-    Compare,
-    Delta,
-    Diff,
-    Element,
-    Expect,
-    Index,
-    Literal,
-    Mean,
-    Reduction,
-    Stop,
-    Sum,
-    Surrogate,
-    Where,
-)
+from ..nodes import Compare, Delta, Diff, Element, Expect, Index, Literal, Reduction, Stop, Surrogate, Where, evaluated
+from ..reducers import reducer_of
 from .budget import Unsupported, spend
-from .linear import (
-    ANY,
-    NEGATIVE,
-    NONNEGATIVE,
-    NULL,
-    POSITIVE,
-    SIGNS_OF,
-    Signs,
-    sign_power,
-    sign_product,
-    sign_sum,
-)
+from .linear import ANY, NONNEGATIVE, NULL, POSITIVE, SIGNS_OF, Signs, sign_of, sign_power, sign_product, sign_sum
 from .noise import expected
 from .polynomials import ONE, Kind, Poly, add, constant, multiply, plain
 from .reductions import Algebra, Indices
-from .theory import Derivatives, as_written, evaluated
+from .theory import Derivatives
 
 Values = Mapping[Index, Poly]
-
-_FUNCTIONS: dict[type, Callable[..., Poly]] = {
-    sympy.exp: Algebra.exp,
-    sympy.log: Algebra.log,
-    sympy.sin: Algebra.sin,
-    sympy.cos: Algebra.cos,
-    sympy.erf: Algebra.erf,
-    sympy.tanh: lambda algebra, u: 1 - 2 * algebra.power(1 + algebra.exp(2 * u), -1),
-    Sigmoid: lambda algebra, u: 1 - algebra.power(1 + algebra.exp(u), -1),
-    Abs: Algebra.absolute,
-    sympy.Abs: Algebra.absolute,  # SymPy writes it for the root of an integer's square.
-    Sign: lambda algebra, u: algebra.test(u, POSITIVE) - algebra.test(u, NEGATIVE),
-    Floor: Algebra.floor,
-    Round: Algebra.round,
-    Max: Algebra.maximum,
-    Min: Algebra.minimum,
-    Clip: lambda algebra, u, low, high: algebra.minimum(algebra.maximum(u, low), high),
-    Delta: lambda algebra, a, b: algebra.test(a - b, NULL),
-}
 
 
 class Translator:
@@ -102,14 +57,18 @@ class Translator:
         if isinstance(expr, Expect):
             inner = Translator(self.derivatives, algebra, self.draw + 1)
             return expected(algebra, inner.poly(expr.args[0], values), [inner._drawn(n) for n in self.theory.noise])
+        if type(expr) in RULES and RULES[type(expr)].law is None:
+            return self.poly(in_simpler_terms(expr), values)
         args = [self.poly(arg, values) for arg in expr.args]
         if expr.is_Add or expr.is_Mul:
             return add(args) if expr.is_Add else multiply(args)
         if expr.is_Pow:
             return algebra.raised(*args)
-        if type(expr) not in _FUNCTIONS:
+        if isinstance(expr, Delta):
+            return algebra.test(args[0] - args[1], NULL)
+        if type(expr) not in RULES or (law := RULES[type(expr)].law) is None:
             raise Unsupported(f"there is no rule for {type(expr).__name__}")
-        return _FUNCTIONS[type(expr)](algebra, *args)
+        return law(algebra, *args)
 
     def _leaf(self, expr: Expr) -> Poly:
         expr = evaluated(expr) if isinstance(expr, Literal) else expr
@@ -156,15 +115,8 @@ class Translator:
         return indices, {**values, **{old: new.poly for old, new in zip(reduction.indices, indices, strict=True)}}
 
     def _reduction(self, reduction: Reduction, values: Values) -> Poly:
-        algebra = self.algebra
         indices, values = self._bind(reduction, values)
-        body = self.poly(reduction.body, values)
-        if isinstance(reduction, Sum | Mean):
-            # The rules for sums hold for sizes that are not negative. Over any other there are no terms.
-            weights = [algebra.test(index.arg, NONNEGATIVE) for index in indices]
-            weights += [algebra.power(index.arg, -1) for index in indices if isinstance(reduction, Mean)]
-            return multiply([*weights, algebra.total(indices, body)])
-        return algebra.largest(indices, body) if isinstance(reduction, Amax) else -algebra.largest(indices, -body)
+        return reducer_of(reduction).law(self.algebra, indices, self.poly(reduction.body, values))
 
     def evident_signs(self, expr: Expr, values: Values) -> Signs:
         """The signs that the way `expr` is written allows. Multiplied out, a variance is not evidently positive."""
@@ -194,17 +146,13 @@ class Translator:
                 return sign_power(base, plain(Fraction(exponent.p, exponent.q)))
             return base | POSITIVE if base <= NONNEGATIVE else ANY
         if isinstance(expr, Reduction):
-            body = self.evident_signs(expr.body, self._bind(expr, values)[1])
+            reducer = reducer_of(expr)
+            signs = reducer.signs(self.evident_signs(expr.body, self._bind(expr, values)[1]))
             if all(index.size.is_positive for index in expr.indices):
-                return sign_sum([body, body])
-            return sign_sum([body, body]) | NULL if isinstance(expr, Sum | Mean) else ANY
-        if isinstance(expr, Max | Min):
-            a, b = each(expr.args)
-            return Signs((max if isinstance(expr, Max) else min)(x, y) for x in a for y in b)
+                return signs
+            return ANY if reducer.empty is None else signs | sign_of(reducer.empty)
         if isinstance(expr, Where):
             return Signs().union(*each(expr.args[1:]))
-        if isinstance(expr, Abs):
-            return sign_power(self.evident_signs(expr.args[0], values), 2)
-        if isinstance(expr, Stop | Surrogate | Sign | sympy.tanh | sympy.erf):
+        if isinstance(expr, Stop | Surrogate):
             return self.evident_signs(expr.args[0], values)
-        return POSITIVE if isinstance(expr, sympy.exp | Sigmoid) else ANY
+        return RULES[type(expr)].signs(*each(expr.args)) if type(expr) in RULES else ANY

@@ -13,7 +13,7 @@ from ..formula import Definition, Formula
 from ..indices import unshadowed
 from ..nodes import Element, Expect, names_in, rebuilt
 from .means import clips_scaled, without_expect
-from .shorten import Identity, Shortener
+from .shorten import Identity, Shortener, share_of
 from .terms import every_bracket, length
 
 STEPS_PER_FORM = 150_000
@@ -101,7 +101,7 @@ def _first_proof(
     theory: Theory, expr: Expr, forms: list[Expr], locally: bool = False
 ) -> tuple[Expr, tuple[str, ...]] | None:
     """The first form that is proved equal to `expr`, and what the proof assumes."""
-    with budget(STEPS_PER_FORM):
+    with budget(share_of(STEPS_PER_FORM, theory) if locally else STEPS_PER_FORM):
         for form in list(dict.fromkeys(forms))[:MAX_FORMS_TRIED]:
             if (outcome := attempt(theory, expr, form, STEPS_PER_FORM, locally=locally)).proved:
                 return form, outcome.assumes

@@ -10,7 +10,7 @@ from sympy import Expr, S
 
 from ..formula import Formula
 from ..indices import canonical, free_indices, rebound, substitute
-from ..nodes import Compare, Element, Index, Stop, Sum, Surrogate, Where, rebuilt
+from ..nodes import Compare, Delta, Element, Index, Stop, Sum, Surrogate, Where, rebuilt
 from ..sums import Guard, product, total, unguarded
 from .terms import base_and_exponent
 
@@ -51,7 +51,7 @@ def rules_of(formula: Formula) -> list[Rule]:
 
 def _solutions(rule: Rule) -> Iterator[Rule]:
     part, value = rule.pattern, rule.value
-    if not part.has(Element, Index) or not free_indices(value) <= free_indices(part):
+    if isinstance(part, Index) or not part.has(Element, Index) or not free_indices(value) <= free_indices(part):
         return
     if not isinstance(part, Element) or rule.value.has(sympy.Add, sympy.Mul):
         yield rule
@@ -80,13 +80,13 @@ def _raised(value: Expr, exponent: Expr) -> Expr:
 
 
 def applied(rule: Rule, expr: Expr, guards: tuple[Guard, ...] = ()) -> Expr:
-    """`expr` with the rule used wherever it fits, except in tests and in the factors that it moved across."""
+    """`expr` with the rule used where it fits, except in tests, subscripts and the factors that it moved across."""
     wanted = outline(rule.pattern)
     if wanted not in outlines(expr) or isinstance(expr, Compare):
         return expr
     if (value := _matched(rule, expr, guards)) is not None:
         return value
-    if any(outline(expr) == outline(base) for base, _ in rule.others):
+    if isinstance(expr, Element | Delta) or any(outline(expr) == outline(base) for base, _ in rule.others):
         return expr
     if expr.is_Pow and expr.exp.is_Rational and (value := _matched(rule, expr.base, guards)) is not None:
         return _raised(value, expr.exp)

@@ -15,9 +15,17 @@ from .terms import Expander, Term, TooLong, every_bracket, factored, length, wit
 
 MAX_REWRITES = 60
 """Tried on one expression."""
+MAX_LENGTH = 400
+"""A longer expression is left as it is."""
+FULL_EFFORT = 12
+"""The most definitions that each get the full effort. More share it, so that a report takes bounded time."""
 STEPS_PER_FACT = 12_000
 
 Identity = tuple[Expr, Expr]
+
+
+def share_of(effort: int, theory: Theory) -> int:
+    return effort * FULL_EFFORT // max(len(theory.forward.definitions), FULL_EFFORT)
 
 
 class Shortener:
@@ -31,6 +39,8 @@ class Shortener:
 
     def forms(self, expr: Expr) -> list[Expr]:
         """Forms that are shorter than `expr`, the shortest first."""
+        if length(expr) > MAX_LENGTH:
+            return []
         try:
             path = self._descent(self.expander.terms(expr))
             flat = _flat(path[-1])
@@ -69,7 +79,7 @@ class Shortener:
 
     def _rewritten(self, rule: Rule, terms: list[Term]) -> list[Term] | None:
         flat = _flat(terms)
-        if outline(rule.pattern) not in outlines(flat) or self._rewrites >= MAX_REWRITES:
+        if outline(rule.pattern) not in outlines(flat) or self._rewrites >= share_of(MAX_REWRITES, self.theory):
             return None
         if (changed := applied(rule, flat)) == flat:
             return None

@@ -29,7 +29,7 @@ class Term(NamedTuple):
     def of(cls, expr: Expr) -> "Term":
         guards, value = unguarded(expr)
         number, factors = value.as_coeff_Mul()
-        return cls(number, factors, tuple(guards))
+        return cls(number, factors, tuple(guard for guard in guards if not _says_not_empty(guard)))
 
     @property
     def expr(self) -> Expr:
@@ -42,6 +42,12 @@ class Term(NamedTuple):
     def times(self, other: "Term") -> "Term":
         number, factors = product(self.factors, other.factors).as_coeff_Mul()
         return Term(self.number * other.number * number, factors, tuple(dict.fromkeys(self.guards + other.guards)))
+
+
+def _says_not_empty(guard: Guard) -> bool:
+    """Generated code allows an argument's axis to be empty. In a proof its size is at least 1."""
+    gap = {">": 1, "<": -1}.get(guard.test.operator, 0) * (guard.test.left - guard.test.right)
+    return guard.holds and not free_indices(guard.test) and bool(gap.is_positive)
 
 
 def base_and_exponent(factor: Expr) -> tuple[Expr, Expr]:

@@ -1,36 +1,76 @@
 """Sums of products, without an intermediate larger than the job needs, and through BLAS where it fits."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from string import ascii_letters
 
 from ..nodes import Index
-from .program import Program, Signed, Value, by_age
+from .magnitudes import excess, reach
+from .program import Program, Signed, Value, by_age, magnitudes
 
 
 def contracted(program: Program, factors: Sequence[Signed], summed: Collection[Index], masks: Sequence[Value]) -> Value:
     """Sum the product of real factors, counted where all masks are true. Every summed index is an axis of one."""
-    if not masks:
-        return _product_summed(program, factors, summed)
+    inner = [mask for mask in masks if any(index in summed for index in mask.axes)]
+    outer = [mask for mask in masks if mask not in inner]
+    if inner:
+        total = _masked_product_summed(program, factors, summed, inner)
+    else:
+        total = _product_summed(program, factors, summed) if factors else program.number("1")
+    return program.kept(conjunction(program, outer), total) if outer else total
+
+
+def _masked_product_summed(
+    program: Program, factors: Sequence[Signed], summed: Collection[Index], masks: Sequence[Value]
+) -> Value:
     values = [*(factor.value for factor in factors), *masks]
     everything = {index for value in values for index in value.axes}
     if any(set(value.axes) == everything for value in values):
         whole = program.folded("*", factors) if factors else program.number("1")
         return program.reduced("sum", program.kept(conjunction(program, masks), whole), summed)
 
-    # The whole product would be too large. Each factor loses the entries that no branch taken reads.
-    operands = [program.folded("*", [factor]) for factor in factors]
-    # A factor that shares no axis with a mask cannot be cleaned by it, so the result is.
-    late = [mask for mask in masks if any(set(mask.axes).isdisjoint(value.axes) for value in operands)]
+    # The whole product would be too large. A factor that spans a mask takes it; any other mask becomes a factor.
+    operands = [program.cast(program.folded("*", [factor])) for factor in factors]
+    spare = [mask for mask in masks if not any(set(mask.axes) <= set(value.axes) for value in operands)]
+    may_leak = False
     for mask in masks:
         for n, value in enumerate(operands):
-            if set(mask.axes) & set(value.axes):
-                operands[n] = program.kept(program.reduced("any", mask, set(mask.axes) - set(value.axes)), value)
-        if not any(set(mask.axes) <= set(value.axes) for value in operands):
-            operands.append(program.cast(mask))
-    result = _product_summed(program, list(map(Signed, operands)), summed)
-    for mask in late:
-        result = program.kept(program.reduced("any", mask, summed), result)
-    return result
+            if set(mask.axes) <= set(value.axes):
+                operands[n] = program.kept(mask, value)
+            else:
+                may_leak = True
+    total = _product_summed(program, [Signed(program.cast(value)) for value in (*operands, *spare)], summed)
+    if not may_leak:
+        return total
+    parts = [*masks, *operands]
+    return program.value(
+        "unleaked", [total.op, *(part.op for part in parts)], "real", total.axes, path=_Path.of(parts, total.axes)
+    )
+
+
+@dataclass(frozen=True)
+class _Path:
+    """The subscripts of an einsum. Two are the same if they differ only in their letters."""
+
+    terms: tuple[tuple[int, ...], ...]
+    letters: str = field(compare=False)
+
+    @classmethod
+    def of(cls, operands: Sequence[Value], result: Sequence[Index]) -> "_Path":
+        """In the formula's own letters, where they will do."""
+        every = list(dict.fromkeys(index for value in operands for index in value.axes))
+        letters = ""
+        for index in every:
+            spare = (each for each in ascii_letters if each not in letters and each not in [i.name for i in every])
+            is_usable = len(index.name) == 1 and index.name in ascii_letters and index.name not in letters
+            letters += index.name if is_usable else next(spare)
+        return cls(
+            tuple(tuple(map(every.index, axes)) for axes in (*(each.axes for each in operands), result)), letters
+        )
+
+    def __str__(self) -> str:
+        *operands, result = ("".join(self.letters[n] for n in term) for term in self.terms)
+        return f"{','.join(operands)}->{result}"
 
 
 def _product_summed(program: Program, factors: Sequence[Signed], summed: Collection[Index]) -> Value:
@@ -65,9 +105,10 @@ def _summed_alone(program: Program, group: list[Signed], summed: list[Index]) ->
     plain = [factor for factor in group if not factor.inverted]
     if not summed or len(group) == 1 or not plain:
         return program.reduced("sum", program.folded("*", group), summed)
-    rest = list(group)
-    rest.remove(plain[-1])
-    return _summed_together(program, [program.folded("*", rest), plain[-1].value], summed)
+    allowed = reach(magnitudes(group))
+    options = [(last, [*group[: group.index(last)], *group[group.index(last) + 1 :]]) for last in reversed(plain)]
+    last, rest = min(options, key=lambda option: excess(magnitudes(option[1]), allowed))
+    return _summed_together(program, [program.folded("*", rest), last.value], summed)
 
 
 def _nested_pair(operands: list[Value]) -> tuple[Value, Value] | None:
@@ -82,18 +123,16 @@ def _summed_together(program: Program, operands: list[Value], summed: Collection
     every = list(dict.fromkeys(index for value in operands for index in value.axes))
     axes = program.laid_out(index for index in every if index not in summed)
     own = [[i for i in value.axes if sum(i in other.axes for other in operands) == 1] for value in operands]
-    if len(operands) == 2 and len(summed) == 1 and max(map(len, own)) == 1:
+    # BLAS adds a long vector up less accurately than einsum does.
+    is_pair = len(operands) == 2 and len(summed) == 1 and bool(axes)
+    if is_pair and max(map(len, own)) == 1:
         batch = [index for index in axes if index not in own[0] + own[1]]
         if all(own) or not batch:
             flip = all(own) and axes.index(own[0][0]) > axes.index(own[1][0])
             (left, rows), (right, columns) = list(zip(operands, own, strict=True))[:: -1 if flip else 1]
             views = program.aligned(left, [*batch, *rows, *summed]), program.aligned(right, [*batch, *summed, *columns])
             return program.value("@", views, "real", [*batch, *rows, *columns])
-    if len(operands) == 2 and all(value.axes == (*axes, *summed) for value in operands) and len(summed) == 1:
+    if is_pair and all(value.axes == (*axes, *summed) for value in operands):
         return program.value("vecdot", [value.op for value in operands], "real", axes)
-    letters = dict(zip(every, ascii_letters, strict=False))
-    terms = ["".join(letters[index] for index in indices) for indices in (*(value.axes for value in operands), axes)]
     kind = "contract" if len(operands) > 2 or all(own) else "einsum"
-    return program.value(
-        kind, [value.op for value in operands], "real", axes, path=f"{','.join(terms[:-1])}->{terms[-1]}"
-    )
+    return program.value(kind, [value.op for value in operands], "real", axes, path=_Path.of(operands, axes))

@@ -1,29 +1,36 @@
 """Index notation to array operations: each index becomes an axis, once, for both targets."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Literal
 
 import sympy
 from sympy import Expr, S
 
 from ..formula import Definition, Formula
-from ..functions import RULES, Floor
-from ..indices import free_indices, in_range, is_integral, substitute
+from ..functions import Floor, Max, in_simpler_terms, rule_of
+from ..indices import entry_limits, free_indices, is_never_negative, limits, substitute
 from ..nodes import Amax, Chain, Compare, Delta, Element, Index, Reduction, Stop, Sum, Surrogate, Where, compare
-from ..sums import Guard, guarded, is_match, product, solve_for_an_index, total, unguarded
+from ..numerics.exact import INT64_LIMIT, LONGEST_AXIS, bound, fits_int64, needs_integers
+from ..reducers import reducer_of
+from ..sums import Guard, guarded, is_match, is_scatter, not_empty, product, solve_for_an_index, total, unguarded
 from .contract import conjunction, contracted
-from .program import Op, Program, Signed, Value
+from .naming import Names
+from .program import Op, Program, Signed, Type, Value
 
 MAX_UNROLLED_POWER = 4
 """Up to here, repeated multiplication is as accurate as `pow`, and many times faster."""
 
 
 class Lowering:
-    def __init__(self, formula: Formula, names: Mapping[str, str]) -> None:
-        """`names` gives the Python name of each argument, constant and size."""
-        self.formula, self.names = formula, names
+    def __init__(self, formula: Formula, names: Names, forward: Collection[str]) -> None:
+        """`names` gives the Python name of each argument, constant and size. `forward` names the author's arrays."""
+        self.formula, self.names, self.forward = formula, names, forward
         self.program = Program(array.sizes for array in formula.arrays.values())
         self.defined: dict[str, Value] = {}
         self.known: dict[tuple[Expr, bool], Value] = {}
+        self.requirements: dict[Compare, None] = {}
+        """Tests on sizes without which whole-number arithmetic would overflow, or a size would divide by zero."""
         for definition in formula.definitions:
             self.defined[definition.name] = self.real(definition.body)
 
@@ -34,23 +41,56 @@ class Lowering:
         is_own = op.operands and op is value.op and op.type == "real" and op not in returned
         if is_own and value.axes == definition.indices:
             return op
-        shape = [self.integer(size).op for size in definition.sizes]
-        return self.program.op("copy", [op, *shape], "real", definition.sizes, of=definition.name)
+        return self._filled(op, definition.indices, of=definition.name)
 
     def real(self, expr: Expr) -> Value:
         """A real array, or a Python number."""
-        # Integer arithmetic only where it is needed to be exact: it would wrap round where a float does not.
-        value = self._lowered(expr, isinstance(expr, Floor) and is_integral(expr))
+        if expr.is_number or not needs_integers(expr, LONGEST_AXIS):
+            value = self._lowered(expr, False)
+        else:
+            value = self._or_else(self._defined_if(expr), self.integer(expr), S.NaN)
         return value if value.op.type == "number" else self.program.cast(value)
 
     def integer(self, expr: Expr) -> Value:
+        """Arbitrary wherever a test of `_defined_if` fails."""
+        if expr.has(Index, Element) and not fits_int64(expr, LONGEST_AXIS):
+            self.requirements[compare(bound(expr), "<", INT64_LIMIT)] = None
         return self._lowered(expr, True)
+
+    def _defined_if(self, *exprs: Expr) -> list[Compare]:
+        """Integers have no NaN. These tests fail where one was read off its axis, or divided by zero."""
+        parts = [part for expr in exprs for part in sympy.preorder_traversal(expr)]
+        entries = [part for part in parts if isinstance(part, Element)]
+        divisors = [part.args[0].as_numer_denom()[1] for part in parts if isinstance(part, Floor)]
+        tests = [test for entry in entries for test in entry_limits(entry, self.formula.arrays[entry.name].sizes)]
+        return [*tests, *(compare(divisor, "!=", 0) for divisor in divisors if not divisor.is_number)]
+
+    def _or_else(self, tests: Sequence[Compare], value: Value, filler: Expr) -> Value:
+        """The value where all the tests hold. An integer filler keeps it an integer."""
+        if not tests:
+            return value
+        program, mask = self.program, conjunction(self.program, list(map(self._test, dict.fromkeys(tests))))
+        type: Literal["real", "integer"] = "integer" if filler.is_Integer else "real"
+        branches = program.beside([program.cast(value, type), self.real(filler)], type)
+        return program.elementwise("where", type, mask, *branches)
+
+    def _subscript(self, expr: Expr) -> Value:
+        """An array of integers. An undefined one is off every axis."""
+        return self._or_else(self._defined_if(expr), self.program.cast(self.integer(expr), "integer"), S.NegativeOne)
+
+    def _length(self, index: Index) -> Value:
+        self.requirements |= dict.fromkeys(self._defined_if(index.size))
+        return self.integer(index.size if is_never_negative(index.size) else Max(index.size, 0))
+
+    def _filled(self, value: Op, axes: Iterable[Index], **details: object) -> Op:
+        axes = list(axes)
+        return self.program.filled(value, list(map(self._length, axes)), [index.size for index in axes], **details)
 
     def _array(self, expr: Expr, integral: bool = False) -> Value:
         return self.program.cast(self._operand(expr, integral), "integer" if integral else "real")
 
     def _operand(self, expr: Expr, integral: bool) -> Value:
-        return self.integer(expr) if integral else self.real(expr)
+        return self._lowered(expr, True) if integral else self.real(expr)
 
     def _lowered(self, expr: Expr, integral: bool) -> Value:
         if (expr, integral) not in self.known:
@@ -60,11 +100,11 @@ class Lowering:
     def _lower(self, expr: Expr, integral: bool) -> Value:
         program = self.program
         if expr.is_number:
-            return program.number(_digits(expr))
+            return program.number(str(expr) if integral else _digits(expr))
         if isinstance(expr, Index):
-            return program.value("range", [self.integer(expr.size).op], "integer", [expr])
-        if expr.is_Symbol:
-            return program.number(self.names[expr.name])
+            return program.value("range", [self._length(expr).op], "integer", [expr])
+        if expr.is_Symbol or (integral and not expr.has(Index, Element)):
+            return program.number(self.names.of_sizes(expr))
         if isinstance(expr, Element):
             return self._element(expr)
         if isinstance(expr, (Stop, Surrogate)):
@@ -72,7 +112,7 @@ class Lowering:
         if isinstance(expr, Sum):
             return self._sum(expr.indices, expr.body)
         if isinstance(expr, Reduction):
-            return self._extreme(expr)
+            return self._reduction(expr)
         if isinstance(expr, Chain):
             return program.chained([self._term(term) for term in expr.args])
         if expr.is_Add:
@@ -87,12 +127,21 @@ class Lowering:
         if expr.is_Mul or expr.is_Pow:
             return program.folded("*", self._factors(expr, integral))
         if isinstance(expr, Floor) and integral:
-            return program.arithmetic("//", *map(self.integer, expr.args[0].as_numer_denom()))
-        arrays = [self._array(arg, integral) for arg in expr.args]
-        return program.elementwise(RULES[type(expr)].name, "integer" if integral else "real", *arrays)
+            return self._quotient(*expr.args[0].as_numer_denom())
+        if not (rule := rule_of(expr)).numpy:
+            return self.real(in_simpler_terms(expr))
+        type: Literal["real", "integer"] = "integer" if integral else "real"
+        # np.clip would widen a number that comes first to float64.
+        operands = [self._array(expr.args[0], integral), *(self._operand(arg, integral) for arg in expr.args[1:])]
+        return program.elementwise(rule.name, type, *program.beside(operands, type))
+
+    def _quotient(self, top: Expr, bottom: Expr) -> Value:
+        # torch raises at a division by zero, also in a branch not taken.
+        divisor = self._or_else([compare(bottom, "!=", 0)] * (not bottom.is_number), self._lowered(bottom, True), S.One)
+        return self.program.arithmetic("//", self._lowered(top, True), divisor)
 
     def _add(self, add: Expr, integral: bool) -> Value:
-        scattered = [term for term in add.args if _is_scatter(term)]
+        scattered = [term for term in add.args if is_scatter(term)]
         terms = [self._term(term, integral) for term in add.args if term not in scattered]
         value = self.program.folded("+", terms) if terms else None
         for term in scattered:
@@ -108,7 +157,7 @@ class Lowering:
         number, rest = sympy.sift(sympy.Mul.make_args(term), lambda factor: bool(factor.is_number), binary=True)
         scale = sympy.Mul(*number)
         divides = scale.is_Rational and scale.p == 1
-        factors = [Signed(self.real(1 / scale if divides else scale), divides)] if scale != 1 else []
+        factors = [Signed(self._operand(1 / scale if divides else scale, integral), divides)] if scale != 1 else []
         for factor in rest:
             base, exponent = factor.args if factor.is_Pow else (factor, S.One)
             inverted = bool(exponent.is_Rational and exponent < 0)
@@ -117,26 +166,36 @@ class Lowering:
                 if not exponent.is_Integer:
                     factors.append(Signed(self.program.elementwise("sqrt", "real", self._array(base)), inverted))
             else:
-                power = self.program.arithmetic("**", self._array(base, integral), self._operand(exponent, integral))
-                factors.append(Signed(power))
+                times = self._operand(-exponent if inverted else exponent, integral)
+                factors.append(Signed(self.program.arithmetic("**", self._array(base, integral), times), inverted))
         return factors
 
     def _test(self, test: Compare) -> Value:
-        integral = is_integral(test.left) and is_integral(test.right)
-        left, right = self._operand(test.left, integral), self._operand(test.right, integral)
+        """As with NaN, only `!=` holds of an undefined integer."""
+        program, sides = self.program, (test.left, test.right)
+        integral = all(map(needs_integers, sides))
+        left, right = map(self.integer if integral else self.real, sides)
         if left.op.type == right.op.type == "number":
-            left = self._array(test.left, integral)
-        return self.program.elementwise(test.operator, "boolean", left, right)
+            left = program.cast(left, "integer" if integral else "real")
+        if not (tests := self._defined_if(*sides) if integral else []):
+            return program.elementwise(test.operator, "boolean", left, right)
+        if test.operator == "!=":
+            return program.elementwise("not", "boolean", self._test(compare(test.left, "==", test.right)))
+        masks = [program.elementwise(test.operator, "boolean", left, right), *map(self._test, dict.fromkeys(tests))]
+        return conjunction(program, masks)
 
     def _masks(self, guards: Sequence[Guard]) -> list[Value]:
         tests = [(self._test(test), holds) for test, holds in guards]
         return [test if holds else self.program.elementwise("not", "boolean", test) for test, holds in tests]
 
     def _choice(self, test: Compare, taken: Expr, otherwise: Expr) -> Value:
-        if all(each.is_Rational and (64 * each).is_Integer and abs(each) <= 1024 for each in (taken, otherwise)):
-            # Exact for such numbers, and free of the branches that make `where` slow.
+        program, mask = self.program, self._test(test)
+        if mask.axes and all(each.is_Integer and abs(each) <= 1024 for each in (taken, otherwise)):
+            # Exact for such numbers, and several times faster than `where` on an irregular mask.
             return self.real((taken - otherwise) * Where(test, 1, 0) + otherwise)
-        return self.program.elementwise("where", "real", self._test(test), self._array(taken), self._array(otherwise))
+        return program.elementwise(
+            "where", "real", mask, *program.beside([self.real(taken), self.real(otherwise)], "real")
+        )
 
     def _sum(self, indices: Sequence[Index], term: Expr, onto: Value | None = None) -> Value:
         """The sum of a guarded product over `indices`, added to `onto`."""
@@ -156,20 +215,26 @@ class Lowering:
         masks, items = self._masks(guards), self._factors(product(*factors))
         present = {index for each in (*masks, *(item.value for item in items)) for index in each.axes}
         counts = [Signed(self.real(index.size)) for index in indices if index not in present]
-        if not masks and not items and not counts:
-            return self._onto(onto, program.number("1"))
+        # A factor that lacks an index is multiplied by the sum over it, which must not be done if that has no terms.
+        masks += self._masks(
+            not_empty(i for i in indices if i not in present or any(i not in f.value.axes for f in items))
+        )
         return self._onto(onto, contracted(program, [*items, *counts], present & set(indices), masks))
 
     def _onto(self, onto: Value | None, value: Value) -> Value:
         return value if onto is None else self.program.arithmetic("+", onto, value)
 
-    def _extreme(self, extreme: Reduction) -> Value:
-        body = extreme.body
-        if isinstance(extreme, Amax) and isinstance(body, Where) and body.args[2] is S.NegativeInfinity:
-            targets, _ = _targets(extreme.indices, [], [Guard(body.args[0], True)])
+    def _reduction(self, reduction: Reduction) -> Value:
+        body, indices, reducer = reduction.body, reduction.indices, reducer_of(reduction)
+        if isinstance(reduction, Amax) and isinstance(body, Where) and body.args[2] is S.NegativeInfinity:
+            targets, _ = _targets(indices, [], [Guard(body.args[0], True)])
             if targets:
-                return self._scatter(Amax, targets, extreme.indices, substitute(body.args[1], targets), None)
-        return self.program.reduced(type(extreme).__name__.lower(), self._array(body), extreme.indices)
+                return self._scatter(Amax, targets, indices, substitute(body.args[1], targets), None)
+        terms = self._array(body)
+        if not reducer.side:  # Repeating a term changes an extreme in nothing.
+            axes = tuple(dict.fromkeys([*terms.axes, *indices]))
+            terms = Value(self._filled(self.program.aligned(terms, axes), axes), axes)
+        return self.program.reduced(reducer.name, terms, indices)
 
     def _scatter(
         self,
@@ -182,7 +247,7 @@ class Lowering:
         """Reduce `term` into the entry that `targets` names, over every value of the summed indices."""
         program = self.program
         kind, empty = ("scatter", S.Zero) if how is Sum else ("scatter max", S.NegativeInfinity)
-        subscripts = {target: self._array(source, True) for target, source in targets.items()}
+        subscripts = {target: self._subscript(source) for target, source in targets.items()}
         sources = program.joint_axes(list(subscripts.values()))
         values = self._array(how(term, *(index for index in summed if index not in sources)))
         subscripts |= {index: self.integer(index) for index in sources if index not in summed}
@@ -191,23 +256,26 @@ class Lowering:
         if onto is not None and set(onto.axes) == set(axes):
             base, onto = program.aligned(onto, axes), None
         else:
-            shape = [self.integer(index.size).op for index in axes]
-            base = program.op("copy", [self.real(empty).op, *shape], "real", [index.size for index in axes])
+            base = self._filled(self.real(empty).op, axes)
         places = [program.aligned(subscripts[index], sources) for index in axes if index in subscripts]
         return self._onto(
             onto, program.value(kind, [base, program.aligned(values, [*sources, *rest]), *places], "real", axes)
         )
 
     def _element(self, entry: Element) -> Value:
-        program, array = self.program, self.formula.arrays[entry.name]
-        if isinstance(array, Definition):
-            op, axes = self.defined[entry.name]
-            subscripts = [entry.subscripts[array.indices.index(index)] for index in axes]
-        else:
-            op = program.op(
-                "name", (), "integer" if array.choices else "real", array.sizes, text=self.names[entry.name]
-            )
-            subscripts = list(entry.subscripts)
+        array = self.formula.arrays[entry.name]
+        if not isinstance(array, Definition):
+            type: Type = "integer" if array.choices else "real"
+            op = self.program.argument(self.names[entry.name], type, array.sizes, is_own=entry.name in self.forward)
+            return self._read(op, entry.subscripts)
+        op, axes = self.defined[entry.name]
+        subscripts = dict(zip(array.indices, entry.subscripts, strict=True))
+        # A definition is not stored along an axis on which it is constant, but that axis too has its ends.
+        tests = [test for i, subscript in subscripts.items() if i not in axes for test in limits(subscript, i.size)]
+        return self._or_else(tests, self._read(op, [subscripts[index] for index in axes]), S.NaN)
+
+    def _read(self, op: Op, subscripts: Sequence[Expr]) -> Value:
+        program = self.program
 
         def is_plain(n: int) -> bool:
             own, others = subscripts[n], sympy.Tuple(*subscripts[:n], *subscripts[n + 1 :])
@@ -216,8 +284,9 @@ class Lowering:
         computed = [n for n in range(len(subscripts)) if not is_plain(n)]
         if not computed:
             return Value(op, tuple(subscripts))
-        places = [self._array(subscripts[n], True) for n in computed]
-        if len(computed) == 1 and in_range(subscripts[n := computed[0]], op.sizes[n]) and places[0].axes:
+        places, n = [self._subscript(subscripts[n]) for n in computed], computed[0]
+        is_inside = not limits(subscripts[n], op.sizes[n]) and not self._defined_if(subscripts[n])
+        if len(computed) == 1 and is_inside and places[0].axes:
             taken = [*subscripts[:n], *places[0].axes, *subscripts[n + 1 :]]
             return program.value("take", [op, places[0].op], op.type, taken, axis=n, skipped=":, " * n)
         slots = [Index(f"#{n}", size) for n, size in enumerate(op.sizes)]
@@ -249,12 +318,9 @@ def _targets(
     return targets, left
 
 
-def _is_scatter(term: Expr) -> bool:
-    body = term.body if isinstance(term, Sum) else term
-    return any(isinstance(factor, Delta) for factor in sympy.Mul.make_args(body))
-
-
 def _digits(number: Expr) -> str:
-    if number.is_infinite:
-        return "math.inf" if number > 0 else "-math.inf"
-    return str(number) if number.is_Integer and abs(number) < 2**31 else repr(float(number.evalf(30)))
+    """SymPy may have met a pole or a complex number in a term that is undefined."""
+    value = float(number.evalf(30)) if number.is_extended_real else math.nan
+    if not math.isfinite(value):
+        return str(value).replace("inf", "math.inf").replace("nan", "math.nan")
+    return str(number) if number.is_Integer and abs(number) < 2**31 else repr(value)

@@ -1,6 +1,5 @@
 """A formula as a standalone module, to write to a file or to run at once."""
 
-import ast
 import re
 from collections.abc import Callable, Collection
 from functools import cache, cached_property
@@ -15,7 +14,9 @@ from ..numerics.arrange import arranged
 from ..numerics.stabilise import stabilised
 from ..reverse import Gradient, forward_mode, reverse, second_order
 from .autograd import autograd_source
-from .function import function_source, python_names
+from .function import Function, python_names
+from .naming import names_used
+from .runtime import shapes
 from .spellings import Target
 
 FUNCTIONS = {
@@ -24,6 +25,7 @@ FUNCTIONS = {
     "jvp": "The change of the outputs, given a tangent for each input.",
     "double_backward": "The backward of `backward`: the gradient for each cotangent, then for each input.",
 }
+_PRAGMAS = "# ruff: noqa: E501, RET504, RUF100\n# mypy: no-warn-return-any\n# fmt: off"
 _IMPORTS = [
     {
         "functools": "import functools",
@@ -45,6 +47,7 @@ class Emitter:
 
     def __init__(self, formula: Formula) -> None:
         self.formula = formula
+        self._functions: dict[str, Function] = {}
 
     @cached_property
     def _stable(self) -> Formula:
@@ -65,21 +68,17 @@ class Emitter:
             "jvp": lambda: forward_mode(self._stable, self._gradient),
             "double_backward": lambda: second_order(self._gradient),
         }
-        source = function_source(
-            derive[name](), name, target, FUNCTIONS[name], self._stable.defined, as_tuple=name.endswith("backward")
-        )
-        if name == "backward":
-            source += (
-                f"\n\n\nvars(backward).update(gradients_for={self._input_positions})  # the arguments that are inputs"
-            )
-        return source
+        if name not in self._functions:
+            self._functions[name] = Function(derive[name](), name, self._stable.arrays)
+        return self._functions[name].source(target, FUNCTIONS[name])
 
     def source(self, target: Target) -> str:
         parts = [self.function(name, target) for name in FUNCTIONS]
+        parts += [f"vars(backward).update(gradients_for={self._input_positions})  # the arguments that are inputs"]
         parts += [autograd_source(self.formula)] * (target == "torch")
         # The name comes from a file name, which may hold anything.
         title = re.sub(r"[^\w .-]", "_", self.formula.name)
-        docstring = f'"""{MARK} from the formula {title}. Do not edit."""\n\n# ruff: noqa: E501, RUF100\n# fmt: off'
+        docstring = f'"""{MARK} from the formula {title}. Do not edit."""\n\n{_PRAGMAS}'
         return "\n\n".join([docstring, _standalone(parts, target)]) + "\n"
 
     def load(self, target: Target) -> dict[str, Any]:
@@ -109,18 +108,18 @@ class Emitter:
 
 def run(source: str, target: Target) -> dict[str, Any]:
     """Execute generated code beside the helpers. Only validated identifiers and numbers of a formula reach it."""
-    namespace = dict(vars(import_module(f"{__package__}.runtime.for_{target}")))
-    exec(compile("\n".join([*_imports(_names_in(source)), source]), "<gradproof>", "exec"), namespace)
+    namespace = vars(shapes) | vars(import_module(f"{__package__}.runtime.for_{target}"))
+    exec(compile("\n".join([*_imports(names_used(source)), source]), "<gradproof>", "exec"), namespace)
     return namespace
 
 
 def _standalone(parts: list[str], target: Target) -> str:
     """The parts, between the imports and the helpers that they use."""
-    used = set[str]().union(*map(_names_in, parts))
+    used = set[str]().union(*map(names_used, parts))
     helpers: list[str] = []
     for name, source in reversed(_helpers(target).items()):
         if name in used:
-            used |= _names_in(source)
+            used |= names_used(source)
             helpers.insert(0, source)
     aliases = [source for source in helpers if "\n" not in source]
     head = "\n\n".join([*_imports(used), "\n".join(aliases)])
@@ -142,7 +141,3 @@ def _helpers(target: Target) -> dict[str, str]:
             if match := re.match(r"(?:@.*\n)?(?:def |class )(\w+)|(\w+) =", block):
                 helpers[match[1] or match[2]] = block
     return helpers
-
-
-def _names_in(source: str) -> set[str]:
-    return {node.id for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name)}

@@ -1,31 +1,73 @@
 """Python names for a formula's names, and its text as comments."""
 
+import ast
+import builtins
 import keyword
 import textwrap
 import unicodedata
+from typing import Any
 
+from sympy import Expr
+
+from ..functions import RULES, Floor, in_simpler_terms
 from ..indices import fresh_name
 from ..nodes import BATCH
+from ..notation import Notation
 
-_TAKEN = frozenset([*keyword.kwlist, "np", "scipy", "torch", "math", "call", "ctx", "Array", "Function", "Backward"])
-_TAKEN |= {"forward", "backward", "jvp", "double_backward", "min", "max", "abs"}
+_TAKEN = frozenset([*keyword.kwlist, "np", "scipy", "torch", "math", "ctx", "Array", "Function", "Backward"])
+_TAKEN |= {"forward", "backward", "jvp", "double_backward", "min", "max", "abs", "float"}
 COMMENT_WIDTH = 114
 
 
 class Names(dict[str, str]):
     """Gives each name a distinct Python identifier on first use, and the same one afterwards."""
 
+    def __init__(self, known: dict[str, str] | None = None) -> None:
+        super().__init__(known or {})
+        self.taken: set[str] = set()
+
     def __missing__(self, name: str) -> str:
-        self[name] = self.fresh("batch" if name == BATCH.name else name)
+        self[name] = self.fresh("batch_size" if name == BATCH.name else name)
         return self[name]
 
     def fresh(self, wanted: str) -> str:
         # Python reads identifiers in this form, so two that differ in the formula can be one to it.
         wanted = unicodedata.normalize("NFKC", wanted)
         wanted = f"v{wanted}" if wanted.startswith("_") else f"{wanted}_" if wanted in _TAKEN else wanted
-        name = fresh_name(wanted, set(self.values()))
-        self[f"#{name}"] = name
+        name = fresh_name(wanted, self.taken)
+        self.taken.add(name)
         return name
+
+    def copy(self) -> "Names":
+        twin = Names(self)
+        twin.taken = set(self.taken)
+        return twin
+
+    def of_sizes(self, expr: Expr) -> str:
+        """An expression in sizes, or a test of them, as Python on ints."""
+        return str(_SizePrinter(self).doprint(expr))
+
+
+class _SizePrinter(Notation):
+    def __init__(self, names: Names) -> None:
+        super().__init__({}, as_written=False)
+        self._names = names
+
+    def _print(self, expr: Expr, **options: Any) -> str:
+        if isinstance(expr, Floor):
+            top, bottom = expr.args[0].as_numer_denom()
+            divisor = self._print(bottom) if bottom.is_number else f"({self._print(bottom)} or 1)"
+            return f"({self._tight(top, 'Div')} // {divisor})"
+        if type(expr) in RULES and not hasattr(builtins, RULES[type(expr)].name):
+            return self._print(in_simpler_terms(expr))
+        return self._names[expr.name] if expr.is_Symbol else super()._print(expr, **options)
+
+    def _print_Pow(self, power: Expr, rational: bool = False) -> str:
+        return f"{self._tight(power.base, 'Pow')} ** {power.exp}"
+
+
+def names_used(source: str) -> set[str]:
+    return {node.id for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name)}
 
 
 def comment(text: str) -> str:

@@ -7,20 +7,22 @@ terms. Tests and the arguments of functions stay as they are: a rounding there c
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import islice
 
 import sympy
 from sympy import Expr, S
 
 from ..formula import Definition, Formula
-from ..indices import canonical, free_indices, unshadowed
+from ..indices import canonical, free_indices, ordered_indices, substitute, unshadowed
 from ..nodes import Delta, Element, Reduction, Sum, Where, rebuilt
-from ..sums import Guard, guarded, product, total, unguarded
+from ..numerics.hoisting import Rewriter, shape_of
+from ..sums import Guard, guarded, is_scatter, product, total, unguarded
 
 MAX_INLINED_NODES = 150
 """Inlining doubles an expression at worst, so it must stop somewhere."""
 
 
-def optimised(formula: Formula, forward: Collection[str]) -> Formula:
+def optimised(formula: Formula, forward: Collection[str], *, inline: bool) -> Formula:
     """The definitions named in `forward` are kept as written, so that every function computes them alike."""
     formula = formula.pruned()
     inlined: dict[str, Definition] = {}
@@ -46,10 +48,45 @@ def optimised(formula: Formula, forward: Collection[str]) -> Formula:
         if formula.is_large(definition.sizes):
             is_step = derived and readings[definition.name] == 1 and not definition.body.has(Reduction, Where)
             worth_it = _is_rescaling(definition) or (is_step and definition.body.is_Mul)
-        if worth_it and sum(1 for _ in sympy.preorder_traversal(definition.body)) <= MAX_INLINED_NODES:
+        if inline and worth_it and sum(1 for _ in sympy.preorder_traversal(definition.body)) <= MAX_INLINED_NODES:
             inlined[definition.name] = definition
         definitions.append(definition)
-    return replace(formula, definitions=tuple(definitions)).pruned()
+    return _SumNamer(replace(formula, definitions=tuple(definitions)).pruned(), forward).run().pruned()
+
+
+class _SumNamer(Rewriter):
+    """Gives a name to each sum inside a derived definition, so that it reads as short steps."""
+
+    def __init__(self, formula: Formula, forward: Collection[str]) -> None:
+        super().__init__(formula)
+        self.derived = {each.name: each for each in formula.definitions if each.name not in forward}
+        self.uses = Counter(shape_of(part) for each in self.derived.values() for part in _sums(each.body))
+        self.named = {
+            shape_of(each.body): each for each in reversed(self.derived.values()) if isinstance(each.body, Sum)
+        }
+
+    def rewritten(self, definition: Definition) -> Definition:
+        if definition.name not in self.derived:
+            return definition
+        body = definition.body
+        return definition.with_body(rebuilt(body, self._named) if isinstance(body, Sum) else self._named(body, True))
+
+    def _named(self, expr: Expr, is_whole: bool = False) -> Expr:
+        if not isinstance(expr, Sum):
+            return rebuilt(expr, lambda child: self._named(child, is_whole and not expr.is_Add))
+        body, twin = rebuilt(expr, self._named), self.named.get(shape_of(expr))
+        if is_scatter(expr) or (is_whole and self.uses[shape_of(expr)] == 1):
+            return body
+        if twin and set(twin.indices) == free_indices(twin.body):
+            self.place(self.rewritten(twin))
+            return substitute(twin.head, dict(zip(ordered_indices(twin.body), ordered_indices(expr), strict=True)))
+        entries = sorted(body.atoms(Element), key=lambda entry: (-len(entry.subscripts), entry.name))
+        names = dict.fromkeys(entry.name for entry in entries if len(entry.subscripts) == len(entries[0].subscripts))
+        return self.hoist_as("_".join(["sum", *islice(names, 3)]), body)
+
+
+def _sums(expr: Expr) -> list[Sum]:
+    return [node for node in sympy.preorder_traversal(expr) if isinstance(node, Sum)]
 
 
 def _entries(expr: Expr) -> list[Element]:
@@ -81,13 +118,23 @@ def _vanishes(summed: Sum, formula: Formula) -> bool:
 
 def _collected(terms: Sequence[Expr]) -> Expr:
     """The sum of the terms, with each guard and each common factor written once."""
-    scattered = [term for term in terms if any(isinstance(f, Delta) for f in sympy.Mul.make_args(term))]
-    by_guards: dict[tuple[Guard, ...], list[Expr]] = {}
+    scattered, plain = [], []
+    by_guard: dict[Guard, list[Expr]] = {}
     for term in terms:
-        if term not in scattered:
-            guards, value = unguarded(term)
-            by_guards.setdefault(tuple(guards), []).extend(sympy.Add.make_args(value))
-    return sympy.Add(*scattered, *(guarded(guards, _factored(values)) for guards, values in by_guards.items()))
+        guards, value = unguarded(term)
+        if any(isinstance(factor, Delta) for factor in sympy.Mul.make_args(term)):
+            scattered.append(term)
+        elif guards:
+            by_guard.setdefault(guards[0], []).extend(sympy.Add.make_args(guarded(guards[1:], value)))
+        else:
+            plain.append(term)
+    # A factor may leave a guard if an unguarded term has it too: should it be NaN, the sum is so anyway.
+    parts = [unguarded(term) for term in terms if term not in scattered]
+    if plain and by_guard and (common := _common_powers([value for _, value in parts])):
+        rest = _collected([guarded(guards, _without(value, common)) for guards, value in parts])
+        return sympy.Add(*scattered, product(*(base**exponent for base, exponent in common.items()), rest))
+    groups = (guarded([guard], _collected(inside)) for guard, inside in by_guard.items())
+    return sympy.Add(*scattered, _factored(plain), *groups)
 
 
 def _factored(terms: list[Expr]) -> Expr:
@@ -95,11 +142,7 @@ def _factored(terms: list[Expr]) -> Expr:
         return sympy.Add(*terms)
     powers = [_powers(term) for term in terms]
     everything = free_indices(sympy.Tuple(*terms))
-    common = {
-        base: min((each[base] for each in powers), key=abs)
-        for base, exponent in powers[0].items()
-        if all(each.get(base, 0) * exponent > 0 for each in powers)
-    }
+    common = _common_powers(terms)
     large = {base: exponent for base, exponent in common.items() if free_indices(base) == everything}
     for candidate in common, large:
         factor = sympy.Mul(*(base**exponent for base, exponent in candidate.items()))
@@ -114,6 +157,15 @@ def _factored(terms: list[Expr]) -> Expr:
             having = [term for term, each in zip(terms, powers, strict=True) if each.get(base, 0) > 0]
             return _factored(having) + _factored([term for term in terms if term not in having])
     return sympy.Add(*terms)
+
+
+def _common_powers(terms: Sequence[Expr]) -> dict[Expr, Expr]:
+    powers = [_powers(term) for term in terms]
+    return {
+        base: min((each[base] for each in powers), key=abs)
+        for base, exponent in powers[0].items()
+        if all(each.get(base, 0) * exponent > 0 for each in powers)
+    }
 
 
 def _powers(term: Expr) -> dict[Expr, Expr]:

@@ -1,13 +1,15 @@
 """Array operations on positional axes, each made once, and values that give those axes index names."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Literal, NamedTuple
 
 from sympy import Expr, S
 
 from ..nodes import Index
+from .magnitudes import TOGETHER, Magnitude, excess, magnitude_of, of_product, reach
 from .spellings import SPELLINGS
 
 Type = Literal["number", "integer", "boolean", "real"]
@@ -23,6 +25,7 @@ class Op:
     type: Type
     sizes: tuple[Expr, ...]
     serial: int
+    magnitude: Magnitude
 
 
 class Value(NamedTuple):
@@ -48,15 +51,42 @@ class Program:
 
     def op(self, kind: str, operands: Sequence[Op], type: Type, sizes: Sequence[Expr] = (), **details: object) -> Op:
         key = (kind, tuple(operands), tuple(details.items()))
-        return self.ops.setdefault(key, Op(*key, type, tuple(sizes), len(self.ops)))
+        if key not in self.ops:
+            serial, scaling = len(self.ops), SPELLINGS[kind].scaling if operands else "own"
+            magnitude = magnitude_of(scaling, [each.magnitude for each in operands], serial) if type == "real" else {}
+            self.ops[key] = Op(*key, type, tuple(sizes), serial, magnitude)
+        return self.ops[key]
 
     def value(
         self, kind: str, operands: Sequence[Op], type: Type, axes: Sequence[Index], /, **details: object
     ) -> Value:
         return Value(self.op(kind, operands, type, [index.size for index in axes], **details), tuple(axes))
 
+    def argument(self, name: str, type: Type, sizes: Sequence[Expr], *, is_own: bool) -> Op:
+        """It `is_own` unless it is a cotangent or a tangent, whose magnitude has nothing to do with the others'."""
+        op = self.op("name", (), type, sizes, text=name)
+        if is_own and type == "real":
+            op.magnitude[TOGETHER] = 1
+        return op
+
     def number(self, text: str) -> Value:
-        return self.value("negative name" if text.startswith("-") else "name", (), "number", (), text=text)
+        kind = "size" if " " in text else "signed number" if text.startswith("-") else "name"
+        return self.value(kind, (), "number", (), text=text)
+
+    def beside(self, values: Sequence[Value], type: Literal["real", "integer"]) -> list[Value]:
+        """The values as arguments of a function, which needs one of them to be an array."""
+        has_array = any(value.op.type != "number" for value in values)
+        return [
+            self.value(f"{type} operand", [value.op], type, ())
+            if has_array and value.op.type == "number"
+            else self.cast(value, type)
+            for value in values
+        ]
+
+    def filled(self, value: Op, shape: Sequence[Value], sizes: Sequence[Expr], **details: object) -> Op:
+        """A new array, of the value broadcast to the shape."""
+        lengths = self.op("shape", [length.op for length in shape], "number")
+        return self.op("copy", [value, lengths], "real", sizes, **details)
 
     def cast(self, value: Value, type: Literal["real", "integer"] = "real") -> Value:
         return value if value.op.type == type else self.value(type, [value.op], type, value.axes)
@@ -100,25 +130,32 @@ class Program:
 
     def arithmetic(self, kind: str, left: Value, right: Value) -> Value:
         types = {left.op.type, right.op.type}
-        if types == {"number"} and (kind == "**" or (kind == "/" and not _is_literal(right.op))):
+        if types == {"number"} and (kind == "**" or (kind == "/" and not _literal(right.op))):
             # Python would raise at 1 / 0, and turn a root of a negative number complex.
             return self.elementwise(kind, "real", self.cast(left), right)
         type: Type = "real" if "real" in types else "integer" if "integer" in types else "number"
         return self.elementwise(kind, type, left, right)
 
     def folded(self, operator: Literal["+", "*"], items: Sequence[Signed]) -> Value:
-        """Add or multiply the items, doing what can be done on small arrays first."""
-        everything = {index for item in items for index in item.value.axes}
-        pending = sorted(items, key=lambda item: by_age(item.value))
-        large: list[Signed] = []
-        while pending:
-            item = pending.pop()
-            hosts = [n for n, other in enumerate(pending) if set(item.value.axes) <= set(other.value.axes) < everything]
-            if hosts:
-                pending[hosts[-1]] = self._joined(operator, pending[hosts[-1]], item)
-            else:
-                large.insert(0, item)
-        return self.chained(large, operator)
+        """Add or multiply the items, doing what can be done on small arrays first.
+
+        Where there is a choice, no partial product is more extreme than a factor or the result: `x / s / s` does not
+        become `x / (s * s)`.
+        """
+        pending = list(items)
+        allowed = reach(magnitudes(items)) if operator == "*" else None
+        while len(pending) > 1:
+            pending.sort(key=lambda item: by_age(item.value))
+            best, least = (0, 1), None
+            for pair in _cheapest_pairs(pending):
+                over = 0 if allowed is None else excess(magnitudes(pending[n] for n in pair), allowed)
+                if least is None or over < least:
+                    best, least = pair, over
+                if not over:
+                    break
+            second, first = pending.pop(best[1]), pending.pop(best[0])
+            pending.append(self._joined(operator, first, second))
+        return self.chained(pending, operator)
 
     def chained(self, items: Sequence[Signed], operator: Literal["+", "*"] = "+") -> Value:
         """Add or multiply the items from left to right."""
@@ -149,12 +186,31 @@ class Program:
 
     def kept(self, mask: Value, value: Value) -> Value:
         """The value where the mask is true, and exactly zero elsewhere."""
-        could_be_done = value.op.kind == "keep" and set(mask.axes) <= set(value.axes)
+        could_be_done = value.op.kind.startswith("keep") and set(mask.axes) <= set(value.axes)
         if could_be_done and value.op.operands[0] is self.aligned(mask, value.axes):
             return value
-        if _is_literal(value.op) and dict(value.op.details)["text"] == "1":
+        if _literal(value.op) == 1:
             return self.cast(mask)
-        return self.elementwise("keep", "real", mask, self.cast(value))
+        is_scattered = mask.axes and set(value.axes) <= set(mask.axes) and _tests_values(mask.op)
+        return self.elementwise("keep scattered" if is_scattered else "keep", "real", mask, self.cast(value))
+
+
+def _cheapest_pairs(items: Sequence[Signed]) -> Iterator[tuple[int, int]]:
+    """Positions among items sorted `by_age`: a small one with one that spans it, then the largest with the next."""
+    axes = [set(item.value.axes) for item in items]
+    everything = set[Index]().union(*axes)
+    small = [n for n in reversed(range(len(items))) if axes[n] < everything]
+    yield from ((host, n) for n in small for host in small if host < n and axes[n] <= axes[host])
+    yield from combinations(range(len(items)), 2)
+
+
+def _tests_values(mask: Op) -> bool:
+    """A test of indices changes its outcome seldom, and so costs `np.where` little."""
+    return any(each.type == "real" or (each.type == "boolean" and _tests_values(each)) for each in mask.operands)
+
+
+def magnitudes(items: Iterable[Signed]) -> list[Magnitude]:
+    return [of_product([item.value.op.magnitude], -1 if item.inverted else 1) for item in items]
 
 
 def by_age(value: Value) -> tuple[int, int]:
@@ -162,5 +218,6 @@ def by_age(value: Value) -> tuple[int, int]:
     return -len(value.axes), -value.op.serial
 
 
-def _is_literal(op: Op) -> bool:
-    return op.kind in ("name", "negative name") and str(dict(op.details)["text"]).lstrip("-")[0].isdigit()
+def _literal(op: Op) -> float | None:
+    text = str(dict(op.details).get("text"))
+    return float(text) if op.kind in ("name", "signed number") and text.lstrip("-")[0].isdigit() else None

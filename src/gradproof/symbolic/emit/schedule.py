@@ -1,13 +1,15 @@
 """Operations to lines of Python: what gets a variable, in which order, and which arrays are overwritten."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from .program import Op
 from .spellings import SPELLINGS, Target
 
 MAX_INLINE_OPS = 8
 """A longer expression is hard to read, and is split over lines."""
+LONGEST_NAME = 20
 
 
 class Schedule:
@@ -18,9 +20,11 @@ class Schedule:
         target: Target,
         is_large: Callable[[Op], bool],
         fresh: Callable[[str], str],
+        local_names: Mapping[str, str],
     ) -> None:
         """A section is a comment, a variable name, and the operation that ends it."""
         self.sections, self.results, self.target, self.is_large, self.fresh = sections, results, target, is_large, fresh
+        self.local_names = local_names
         self.names: dict[Op, str] = {}
         for _, name, op in sections:
             if not SPELLINGS[op.kind].is_view:
@@ -37,9 +41,6 @@ class Schedule:
             yield from comment.splitlines()
             yield from map(self._assignment, group)
 
-    def variables_read(self) -> set[str]:
-        return {str(dict(op.details)["text"]) for op in self.ops if op.kind == "name"}
-
     def text(self, op: Op, needs: int = 0) -> str:
         """The operation as an expression."""
         return self.names[op] if op in self.stored else self._bracketed(op, needs)
@@ -55,7 +56,8 @@ class Schedule:
         )
         needs = [*([] if out else spelling.needs), *[0] * len(op.operands)]
         operands = [self.text(operand, need) for operand, need in zip(op.operands, needs, strict=False)]
-        return template.format(*operands, all=", ".join(operands), out=out, **dict(op.details))
+        lists = {"all": ", ".join(operands), "rest": ", ".join(operands[1:])}
+        return template.format(*operands, out=out, **lists, **self.local_names, **dict(op.details))
 
     def _assignment(self, op: Op) -> str:
         name, spelling, buffer = self.names[op], SPELLINGS[op.kind], self.reused.get(op)
@@ -117,7 +119,7 @@ class Schedule:
 
     def _name_the_rest(self) -> None:
         """A step that only leads to the next one, in the same array, shares its name."""
-        for group in self.groups:
+        for (_, section, _), group in zip(self.sections, self.groups, strict=True):
             leads_to = {
                 buffer: op
                 for op in group
@@ -128,8 +130,22 @@ class Schedule:
                 while last not in self.names and last in leads_to:
                     last = leads_to[last]
                 if last not in self.names:
-                    self.names[last] = self.fresh(SPELLINGS[last.kind].noun)
+                    name = self._described(last)
+                    self.names[last] = self.fresh(name if name and name.isidentifier() else f"{section}_part")
                 self.names[op] = self.names[last]
+
+    def _described(self, op: Op) -> str | None:
+        """A name that says how the value is made, such as `x_minus_mu`, if there is a short one."""
+        if op in self.names or not op.operands:
+            name = self.names.get(op) or str(dict(op.details).get("text"))
+            return name if name.isidentifier() or name.isdigit() else None
+        noun = SPELLINGS[op.kind].noun
+        names = [self._described(each) if f"{{{n}}}" in noun else "" for n, each in enumerate(op.operands[:2])]
+        if len(names) == 1 and noun != "{0}" and (names[0] is None or len(noun.format(*names)) > LONGEST_NAME):
+            # The exponential of a shifted x is named after x.
+            names = [self._described(each) for each in op.operands[0].operands[:1]] or [None]
+        name = noun.format(*names)
+        return None if None in names or len(name) > LONGEST_NAME else re.sub("^1_", "one_", name)
 
 
 def _viewed(op: Op) -> Op:

@@ -1,25 +1,32 @@
 """Every array operation, as NumPy and torch spell it. The two targets differ in nothing else."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from ..functions import RULES
 from ..nodes import COMPARISONS
+from ..reducers import REDUCERS
 
 Target = Literal["numpy", "torch"]
 
+Scaling = Literal["same", "product", "quotient", "root", "own"]
+"""How the magnitude of a result follows from those of the operands."""
+
 # How tightly Python binds each form.
 COMPARISON, CONJUNCTION, SUM, PRODUCT, UNARY, POWER, ATOM = range(7)
+
+LOCALS = ("real", "integer", "device")
+"""A function's own names for making a float, making an integer, and the device."""
 
 
 @dataclass(frozen=True)
 class Spelling:
     numpy: str
-    """A format string over the operands and the operation's details."""
+    """A format string over the operands and the operation's details, and the local names in `LOCALS`."""
     torch: str = ""
     """Empty where it is the same."""
-    noun: str = "value"
-    """What to call a result that the formula does not name."""
+    noun: str = "{0}"
+    """What to call a result that the formula does not name, from the names of the operands."""
     binds: int = ATOM
     needs: tuple[int, ...] = ()
     """For the leading operands, the loosest form that can stand there without brackets."""
@@ -29,52 +36,71 @@ class Spelling:
     commutes: bool = False
     is_view: bool = False
     """It costs nothing, and so is written out at each use."""
+    scaling: Scaling = "same"
 
 
-def _arithmetic(symbol: str, ufunc: str, noun: str, binds: int) -> Spelling:
-    into = f"np.{ufunc}({{0}}, {{1}}, out={{out}})"
-    return Spelling(f"{{0}} {symbol} {{1}}", "", noun, binds, (binds, binds + 1), into, f"{symbol}=", symbol in "+*")
+def _arithmetic(symbol: str, ufunc: str, noun: str, binds: int, scaling: Scaling = "same") -> Spelling:
+    text, into = f"{{0}} {symbol} {{1}}", f"np.{ufunc}({{0}}, {{1}}, out={{out}})"
+    return Spelling(text, "", noun, binds, (binds, binds + 1), into, f"{symbol}=", symbol in "+*", scaling=scaling)
 
 
-def _function(numpy: str, torch: str, noun: str) -> Spelling:
-    return Spelling(f"{numpy}({{all}})", f"{torch}({{all}})", noun, into=f"{numpy}({{all}}, out={{out}})")
+def _function(name: str, numpy: str, torch: str, scaling: Scaling) -> Spelling:
+    # Of the helpers, only the sigmoid can write to a given array.
+    into = f"{numpy}({{all}}, out={{out}})" if "." in numpy or numpy == "_sigmoid" else ""
+    return Spelling(f"{numpy}({{all}})", f"{torch}({{all}})", f"{name}_{{0}}", into=into, scaling=scaling)
+
+
+def _contraction(numpy: str, torch: str = "", **layout: Any) -> Spelling:
+    return Spelling(numpy, torch, "sum_{0}_{1}", scaling="product", **layout)
 
 
 SPELLINGS: dict[str, Spelling] = {
     "name": Spelling("{text}", is_view=True),
-    "negative name": Spelling("{text}", binds=UNARY, is_view=True),
+    "signed number": Spelling("{text}", binds=UNARY, is_view=True),
+    "size": Spelling("{text}", binds=SUM, is_view=True),
     "transpose": Spelling("{0}.transpose{axes}", "{0}.permute{axes}", needs=(ATOM,), is_view=True),
     "matrix transpose": Spelling("{0}.mT", needs=(ATOM,), is_view=True),
     "expand": Spelling("{0}[{slots}]", needs=(ATOM,), is_view=True),
-    "range": Spelling("call.range({0})", noun="positions"),
-    "real": Spelling("call.real({0})"),
-    "integer": Spelling("call.integer({0})"),
-    "copy": Spelling("call.filled({all})"),
-    "+": _arithmetic("+", "add", "total", SUM),
-    "-": _arithmetic("-", "subtract", "difference", SUM),
-    "*": _arithmetic("*", "multiply", "product", PRODUCT),
-    "/": _arithmetic("/", "divide", "quotient", PRODUCT),
-    "//": Spelling("{0} // {1}", noun="quotient", binds=PRODUCT, needs=(PRODUCT, UNARY)),
-    "**": Spelling("{0} ** {1}", noun="power", binds=POWER, needs=(ATOM, UNARY)),
-    "negate": Spelling("-{0}", "", "negated", UNARY, (POWER,), "np.negative({0}, out={out})"),
-    "sqrt": _function("np.sqrt", "torch.sqrt", "root"),
-    **{rule.name: _function(rule.numpy, rule.torch, rule.name) for rule in RULES.values()},
-    **{test: Spelling(f"{{0}} {test} {{1}}", "", "test", COMPARISON, (SUM, SUM)) for test in COMPARISONS},
-    "and": Spelling("{0} & {1}", "", "test", CONJUNCTION, (CONJUNCTION, SUM), commutes=True),
-    "not": Spelling("~{0}", "", "test", UNARY, (ATOM,)),
-    "where": Spelling("np.where({all})", "torch.where({all})", "chosen"),
-    "keep": Spelling("_keep({all})", "torch.where({all}, 0)", "kept", into="_keep({all}, out={out})"),
-    "sum": Spelling("{0}.sum(axis={axes})", "{0}.sum(dim={axes})", "summed", needs=(ATOM,)),
-    "sum rows": Spelling("_sum_rows({0})", "{0}.sum(dim=0)", "summed", needs=(ATOM,)),
-    "any": Spelling("{0}.any(axis={axes})", "{0}.any(dim={axes})", "test", needs=(ATOM,)),
-    "amax": Spelling("{0}.max(axis={axes})", "{0}.amax(dim={axes})", "largest", needs=(ATOM,)),
-    "amin": Spelling("{0}.min(axis={axes})", "{0}.amin(dim={axes})", "smallest", needs=(ATOM,)),
-    "@": Spelling("{0} @ {1}", noun="summed", binds=PRODUCT, needs=(UNARY, UNARY)),
-    "vecdot": Spelling("np.vecdot({all})", "torch.linalg.vecdot({all})", "summed"),
-    "einsum": Spelling('np.einsum("{path}", {all})', 'torch.einsum("{path}", {all})', "summed"),
-    "contract": Spelling('np.einsum("{path}", {all}, optimize=True)', 'torch.einsum("{path}", {all})', "summed"),
-    "take": Spelling("np.take({0}, {1}, axis={axis})", "{0}[{skipped}{1}]", "picked", needs=(ATOM,)),
-    "gather": Spelling("_gather({all})", noun="picked"),
-    "scatter max": Spelling("_scatter({all}, how=np.maximum)", "_scatter_max({all})", "largest"),
-    "scatter": Spelling("_scatter({all})", noun="scattered", into="_scatter({all}, out={out})"),
+    "range": Spelling("np.arange({0})", "torch.arange({0}, device={device})", "range_{0}"),
+    "real": Spelling("{real}({0})"),
+    "integer": Spelling("np.int64({0})", "{integer}({0})"),
+    # A number beside an array, in a function's arguments. NumPy takes it as it is.
+    "real operand": Spelling("{0}", "{real}({0})", is_view=True),
+    "integer operand": Spelling("{0}", "{integer}({0})", is_view=True),
+    "shape": Spelling("[{all}]", is_view=True),
+    "copy": Spelling("np.full({1}, {0}, {real})", "_filled({1}, {real}({0}))", "filled"),
+    "+": _arithmetic("+", "add", "{0}_plus_{1}", SUM),
+    "-": _arithmetic("-", "subtract", "{0}_minus_{1}", SUM),
+    "*": _arithmetic("*", "multiply", "{0}_{1}", PRODUCT, "product"),
+    "/": _arithmetic("/", "divide", "{0}_over_{1}", PRODUCT, "quotient"),
+    "//": Spelling("{0} // {1}", noun="{0}_over_{1}", binds=PRODUCT, needs=(PRODUCT, UNARY)),
+    "**": Spelling("{0} ** {1}", noun="{0}_power", binds=POWER, needs=(ATOM, UNARY), scaling="own"),
+    "negate": Spelling("-{0}", "", "minus_{0}", UNARY, (POWER,), "np.negative({0}, out={out})"),
+    "sqrt": _function("sqrt", "np.sqrt", "torch.sqrt", "root"),
+    **{
+        rule.name: _function(rule.name, rule.numpy, rule.torch, "same" if rule.scales else "own")
+        for rule in RULES.values()
+        if rule.numpy
+    },
+    **{test: Spelling(f"{{0}} {test} {{1}}", "", "mask", COMPARISON, (SUM, SUM)) for test in COMPARISONS},
+    "and": Spelling("{0} & {1}", "", "mask", CONJUNCTION, (CONJUNCTION, SUM), commutes=True),
+    "not": Spelling("~{0}", "", "mask", UNARY, (ATOM,)),
+    "where": Spelling("np.where({all})", "torch.where({all})", "masked_{1}"),
+    "keep": Spelling("np.where({all}, 0)", "torch.where({all}, 0)", "masked_{1}"),
+    "keep scattered": Spelling("_keep({all})", "torch.where({all}, 0)", "masked_{1}", into="_keep({all}, out={out})"),
+    **{
+        each.name: Spelling(each.numpy, each.torch, f"{each.name}_{{0}}", needs=(ATOM,))
+        for each in REDUCERS.values()
+        if each.numpy
+    },
+    "sum rows": Spelling("_sum_rows({0})", "{0}.sum(dim=0)", "sum_{0}", needs=(ATOM,)),
+    "@": _contraction("{0} @ {1}", binds=PRODUCT, needs=(UNARY, UNARY)),
+    "vecdot": _contraction("np.vecdot({all})", "torch.linalg.vecdot({all})"),
+    "einsum": _contraction('np.einsum("{path}", {all})', 'torch.einsum("{path}", {all})'),
+    "contract": _contraction('np.einsum("{path}", {all}, optimize=True)', 'torch.einsum("{path}", {all})'),
+    "unleaked": Spelling('_unleaked({0}, "{path}", {rest})'),
+    "take": Spelling("np.take({0}, {1}, axis={axis})", "{0}[{skipped}{1}]", "picked_{0}", needs=(ATOM,)),
+    "gather": Spelling("_gather({all})", noun="picked_{0}"),
+    "scatter max": Spelling("_scatter({all}, how=np.maximum)", "_scatter_max({all})", "amax_{1}"),
+    "scatter": Spelling("_scatter({all})", noun="scattered_{1}", into="_scatter({all}, out={out})"),
 }

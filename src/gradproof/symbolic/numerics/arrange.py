@@ -1,49 +1,178 @@
 """Make a formula round as its author wrote it.
 
-SymPy reorders sums and multiplies numbers out, which is exact for it and ruinous in floats: `s + (1 - m) * -1e30`
-would become `(1e30 * m + s) - 1e30`.
+SymPy reorders sums and products and multiplies numbers out, which is exact for it and ruinous in floats:
+`s + (1 - m) * -1e30` would become `(1e30 * m + s) - 1e30`, and `x / s * 127` would miss 127 at `x = s`.
 """
 
 import itertools
 from dataclasses import replace
+from functools import cache
 
 import sympy
-from sympy import Expr
+from sympy import Expr, S
 
 from ..formula import Definition, Formula
-from ..functions import Power
-from ..indices import canonical, free_indices, is_integral, substitute
-from ..nodes import Amax, Amin, Chain, Compare, Element, Index, Literal, compare
-from .hoisting import Rewriter
+from ..functions import RULES, Floor, Max, Power, in_simpler_terms
+from ..indices import canonical, entry_limits, free_indices, is_integral, may_be_empty, substitute
+from ..nodes import (
+    Chain,
+    Compare,
+    Delta,
+    Element,
+    Index,
+    Literal,
+    Mean,
+    Reduction,
+    Sum,
+    Where,
+    compare,
+    evaluated,
+    rebuilt,
+)
+from ..reducers import reducer_of
+from .exact import as_fraction, whole_test
+from .hoisting import MAX_OPERATIONS, Rewriter, operations
 
 MAX_INSTANCES = 64
 
 
 def arranged(formula: Formula) -> Formula:
-    return _Arranger(formula).run()
+    return _Arranger(formula).run().pruned()
 
 
 class _Arranger(Rewriter):
+    def __init__(self, formula: Formula) -> None:
+        super().__init__(formula)
+        self.fractions: dict[str, Definition] = {}
+        """The definitions that are arithmetic on indices and sizes."""
+        self._unfolded = cache(self._with_fractions_unfolded)
+
     def rewritten(self, definition: Definition) -> Definition:
         if definition.written is None:
-            return definition
-        return replace(definition, body=self._with_named_candidates(_as_written(definition.written)))
+            return definition.with_body(self.in_parts(definition.body))
+        whole = self._unfolded(definition.body)
+        if as_fraction(whole) and operations(whole) <= MAX_OPERATIONS:
+            self.fractions[definition.name] = definition.with_body(whole)
+        return replace(definition, body=self._with_named_candidates(self._as_typed(definition.written)))
+
+    def _with_fractions_unfolded(self, expr: Expr) -> Expr:
+        if isinstance(expr, Element):
+            definition = self.fractions.get(expr.name)
+            is_read = definition is not None and not entry_limits(expr, definition.sizes)
+            return definition.body_at(expr.subscripts) if definition and is_read else expr
+        return rebuilt(expr, self._unfolded)
+
+    def _as_typed(self, written: Expr, is_summed: bool = False) -> Expr:
+        """Evaluate, with a `Chain` wherever SymPy would regroup. In a sum, a contraction is left open."""
+        if isinstance(written, Literal):
+            return written.value
+        if not written.args or isinstance(written, Element):
+            return written
+        if (exact := self._exact(written)) is not None:
+            return exact
+        if written.is_Mul:
+            return self._product(written.args, is_summed)
+        is_summed = isinstance(written, Sum | Mean) or (is_summed and (written.is_Add or isinstance(written, Where)))
+        args = [self._as_typed(arg, is_summed) for arg in written.args]
+        args = [arg if is_summed and _is_contraction(arg) else self.short(arg) for arg in args]
+        if written.is_Add:
+            is_regrouped = len(args) > 2 or any(arg.is_Add for arg in args)
+            is_spread = is_summed and any(map(_is_contraction, args))
+            plain = sympy.Add(*args)
+            is_chain = is_regrouped or (is_summed and not is_spread and not _is_covered(plain))
+            return Chain(*args) if is_chain and not plain.is_number and not is_integral(plain) else plain
+        if isinstance(written, Mean):
+            counts = (Max(index.size, 0) if may_be_empty(index) else index.size for index in written.indices)
+            return Sum(*args) / sympy.Mul(*counts)
+        return _power(*args) if written.is_Pow else written.func(*args)
+
+    def _exact(self, written: Expr) -> Expr | None:
+        """Arithmetic on indices, with at most one rounding: that of the last division."""
+        if not all(entry.choices or entry.name in self.fractions for entry in written.atoms(Element)):
+            return None
+        expr, rule = self._unfolded(evaluated(written)), RULES.get(type(written))
+        if isinstance(expr, Compare):
+            return whole_test(expr)
+        if rule and rule.is_flat and type(expr) is type(written) and (fraction := as_fraction(expr.args[0])):
+            if isinstance(expr, Floor):
+                return Floor(fraction[0] / fraction[1])
+            return self._as_typed(in_simpler_terms(expr.func(fraction[0] / fraction[1], evaluate=False)))
+        if (fraction := as_fraction(expr)) is None or not (expr.is_number or fraction[1] == 1 or expr.has(sympy.Add)):
+            return None
+        return grouped(fraction[0], always=True) / fraction[1] if fraction[1] != 1 else fraction[0]
+
+    def _product(self, factors: tuple[Expr, ...], is_summed: bool) -> Expr:
+        """From left to right."""
+
+        def sealed(expr: Expr) -> Expr:
+            if is_summed and _is_contraction(expr):
+                return expr
+            sign, rest = expr.as_coeff_Mul()
+            is_product = expr.is_Mul and not expr.is_number and (abs(sign) != 1 or rest.is_Mul)
+            return self.short(Chain(expr) if is_product else expr)
+
+        result = S.One
+        for factor in factors:
+            divides = factor.is_Pow and factor.exp is S.NegativeOne
+            value = self._as_typed(factor.base if divides else factor, is_summed)
+            if divides:
+                value = Chain(value) if not result.is_number and _has_inexact_reciprocal(value) else value
+                result = sealed(grouped(result) if value.is_number else result) / sealed(value)
+            elif S.One in (result, value):
+                result *= value
+            else:
+                # SymPy multiplies a sum out by a number.
+                pair = (grouped(result), grouped(value)) if result.is_number or value.is_number else (result, value)
+                result = sympy.Mul(*(pair if S.NegativeOne in pair else map(sealed, pair)))
+        return result
 
     def _with_named_candidates(self, expr: Expr) -> Expr:
         """The winner of a maximum is found by equality, so its candidates must be computed once, and read twice."""
         if isinstance(expr, Compare):
             for side, extreme in (expr.left, expr.right), (expr.right, expr.left):
-                if isinstance(extreme, (Amax, Amin)) and (values := _instance(side, extreme)):
+                if _is_extreme(extreme) and (values := _instance(side, extreme)):
                     named = self._with_named_candidates(extreme)
                     sides = {side: substitute(named.body, values), extreme: named}
                     return compare(sides[expr.left], expr.operator, sides[expr.right])
         args = [self._with_named_candidates(arg) for arg in expr.args]
-        if isinstance(expr, (Amax, Amin)) and not isinstance(args[0], Element) and not args[0].is_number:
+        if _is_extreme(expr) and not isinstance(args[0], Element) and not args[0].is_number:
             args[0] = self.hoist("candidates", args[0])
         return expr if tuple(args) == expr.args else expr.func(*args)
 
+    def hoist(self, role: str, body: Expr) -> Expr:
+        return super().hoist(role, self._with_named_candidates(body) if role == "part" else body)
 
-def _instance(expr: Expr, extreme: Amax | Amin) -> dict[Index, Expr]:
+
+def _is_covered(expr: Expr) -> bool:
+    """Whether `expr` is no larger than an array that it reads."""
+    entries = expr.atoms(Element)
+    return not entries or any(free_indices(expr) <= free_indices(entry) for entry in entries)
+
+
+def _is_contraction(expr: Expr) -> bool:
+    """Whether a sum over `expr` can be had without computing `expr` itself, which would be too large."""
+    if isinstance(expr, Where | sympy.Add):
+        return any(map(_is_contraction, expr.args)) or (isinstance(expr, Where) and S.Zero in expr.args[1:])
+    if expr.is_Mul:
+        return not _is_covered(expr) or any(
+            isinstance(each, Delta | Where) and _is_contraction(each) for each in expr.args
+        )
+    return isinstance(expr, Delta)
+
+
+def _has_inexact_reciprocal(divisor: Expr) -> bool:
+    """SymPy would multiply by the reciprocal, which is itself rounded or may overflow."""
+    if divisor.is_number:
+        # No float is exactly a root, so a root is left to cancel in the slopes.
+        return not (divisor.has(sympy.Pow) or (divisor.is_Rational and 1 in (abs(divisor.p), divisor.q)))
+    return isinstance(divisor, sympy.exp)
+
+
+def _is_extreme(expr: Expr) -> bool:
+    return isinstance(expr, Reduction) and bool(reducer_of(expr).side)
+
+
+def _instance(expr: Expr, extreme: Reduction) -> dict[Index, Expr]:
     """The values of the bound indices at which the body of `extreme` is `expr`; nothing if there are none."""
     options = [[each for each in free_indices(expr) if each.size == index.size] for index in extreme.indices]
     for choice in itertools.islice(itertools.product(*options), MAX_INSTANCES):
@@ -53,32 +182,16 @@ def _instance(expr: Expr, extreme: Amax | Amin) -> dict[Index, Expr]:
     return {}
 
 
-def _as_written(written: Expr) -> Expr:
-    """Evaluate, with a `Chain` wherever SymPy would regroup."""
-    if isinstance(written, Literal):
-        return written.value
-    if not written.args or isinstance(written, Element):
-        return written
-    args = [_as_written(arg) for arg in written.args]
-    if written.is_Add:
-        plain = sympy.Add(*args)
-        is_regrouped = len(args) > 2 or any(arg.is_Add for arg in args)
-        return Chain(*args) if is_regrouped and not plain.is_number and not is_integral(plain) else plain
-    if written.is_Mul and sum(not arg.is_number for arg in args) == 1:
-        args = [grouped(arg) for arg in args]
-    if written.is_Pow:
-        return _power(*args)
-    return written.func(*args)
-
-
-def grouped(expr: Expr) -> Expr:
-    """A sum in brackets that SymPy will not open."""
-    return Chain(*expr.args) if expr.is_Add and not expr.is_number and not is_integral(expr) else expr
+def grouped(expr: Expr, *, always: bool = False) -> Expr:
+    """A sum in brackets that SymPy will not open. One of whole numbers needs them only before a division."""
+    if not expr.is_Add or expr.is_number:
+        return expr
+    return Chain(*expr.args) if not is_integral(expr) else Chain(expr) if always else expr
 
 
 def _power(base: Expr, exponent: Expr) -> Expr:
     if not exponent.is_number and all(entry.choices for entry in exponent.atoms(Element)):
         return Power(base, exponent)
-    if base.is_Mul and not base.is_number and exponent != -1:
+    if base.is_Mul and not base.is_number:
         return Chain(base) ** exponent  # (a / b)^4 is finite where a^4 is not
     return base**exponent

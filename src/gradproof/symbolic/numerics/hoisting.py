@@ -1,12 +1,32 @@
 """Giving a part of a definition a definition of its own."""
 
 from dataclasses import replace
+from functools import lru_cache
 
+import sympy
 from sympy import Expr
 
 from ..formula import Definition, Formula
-from ..indices import canonical, fresh_name, ordered_indices, substitute
-from ..nodes import Index
+from ..indices import canonical, fresh_name, is_integral, ordered_indices, substitute
+from ..nodes import Chain, Compare, Element, Index, rebuilt
+
+MAX_OPERATIONS = 12
+"""A longer part gets a definition of its own. The derivatives of one expression grow with a power of its length."""
+
+
+@lru_cache(maxsize=16384)
+def operations(expr: Expr) -> int:
+    """A function counts twice, since its slope repeats its argument."""
+    if not expr.args or isinstance(expr, Element):
+        return 0
+    own = len(expr.args) - 1 if isinstance(expr, (sympy.Add, sympy.Mul, Chain)) else 2
+    return own + sum(map(operations, expr.args))
+
+
+def shape_of(body: Expr) -> Expr:
+    """The same for bodies that differ only in the names of their indices."""
+    blanks = {index: Index(f"${n}", index.size) for n, index in enumerate(ordered_indices(body))}
+    return canonical(substitute(body, blanks))
 
 
 class Rewriter:
@@ -14,24 +34,40 @@ class Rewriter:
 
     def __init__(self, formula: Formula) -> None:
         self.formula = formula
-        self._definitions: list[Definition] = []
+        self._definitions: dict[str, Definition] = {}
         self._hoisted: dict[Expr, str] = {}
+        self._taken = set(formula.names)
         self._owner = ""
 
     def run(self) -> Formula:
         for definition in self.formula.definitions:
             self._owner = definition.name
-            self._definitions.append(self.rewritten(definition))
-        return replace(self.formula, definitions=tuple(self._definitions)).pruned()
+            self.place(self.rewritten(definition))
+        return replace(self.formula, definitions=tuple(self._definitions.values()))
 
     def rewritten(self, definition: Definition) -> Definition:
         raise NotImplementedError
 
+    def place(self, definition: Definition) -> None:
+        """Put it after those placed so far, unless it is among them."""
+        self._definitions.setdefault(definition.name, definition)
+
+    def in_parts(self, expr: Expr) -> Expr:
+        return rebuilt(expr, lambda child: self.short(self.in_parts(child)))
+
+    def short(self, expr: Expr) -> Expr:
+        """`expr`, or an entry that holds it if it is long."""
+        is_long = operations(expr) > MAX_OPERATIONS and not isinstance(expr, Compare) and not is_integral(expr)
+        return self.hoist("part", expr) if is_long and not expr.is_number else expr
+
     def hoist(self, role: str, body: Expr) -> Expr:
+        return self.hoist_as(f"{self._owner}_{role}", body)
+
+    def hoist_as(self, name: str, body: Expr) -> Expr:
         """An entry that holds `body`: of a new definition, or of the one that it already has."""
-        indices = ordered_indices(body)
-        key = canonical(substitute(body, {index: Index(f"${n}", index.size) for n, index in enumerate(indices)}))
+        indices, key = ordered_indices(body), shape_of(body)
         if key not in self._hoisted:
-            self._hoisted[key] = fresh_name(f"{self._owner}_{role}", {*self.formula.names, *self._hoisted.values()})
-            self._definitions.append(Definition(self._hoisted[key], indices, body))
+            self._hoisted[key] = fresh_name(name, self._taken)
+            self._taken.add(self._hoisted[key])
+            self.place(Definition(self._hoisted[key], indices, body))
         return Definition(self._hoisted[key], indices, body).head

@@ -8,23 +8,18 @@ from lark import Token, Tree
 from sympy import Expr
 
 from ...errors import FormulaError
-from ..formula import Argument, Definition
-from ..functions import INTERNAL, RULES
-from ..nodes import BATCH, Amax, Amin, Index, Mean, Sum
+from ..builder.expressions import CALLABLE, REDUCTIONS, require_rank
+from ..builder.formulas import RESERVED
+from ..formula import Argument, Array
+from ..nodes import BATCH, Index
 from ..notation import show
-from .syntax import KEYWORDS, Source, Syntax
-
-REDUCTIONS = {"sum": Sum, "mean": Mean, "amax": Amax, "amin": Amin}
-FUNCTIONS = {rule.name: (node, rule.arity) for node, rule in RULES.items() if node not in INTERNAL}
-SPECIAL_FORMS = {"sqrt": 1, "where": 3, "delta": 2, "stop": 1, "surrogate": 2, "diff": 2, "expect": 1}
-CALLABLE = (*REDUCTIONS, *FUNCTIONS, *SPECIAL_FORMS)
-RESERVED = KEYWORDS | {"pi", *CALLABLE}
+from .syntax import Source, Syntax
 
 
 @dataclass(frozen=True)
 class Scope:
     source: Source
-    arrays: Mapping[str, Argument | Definition]
+    arrays: Mapping[str, Array]
     symbols: Mapping[str, Expr]
     """Sizes and constants."""
     indices: Mapping[str, Index] = field(default_factory=dict)
@@ -81,10 +76,8 @@ class Scope:
     def require_rank(self, name: Token, given: int) -> None:
         if name not in self.arrays and name not in self.symbols and name not in self.indices:
             raise self.unknown(name)
-        rank = len(self.arrays[name].sizes) if name in self.arrays else 0
-        if rank != given:
-            takes = {0: "no subscripts", 1: "1 subscript"}.get(rank, f"{rank} subscripts")
-            raise self.source.error(name, f"{name} takes {takes}, but has {given} here")
+        with self.source.blaming(name):
+            require_rank(name, len(self.arrays[name].sizes) if name in self.arrays else 0, given)
 
     def _subscript_size(self, name: str, bodies: list[Syntax]) -> Expr | None:
         if name == BATCH.name and any(BATCH in array.sizes for array in self.arrays.values()):

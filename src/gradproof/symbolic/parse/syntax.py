@@ -2,12 +2,16 @@
 
 import re
 import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from lark import Lark, Token, Tree
 from lark.exceptions import UnexpectedCharacters, UnexpectedToken
 
 from ...errors import FormulaError, Place
+from ..builder.expressions import SPLIT_HINT, Invalid
+from ..builder.formulas import KEYWORDS
 
 MAX_CHARACTERS = 100_000
 MAX_STATEMENTS = 500
@@ -15,8 +19,6 @@ MAX_STATEMENT_TOKENS = 2_000
 MAX_DEPTH = 40
 """Of brackets and operations. Later stages recurse over expressions, several frames to a level."""
 
-KEYWORDS = frozenset(["input", "data", "index", "noise", "const", "assume", "output", "claim", "in", "or"])
-SPLIT_HINT = "Give a part of it a definition of its own."
 _CLOSERS = {"(": ")", "[": "]"}
 _LOOKALIKES = {"−": "-", "–": "-", "×": "*", "·": "*", "÷": "/", "≤": "<=", "≥": ">=", "≠": "!=", "…": "...", "²": "^2"}
 _LOOKALIKES["%"] = "i - n * floor(i / n)"
@@ -45,6 +47,14 @@ class Source:
 
     def error(self, at: Syntax | Token, cause: str, hint: str = "") -> FormulaError:
         return FormulaError(cause, self.place_of(at), hint)
+
+    @contextmanager
+    def blaming(self, at: Syntax | Token) -> Iterator[None]:
+        """What the builder refuses in the block is an error at this place."""
+        try:
+            yield
+        except Invalid as invalid:
+            raise self.error(at, invalid.cause, invalid.hint) from None
 
 
 def statements(source: Source, prefix: str = "") -> list[Syntax]:

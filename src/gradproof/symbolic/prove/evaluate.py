@@ -6,46 +6,25 @@ from fractions import Fraction
 from functools import reduce
 from itertools import product
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sympy
 from sympy import Expr, S
 
 from ..algebra.budget import Unsupported, spend
 from ..algebra.linear import ANY, NONZERO, POSITIVE, SIGNS_OF, Signs
-from ..algebra.theory import Derivatives, as_written, evaluated
-from ..functions import Abs, Clip, Floor, Max, Min, Round, Sigmoid, Sign
-from ..nodes import (
-    Amax,
-    Compare,
-    Delta,
-    Diff,
-    Element,
-    Expect,
-    Index,
-    Literal,
-    Mean,
-    Reduction,
-    Stop,
-    Sum,
-    Surrogate,
-    Where,
-)
+from ..algebra.theory import Derivatives
+from ..formula import as_written
+from ..functions import RULES, Floor, in_simpler_terms
+from ..nodes import Compare, Delta, Diff, Element, Expect, Index, Literal, Reduction, Stop, Surrogate, Where, evaluated
 from ..notation import show
+from ..reducers import reducer_of
 from .numbers import Arithmetic, Cell, Noisy, Real
 
 MAX_ARGUMENT = 300
 """Of exp and the like. Beyond it, a tail that decides a comparison could be lost even in the confirming precision."""
 
 At = Mapping[Index, int]
-_SMOOTH = {
-    sympy.exp: "exp",
-    sympy.tanh: "tanh",
-    sympy.sin: "sin",
-    sympy.cos: "cos",
-    sympy.erf: "erf",
-    Sigmoid: "sigmoid",
-}
 
 
 @dataclass
@@ -84,7 +63,9 @@ class _Split(Exception):
 class Evaluator:
     def __init__(self, derivatives: Derivatives, point: Point, arithmetic: Arithmetic) -> None:
         self.derivatives, self.formula = derivatives, derivatives.theory.formula
-        self.point, self.arithmetic, self.mp = point, arithmetic, arithmetic.mp
+        self.point = point
+        self.arithmetic: Arithmetic = arithmetic
+        self.mp: Any = arithmetic.mp
         self.read: dict[Cell | Expr, None] = {}
         """The entries and constants used so far."""
         self.kinks: list[Gap] = []
@@ -221,54 +202,48 @@ class Evaluator:
         return base**exponent
 
     def _reduction(self, reduction: Reduction, at: At) -> Real:
+        reducer = reducer_of(reduction)
         count = prod(max(self.size(index.size), 0) for index in reduction.indices)
         spend(count)
-        if not count and not isinstance(reduction, Sum):
-            raise Undefined("a mean or an extreme is over no entries")
+        if not count and reducer.empty is None:
+            raise Undefined(f"{reducer.name} is over no entries")
         places = list(self.all_values(reduction.indices, at))
         values = [self.value(reduction.body, place) for place in places]
-        if isinstance(reduction, Sum | Mean):
-            total = self.arithmetic.sum(values)
-            return self.arithmetic.product(total, self.mp.one / count) if isinstance(reduction, Mean) else total
-        self.kinks += [Gap(reduction.body, reduction, place) for place in places[:2]]
-        wanted = 1 if isinstance(reduction, Amax) else -1
-        return reduce(lambda a, b: b if self.sign(self.arithmetic.minus(b, a)) == wanted else a, values)
+        self.kinks += [Gap(reduction.body, reduction, place) for place in places[:2] if reducer.side]
+        return reducer.value(self, values)
+
+    def extreme(self, values: list[Real], side: int) -> Real:
+        return reduce(lambda a, b: b if self.sign(self.arithmetic.minus(b, a)) == side else a, values)
 
     def _function(self, expr: Expr, at: At) -> Real:
-        mp, (u, *others) = self.mp, expr.args
+        mp, u = self.mp, expr.args[0]
         if isinstance(expr, Delta):
-            return mp.mpf(not self._side(u, others[0], at))
-        if isinstance(expr, Sign | Abs | sympy.Abs):
-            sign = mp.mpf(self._side(u, S.Zero, at))
-            return sign if isinstance(expr, Sign) else self.arithmetic.product(sign, self.value(u, at))
-        if isinstance(expr, Max | Min | Clip):
-            for other, side in zip(others, (1,) if isinstance(expr, Min) else (-1, 1), strict=False):
-                u = other if self._side(u, other, at) == side else u
-            return self.value(u, at)
-        if isinstance(expr, Floor | Round):
-            return self._stair(u, at, S.Half if isinstance(expr, Round) else S.Zero)
-        spend(8)
-        value = self._plain(u, at)
-        if isinstance(expr, sympy.log):
-            if not value or (not self.continued and value < 0):
-                raise Undefined(f"{show(evaluated(u))} is not positive", Gap(u, S.Zero, at, POSITIVE))
-            return mp.log(value) if self.arithmetic.minus(value, mp.one) else mp.zero
-        if type(expr) not in _SMOOTH:
+            return mp.mpf(not self._side(u, expr.args[1], at))
+        if isinstance(expr, Floor):
+            return self._floor(u, at)
+        if (rule := RULES.get(type(expr))) is None:
             raise Unsupported(f"there is no rule for {type(expr).__name__}")
+        if callable(rule.value):
+            return self.value(in_simpler_terms(expr), at)
+        spend(8)
+        value, *others = (self._plain(arg, at) for arg in expr.args)
+        for test in rule.domain(*expr.args):
+            gap = Gap(test.left, test.right, at, SIGNS_OF[test.operator])
+            margin = self.gap(gap)
+            if not (self.continued and margin) and self.sign(margin) not in gap.wanted:
+                raise Undefined(f"{show(evaluated(test), self.formula.arrays)} does not hold", gap)
+        if isinstance(expr, sympy.log):  # no argument is too large for it
+            return mp.log(value) if self.arithmetic.minus(value, mp.one) else mp.zero
         if abs(value) ** (2 if isinstance(expr, sympy.erf) else 1) > MAX_ARGUMENT:
             raise Unsupported("a number too large to trust")
         self.arithmetic.require_visible(value**2, mp.one)  # cos(t) is 1 - t^2 / 2
-        result = getattr(mp, _SMOOTH[type(expr)])(value)
+        result = getattr(mp, rule.value)(value, *others)
         # sin(pi) is zero, though pi is rounded.
-        return (
-            mp.zero
-            if isinstance(expr, sympy.sin | sympy.cos) and not self.arithmetic.minus(value + result, value)
-            else result
-        )
+        is_lost = 0 in rule.signs(*[NONZERO] * rule.arity) and not self.arithmetic.minus(value + result, value)
+        return mp.zero if is_lost else result
 
-    def _stair(self, u: Expr, at: At, shift: Expr) -> Real:
-        value = self.arithmetic.sum([self.value(u, at), self._leaf(shift)])
-        middle = value
+    def _floor(self, u: Expr, at: At) -> Real:
+        value = middle = self.value(u, at)
         if isinstance(value, Noisy):
             _, slope, offset, low, high = self._line(value)
             middle = slope * (low + high) / 2 + offset
@@ -276,8 +251,7 @@ class Evaluator:
         if abs(middle) > 10**15:
             raise Unsupported("a number too large to trust")
         step = int(self.mp.nint(middle))
-        side = self._side(u, step - shift, at)
-        step -= side < 0 or bool(side == 0 and shift and step % 2)
+        step -= self._side(u, sympy.Integer(step), at) < 0
         for edge in (step, step + 1):
             self.sign(self.arithmetic.minus(value, self.mp.mpf(edge)))  # splits a box that spans several steps
         return self.mp.mpf(step)

@@ -50,7 +50,8 @@ class Search:
         self.unreal: Counterexample | None = None
         """A point at which a root or logarithm in the claim leaves the reals, and the principal values differ."""
         self._random = random.Random(0)
-        self._conditions = [each for each in Conditions(derivatives, (), exact=True).of_outputs() if each.signs != ANY]
+        conditions = Conditions(derivatives, (), derivatives.theory.forward.size_tests, exact=True)
+        self._conditions = [each for each in conditions.of_outputs() if each.signs != ANY]
         bodies = [each.body for each in derivatives.theory.forward.definitions]
         self._text = sympy.Tuple(claim.left, claim.right, *bodies, *self.formula.assumptions)
         numbers = self._text.atoms(sympy.Rational) | {constant.default for constant in self.formula.constants}
@@ -104,7 +105,7 @@ class Search:
             if (choices := entry.choices) is not None:
                 if choices.sentinel is not None and self._pick((0, 0, 1)):
                     return Fraction(choices.sentinel)
-                return Fraction(self._pick(range(evaluator.size(choices.size))))
+                return Fraction(self._pick(range(evaluator.size(choices.size)) or [choices.sentinel or 0]))
             return self._pick([Fraction(0), *_UNIT] if entry.name in self.derivatives.theory.noise else pool)
 
         return Point(symbols, draw)
@@ -116,11 +117,12 @@ class Search:
     def _trial(self) -> Counterexample | None:
         point = self._point()
         evaluator = self._evaluator(point)
-        arrays = self.derivatives.theory.forward.arrays.values()
-        sizes = [size for array in arrays for size in array.sizes] + [index.size for index in self.claim.indices]
-        sizes += [each.choices.size for each in self.formula.arguments if each.choices]
+        sizes = [index.size for index in self.claim.indices]
+        sizes += [
+            each.choices.size for each in self.formula.arguments if each.choices and each.choices.sentinel is None
+        ]
         if any(evaluator.size(size) < 1 for size in dict.fromkeys(sizes)):
-            self.obstacle = self.obstacle or "an array has no entries"
+            self.obstacle = self.obstacle or "an index has no values"
             return None
         places = self._places(evaluator)
         largest = max((point.symbols[size] for size in self._sizes), default=1)
@@ -168,7 +170,7 @@ class Search:
                 if all(evaluator.holds(guard, at) for guard in condition.guards):
                     gap = Gap(condition.expr, sympy.S.Zero, at, condition.signs)
                     if evaluator.sign(evaluator.gap(gap)) not in condition.signs:
-                        raise Undefined(f"{condition} does not hold", gap)
+                        raise Undefined(f"{condition.text(self.formula.arrays)} does not hold", gap)
 
     def _compare(self, evaluator: Evaluator, places: list[At]) -> Counterexample | None:
         failure, defined = None, False
@@ -262,7 +264,8 @@ class Search:
         before = store[knob]
         choices = getattr(self.formula.arrays[knob[0]], "choices", None) if isinstance(knob, tuple) else None
         if choices is not None:
-            return [Fraction(self._pick(range(evaluator.size(choices.size)))), Fraction(choices.sentinel or 0)]
+            sentinel = choices.sentinel or 0
+            return [Fraction(self._pick(range(evaluator.size(choices.size)) or [sentinel])), Fraction(sentinel)]
         x, y, root = before, start, before + Fraction(1, 4)
         for _ in range(6):
             store[knob] = root

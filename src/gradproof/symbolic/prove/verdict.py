@@ -6,9 +6,9 @@ from ..algebra.budget import OutOfSteps, Unsupported, budget
 from ..algebra.identities import attempt
 from ..algebra.theory import Derivatives, theory_of
 from ..closed import difference
-from ..formula import Claim, Formula
+from ..formula import Claim, Formula, with_gradients
 from ..nodes import Expect
-from ..notation import show
+from ..notation import show, show_equation
 from .proof import Counterexample, Proof
 from .search import Search
 
@@ -26,7 +26,7 @@ FULL_SEARCH = 400, 120_000
 
 def prove(formula: Formula, claim: Claim) -> Proof:
     """Prove or refute a claim, for all sizes, values and free indices. Every machine gives the same answer."""
-    text = " = ".join(show(side, as_written=True) for side in claim.written)
+    text = show_equation(*claim.written, with_gradients(formula.arrays), as_written=True)
     try:
         return _verdict(formula, claim, Proof("undecided", text))
     except (OutOfSteps, RecursionError):
@@ -68,4 +68,5 @@ def _verdict(formula: Formula, claim: Claim, proof: Proof) -> Proof:
 
 def _refuted(formula: Formula, claim: Claim, proof: Proof, found: Counterexample) -> Proof:
     gap = difference(formula, claim.left, claim.right)
-    return replace(proof, status="refuted", counterexample=found, difference=None if gap is None else show(gap))
+    text = None if gap is None else show(gap, with_gradients(formula.arrays))
+    return replace(proof, status="refuted", counterexample=found, difference=text)

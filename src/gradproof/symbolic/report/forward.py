@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+import sympy
+from sympy import Expr
+
 from ...document.model import Badge, Block, Bullets, Code, Equation, Inline, Line, Paragraph, Text, Tone, say
-from ..algebra.theory import as_written
-from ..formula import Argument, Claim, Constant, Definition, Formula, Passage
+from ..formula import Argument, Claim, Constant, Definition, Formula, Passage, as_written
 from ..nodes import BATCH, Compare, Index, Stop, Surrogate, compare
 from ..prove import Proof
 from .typesetter import Typesetter
@@ -62,7 +64,8 @@ def definitions(formula: Formula, passages: Sequence[Passage], math: Typesetter)
             declared, axes = [], []
         yield from prose(passage)
         if isinstance(first, Definition):
-            yield from _definition(first, math)
+            for definition in (item for item in passage.items if isinstance(item, Definition)):
+                yield from _definition(definition, math)
         elif first is not None:
             declared.append(_declaration(passage, math))
     declared.append(_labelled("Output{s}: ", [math.declared(formula.defined[name]) for name in formula.outputs]))
@@ -89,8 +92,11 @@ def _declaration(passage: Passage, math: Typesetter) -> Text:
 def _definition(definition: Definition, math: Typesetter) -> Iterator[Block]:
     body = as_written(definition)
     yield Equation(math(definition.head), [Line(math.written(body))])
-    unclear = [index for index in definition.indices if not math.words.is_evident(index, body)]
-    if unclear:
+    yield from _ranges(definition.indices, body, math)
+
+
+def _ranges(indices: Sequence[Index], body: Expr, math: Typesetter) -> Iterator[Block]:
+    if unclear := [index for index in indices if not math.words.is_evident(index, body)]:
         yield Paragraph(say("for {}.", [math(compare(index, "<", index.size)) for index in unclear]))
 
 
@@ -119,6 +125,7 @@ def claims(passages: Sequence[Passage], proofs: Sequence[Proof], math: Typesette
             left, right = map(math.written, claim.written)
             yield Paragraph([f"Claim {number}: ", Badge(proof.status, TONES[proof.status]), *assuming(proof.assumes)])
             yield Equation(left, [Line(right)])
+            yield from _ranges(claim.indices, sympy.Tuple(*claim.written), math)
             yield from _objections(proof)
 
 

@@ -20,21 +20,23 @@ from ...document.model import (
 )
 from ..closed import closed_gradient
 from ..formula import Formula
-from ..functions import Abs, Clip, Max, Min
-from ..nodes import Amax, Amin, Delta, Expect, Index, Where, compare
+from ..functions import RULES
+from ..nodes import Delta, Expect, Index, Where, compare
 from ..prove import Proof
-from ..reverse import Gradient
+from ..reducers import REDUCERS
+from ..reverse import Gradient, reverse
 from . import forward
 from .backward import link, steps_by_source
 from .estimators import estimators, is_random, moments, variance
 from .jacobians import forks, route
+from .parts import in_parts
 from .plots import graphs
 from .typesetter import Typesetter
 from .working import Desk, Working
 
 
-def report(formula: Formula, gradient: Gradient, proofs: Sequence[Proof]) -> Document:
-    writer = _Writer(formula, gradient)
+def report(formula: Formula, proofs: Sequence[Proof]) -> Document:
+    writer = _Writer(formula := in_parts(formula), reverse(formula))
     opening, definitions, claims = forward.divided(formula)
     sections = {
         "Definitions": forward.definitions(formula, definitions, writer.math),
@@ -64,6 +66,11 @@ def _claims(blocks: Iterator[Block], proofs: Sequence[Proof]) -> Iterator[Block]
         yield Paragraph(["A claim is proved when algebra shows it for all sizes, values and indices."])
         yield from blocks
         yield Paragraph(say("In all: {}.", tally(proofs)))
+
+
+def _has_kinks(expr: Expr) -> bool:
+    bends = any(not RULES[type(each)].is_flat and RULES[type(each)].kinks(*each.args) for each in expr.atoms(*RULES))
+    return bends or any(REDUCERS[type(each)].side for each in expr.atoms(*REDUCERS))
 
 
 class _Writer:
@@ -117,7 +124,7 @@ class _Writer:
         if any(S.Zero in where.args for line in lines for where in line.atoms(Where)):
             meaning = " A factor like {} keeps its term where the test holds, and makes it exactly 0 elsewhere."
             yield from say(meaning, self.math(Where(compare(i, "<", j), 1, 0)))
-        if any(each.body.has(Abs, Clip, Max, Min, Amax, Amin) for each in self.formula.definitions):
+        if any(_has_kinks(each.body) for each in self.formula.definitions):
             yield " At a kink the slope is the one that PyTorch takes."
 
     def jacobians(self) -> Iterator[Block]:

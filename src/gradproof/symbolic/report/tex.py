@@ -8,8 +8,9 @@ from itertools import pairwise
 import sympy
 from sympy import Expr, S
 
-from ..functions import RULES, Abs, Floor
-from ..nodes import Amax, Amin, Compare, Delta, Diff, Element, Expect, Index, Literal, Mean, Reduction, Where, compare
+from ..functions import RULES
+from ..nodes import Compare, Delta, Diff, Element, Expect, Index, Literal, Mean, Reduction, Where, compare
+from ..reducers import reducer_of
 from .arrange import Partial, conjunction, is_divisor, times, unsigned
 from .boxes import (
     LETTER_EM,
@@ -34,9 +35,6 @@ WIDEST_EM = 28
 
 RELATIONS = {"<": "<", "<=": r"\le", ">": ">", ">=": r"\ge", "==": "=", "!=": r"\ne"}
 _OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
-_OPERATORS = {"exp", "log", "tanh", "sin", "cos", "max", "min"}
-"""The functions that LaTeX has a command for."""
-_FENCES = {Abs: (r"\lvert", r"\rvert"), sympy.Abs: (r"\lvert", r"\rvert"), Floor: (r"\lfloor", r"\rfloor")}
 _ONE_LETTER = re.compile(r"[A-Za-z]'*")
 
 
@@ -49,10 +47,13 @@ class TexPrinter:
         """A `small` printer writes on one level, for subscripts and exponents."""
         self.words, self.symbols, self.small = words, symbols, small
         self.script = self if small else TexPrinter(words, symbols, small=True)
+        self._boxes: dict[Expr, Box] = {}
 
     def __call__(self, expr: Expr) -> Box:
-        box = self._box(expr)
-        return replace(box, height=Height.plain) if self.small else box
+        if expr not in self._boxes:
+            box = self._box(expr)
+            self._boxes[expr] = replace(box, height=Height.plain) if self.small else box
+        return self._boxes[expr]
 
     def _box(self, expr: Expr) -> Box:
         negative, rest = unsigned(expr)
@@ -92,14 +93,15 @@ class TexPrinter:
         if expr is sympy.pi:
             return Box(r"\pi", LETTER_EM)
         if expr is S.Exp1:
-            return self._call("exp", [self(S.One)])
-        if type(expr) in _FENCES:
-            return fenced(self(expr.args[0]), *_FENCES[type(expr)])
-        name = RULES[type(expr)].name if type(expr) in RULES else type(expr).__name__.lower()
-        return self._call(name, [self(arg) for arg in expr.args]) if expr.args else upright(name)
+            return self(sympy.exp(S.One, evaluate=False))
+        rule = RULES.get(type(expr))
+        name, command = (rule.name, rule.tex) if rule else (type(expr).__name__.lower(), "")
+        if isinstance(command, tuple):
+            return fenced(self(expr.args[0]), *command)
+        return self._call(name, [self(arg) for arg in expr.args], command) if expr.args else upright(name)
 
-    def _call(self, name: str, args: Sequence[Box]) -> Box:
-        word = f"\\{name}" if name in _OPERATORS else upright(name).source
+    def _call(self, name: str, args: Sequence[Box], command: str = "") -> Box:
+        word = command or upright(name).source
         return fenced(args[0] if len(args) == 1 else commas(args)).between(word, "", (LETTER_EM * len(name), 0))
 
     def _terms(self, terms: Sequence[Expr]) -> Box:
@@ -186,8 +188,7 @@ class TexPrinter:
 
     def _reduction(self, reduction: Reduction) -> Box:
         limits = self._subscripts([self._range(index, reduction.body) for index in reduction.indices])
-        sign = {Amax: r"\max", Amin: r"\min"}.get(type(reduction), r"\sum")
-        operator = scripted(Box(sign, 0), "_", limits)
+        operator = scripted(Box(reducer_of(reduction).tex, 0), "_", limits)
         body = tight(self(reduction.body), Binding.OPEN)
         body = body.after(operator.source, max(3 * LETTER_EM, SCRIPT_SCALE * limits.width) + THIN_EM)
         whole = replace(body, binding=Binding.OPEN, height=max(body.height, Height.Big))

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from fractions import Fraction
 from itertools import pairwise
-from typing import Any
 
 import sympy
 from sympy import Expr
@@ -11,8 +10,8 @@ from sympy import Expr
 from ...document.model import Math
 from ..formula import Argument, Definition, Formula
 from ..indices import symbol_names
-from ..nodes import Element, Literal, Where, element
-from ..notation import _Notation
+from ..nodes import Element, Index, Literal, Where, element
+from ..notation import Notation
 from ..reverse import Gradient
 from .arrange import Partial, conjunction, minus
 from .boxes import LETTER_EM, OPERATOR_EM, Binding, Box, fenced, row, scripted, tight
@@ -21,16 +20,16 @@ from .tex import TexPrinter, relation
 from .vocabulary import Vocabulary
 
 
-class _Text(_Notation):
+class _Text(Notation):
     def __init__(self, words: Vocabulary) -> None:
-        super().__init__({"order": "none"})
+        super().__init__(words.arrays, as_written=True)
         self._words = words
 
     def _print_Symbol(self, symbol: sympy.Symbol) -> str:
         return self._words.name(symbol)
 
-    def _print_Element(self, entry: Element) -> str:
-        return super()._print_Element(element(entry.name, tuple(map(self._words.arranged, entry.subscripts))))
+    def _evaluated(self, expr: Expr) -> str:
+        return self._print(self._words.arranged(expr))
 
     def _print_Partial(self, partial: Partial) -> str:
         return "/".join(f"∂{self._print(entry)}" for entry in partial.args)
@@ -42,15 +41,9 @@ class _Text(_Notation):
         chain = "".join(f" {test.operator} {self._print(test.right)}" for test in tests)
         return f"where({self._print(tests[0].left)}{chain}, {', '.join(map(self._print, branches))})"
 
-    def _print_Reduction(self, node: Any) -> str:
-        ranges = [
-            self._print(index)
-            + f" in {self._print(self._words.arranged(index.size))}" * (not self._words.is_evident(index, node.body))
-            for index in node.indices
-        ]
-        return f"{type(node).__name__.lower()}({', '.join([*ranges, self._print(node.body)])})"
-
-    _print_Sum = _print_Reduction
+    def _binder(self, index: Index, body: Expr) -> str:
+        size = "" if self._words.is_evident(index, body) else f" in {self._evaluated(index.size)}"
+        return self._print(index) + size
 
 
 class Typesetter:

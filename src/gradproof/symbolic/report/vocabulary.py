@@ -5,10 +5,10 @@ from itertools import chain, count
 import sympy
 from sympy import Expr
 
-from ..algebra.theory import as_written
-from ..formula import Formula
+from ..formula import Formula, as_written
 from ..indices import symbol_names
 from ..nodes import BATCH, Delta, Element, Index
+from ..notation import axes_under
 from ..reverse import Gradient
 from .arrange import Arranger
 
@@ -43,9 +43,7 @@ class Vocabulary:
 
     def is_evident(self, index: Index, body: Expr) -> bool:
         """Whether an index runs over a whole axis in `body`, so that its range need not be stated."""
-        entries = [entry for entry in body.atoms(Element) if entry.name in self.arrays and entry.has(index)]
-        axes = [zip(entry.subscripts, self.arrays[entry.name].sizes, strict=True) for entry in entries]
-        if entries:
-            return any((index, index.size) in each for each in axes)
+        if any(entry.has(index) for entry in body.atoms(Element)):
+            return axes_under(index, body, self.arrays) == {index.size}
         pairs = (delta.args for delta in body.atoms(Delta) if index in delta.args)
         return any(all(isinstance(side, Index) and side.size == index.size for side in pair) for pair in pairs)

@@ -8,11 +8,10 @@ from itertools import islice
 import sympy
 from sympy import Expr
 
-from ..algebra.theory import evaluated
 from ..closed import length, simplify
 from ..formula import Definition, Formula
 from ..indices import free_indices, substitute, symbol_names, unshadowed
-from ..nodes import Delta, Element, Index
+from ..nodes import Delta, Element, Index, evaluated
 from ..sums import guarded, product, total, unguarded
 from .arrange import Arranger, plus
 

@@ -6,72 +6,64 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .shapes import Axis, _matched
-
 Array = NDArray[Any]
 
 
-class _Call:
-    """Checks the arguments, and brings them to one dtype: float32 if no array is wider, else float64."""
+def _floats(**given: Any) -> list[Any]:
+    """The arguments in one dtype: float32 if no array is wider, else float64. Scalars count only among themselves."""
+    arrays, widest = {name: np.asarray(value) for name, value in given.items()}, (False, 0)
+    for name, array in arrays.items():
+        if array.dtype.kind not in "biuf":
+            raise TypeError(f"{name} must hold reals, not {array.dtype}")
+        if array.dtype.kind == "f" and type(given[name]) is not float:
+            widest = max(widest, (array.ndim > 0, array.itemsize))
+    np.setbufsize(256)  # Broadcasting is a third faster. The caller's errstate undoes this.
+    return [np.asarray(array, np.float32 if 0 < widest[1] <= 4 else np.float64) for array in arrays.values()]
 
-    def __init__(self, given: dict[str, Any], sizes: Any = (), integers: Any = ()) -> None:
-        arrays, described, widest = [], [], (False, 0)
-        for name, entry in given.items():
-            array = np.asarray(entry[0])
-            kind = array.dtype.kind
-            if kind not in ("iu" if name in integers else "biuf"):
-                raise TypeError(f"{name} must hold {'integers' if name in integers else 'reals'}, not {array.dtype}")
-            if kind == "f" and type(entry[0]) is not float:  # scalars count only where there is nothing else
-                widest = max(widest, (array.ndim > 0, array.itemsize))
-            arrays.append(array)
-            described.append((name, array.shape, entry[1:]))
-        self.shapes = _matched(tuple(described), sizes)
-        self.dtype = np.float32 if 0 < widest[1] <= 4 else np.float64
-        self.arrays: list[Any] = [
-            np.asarray(array, np.int64 if name in integers else self.dtype).reshape(shape)
-            for name, array, shape in zip(given, arrays, self.shapes.inner, strict=True)
-        ]
-        # With the default, broadcasting copies each row through a buffer. The caller's errstate undoes this.
-        np.setbufsize(256)
 
-    number = float
-
-    def real(self, value: Any) -> Any:
-        return np.asarray(value, self.dtype)
-
-    def integer(self, value: Any) -> Any:
-        return np.asarray(value, np.int64)
-
-    def range(self, size: int) -> Any:
-        return np.arange(size)
-
-    def filled(self, value: Any, *shape: int) -> Any:
-        return np.full(shape, value, self.dtype)
-
-    def result(self, value: Any, *axes: Axis) -> Array:
-        return np.asarray(value).reshape(self.shapes.outer_shape(axes))
+def _integers(name: str, value: Any) -> Any:
+    if (array := np.asarray(value)).dtype.kind not in "iu":
+        raise TypeError(f"{name} must hold integers, not {array.dtype}")
+    return np.asarray(array, np.int64)
 
 
 def _sum_rows(matrix: Any) -> Any:
-    """`matrix.sum(axis=0)`, which BLAS does faster."""
+    """`matrix.sum(axis=0)`, which BLAS does in little over half the time."""
     return np.ones(len(matrix), matrix.dtype) @ matrix
 
 
 def _keep(mask: Any, values: Any, out: Any = None) -> Any:
-    """`np.where(mask, values, 0)`, several times faster: multiplying the bits needs no branch, and drops NaN too."""
-    bits = f"i{values.itemsize}"
-    return np.multiply(values.view(bits), mask, out=None if out is None else out.view(bits)).view(values.dtype)
+    """`np.where(mask, values, 0)`, which is four times slower on an irregular mask."""
+    kept = np.multiply(values, mask, out=out)
+    kept += 0  # turns -0.0 into 0.0
+    return np.where(mask, kept, 0) if np.isnan(kept.max(initial=0)) else kept
 
 
 def _sigmoid(x: Any, out: Any = None) -> Any:
+    """`1 / (1 + exp(-x))`, in one array."""
     out = np.negative(x, out=np.empty_like(x) if out is None else out)
     np.exp(out, out=out)
     out += 1
     return np.divide(1, out, out=out)
 
 
-def _finite(x: Any, out: Any = None) -> Any:
-    return _keep(np.isfinite(x), x, out)
+def _shift(largest: Any) -> Any:
+    """What to subtract from exponents, so that none overflows."""
+    return np.where(np.isfinite(largest), largest, 0)
+
+
+def _unleaked(total: Any, path: str, *operands: Any) -> Any:
+    """`total`, the einsum of masks and factors, without the NaN that a hidden entry times zero gives."""
+    if np.isfinite(total).all():
+        return total.copy()
+    usable = [each if each.dtype == bool else np.isfinite(each) for each in operands]
+    clean = [np.where(mask, each, False) for mask, each in zip(usable, operands, strict=True)]
+    shown = [each if each.dtype == bool else np.ones_like(each) for each in operands]
+    clean_total, usable_terms, terms = (
+        np.einsum(path, *(np.asarray(each, np.float64) for each in group), optimize=True)
+        for group in (clean, usable, shown)
+    )
+    return np.where(usable_terms < terms, total, clean_total).astype(total.dtype)
 
 
 def _inside(array: Any, subscripts: tuple[Any, ...]) -> tuple[Any, Any]:
@@ -83,10 +75,13 @@ def _inside(array: Any, subscripts: tuple[Any, ...]) -> tuple[Any, Any]:
 
 
 def _gather(array: Any, *subscripts: Any) -> Any:
-    """`array[subscripts]`. An entry off the array is undefined: NaN, or -1 among integers."""
+    """`array[subscripts]`. An entry off the array is NaN; among integers, 0."""
     _, inside = _inside(array, subscripts)
-    picked = np.asarray(array[tuple(np.asarray(subscript * inside) for subscript in subscripts)])
-    picked[~inside] = np.nan if array.dtype.kind == "f" else -1
+    if array.size:
+        picked = np.asarray(array[tuple(np.asarray(subscript * inside) for subscript in subscripts)])
+    else:
+        picked = np.empty(inside.shape + array.shape[len(subscripts) :], array.dtype)
+    picked[~inside] = np.nan if array.dtype.kind == "f" else 0
     return picked
 
 

@@ -5,16 +5,20 @@ from typing import Any
 
 import torch
 
-from .shapes import Axis, _matched
-
 Array = torch.Tensor
 
 
+def _dtype(*values: Any) -> torch.dtype:
+    """That of the results. Scalars count only among themselves, and Python's numbers not at all."""
+    floats = [value for value in values if isinstance(value, torch.Tensor) and value.is_floating_point()]
+    dtypes = [value.dtype for value in floats if value.ndim] or [value.dtype for value in floats]
+    return functools.reduce(torch.promote_types, dtypes or [torch.float64])
+
+
 def _tensors(*values: Any) -> list[Any]:
-    """Numbers become tensors beside the first tensor."""
+    """Numbers become tensors beside the others, and are never rounded to half precision."""
     device = next((value.device for value in values if isinstance(value, torch.Tensor)), None)
-    dtypes = [value.dtype for value in values if isinstance(value, torch.Tensor) and value.is_floating_point()]
-    dtype = functools.reduce(torch.promote_types, dtypes or [torch.float64])
+    dtype = torch.promote_types(_dtype(*values), torch.float32)
     return [
         value
         if isinstance(value, torch.Tensor)
@@ -23,41 +27,28 @@ def _tensors(*values: Any) -> list[Any]:
     ]
 
 
-class _Call:
-    """Checks the arguments, and brings them to one dtype. Half precision is widened to float32 until the end."""
+def _floats(**given: Any) -> list[Any]:
+    """The arguments in one dtype, on one device. Half precision is widened to float32 until the end."""
+    tensors = _tensors(*given.values())
+    for name, tensor in zip(given, tensors, strict=True):
+        if tensor.is_complex():
+            raise TypeError(f"{name} must hold reals, not {tensor.dtype}")
+    device = max(tensors, key=lambda tensor: tensor.ndim).device
+    return [tensor.to(device, torch.promote_types(_dtype(*given.values()), torch.float32)) for tensor in tensors]
 
-    def __init__(self, given: dict[str, Any], sizes: Any = (), integers: Any = ()) -> None:
-        arrays = dict(zip(given, _tensors(*(entry[0] for entry in given.values())), strict=True))
-        self.shapes = _matched(tuple((name, tuple(arrays[name].shape), given[name][1:]) for name in given), sizes)
-        for name, array in arrays.items():
-            if array.is_complex() or (name in integers and array.is_floating_point()):
-                raise TypeError(f"{name} must hold {'integers' if name in integers else 'reals'}, not {array.dtype}")
-        floats = [array for array in arrays.values() if array.is_floating_point()]
-        dtypes = [array.dtype for array in floats if array.ndim] or [array.dtype for array in floats]
-        self.result_dtype = functools.reduce(torch.promote_types, dtypes or [torch.float64])
-        self.dtype = torch.promote_types(self.result_dtype, torch.float32)
-        self.device = max(arrays.values(), key=lambda array: array.ndim).device
-        self.arrays: list[Any] = [
-            (self.integer if name in integers else self.real)(array).reshape(shape)
-            for (name, array), shape in zip(arrays.items(), self.shapes.inner, strict=True)
-        ]
 
-    number = float
+def _integers(name: str, value: Any, device: Any) -> Any:
+    if (tensor := torch.as_tensor(value, device=device)).is_floating_point() or tensor.is_complex():
+        raise TypeError(f"{name} must hold integers, not {tensor.dtype}")
+    return tensor.long()
 
-    def real(self, value: Any) -> Any:
-        return torch.as_tensor(value, dtype=self.dtype, device=self.device)
 
-    def integer(self, value: Any) -> Any:
-        return torch.as_tensor(value, dtype=torch.int64, device=self.device)
+def _maker(dtype: Any, device: Any) -> Any:
+    return functools.partial(torch.as_tensor, dtype=dtype, device=device)
 
-    def range(self, size: int) -> Any:
-        return torch.arange(size, device=self.device)
 
-    def filled(self, value: Any, *shape: int) -> Any:
-        return self.real(value).expand(shape).clone(memory_format=torch.contiguous_format)
-
-    def result(self, value: Any, *axes: Axis) -> Array:
-        return torch.reshape(value, self.shapes.outer_shape(axes)).to(self.result_dtype)
+def _filled(shape: Any, value: Any) -> Any:
+    return value.expand(shape).clone(memory_format=torch.contiguous_format)
 
 
 def _detached(results: Any) -> Any:
@@ -89,8 +80,36 @@ def _last(function: Any, constants: dict[str, Any], *tensors: Any) -> Any:
     return _Last.apply(functools.partial(function, **constants), *tensors)  # type: ignore[no-untyped-call]
 
 
-def _finite(x: Any) -> Any:
-    return torch.nan_to_num(x, nan=0.0, posinf=0.0, neginf=0.0)
+def _shift(largest: Any) -> Any:
+    """What to subtract from exponents, so that none overflows."""
+    return torch.nan_to_num(largest, nan=0.0, posinf=0.0, neginf=0.0)
+
+
+def _sign(x: Any) -> Any:
+    """torch's turns NaN into 0."""
+    return torch.where(x.isnan(), x, x.sign())
+
+
+def _amax(x: Any, dim: Any) -> Any:
+    return x.amax(dim) if x.numel() else x.sum(dim) - torch.inf
+
+
+def _amin(x: Any, dim: Any) -> Any:
+    return x.amin(dim) if x.numel() else x.sum(dim) + torch.inf
+
+
+def _unleaked(total: Any, path: str, *operands: Any) -> Any:
+    """`total`, the einsum of masks and factors, without the NaN that a hidden entry times zero gives.
+
+    It cannot first look whether there is one: under vmap, no branch may depend on values.
+    """
+    usable = [each if each.dtype == torch.bool else each.isfinite() for each in operands]
+    clean = [torch.where(mask, each, False) for mask, each in zip(usable, operands, strict=True)]
+    shown = [each if each.dtype == torch.bool else torch.ones_like(each) for each in operands]
+    clean_total, usable_terms, terms = (
+        torch.einsum(path, *(each.to(total.dtype) for each in group)) for group in (clean, usable, shown)
+    )
+    return torch.where(total.isfinite() | (usable_terms < terms), total, clean_total)
 
 
 def _inside(array: Any, subscripts: tuple[Any, ...]) -> tuple[tuple[Any, ...], Any]:
@@ -101,18 +120,21 @@ def _inside(array: Any, subscripts: tuple[Any, ...]) -> tuple[tuple[Any, ...], A
 
 
 def _gather(array: Any, *subscripts: Any) -> Any:
-    """`array[subscripts]`. An entry off the array is undefined: NaN, or -1 among integers."""
+    """`array[subscripts]`. An entry off the array is NaN; among integers, 0."""
     safe, inside = _inside(array, subscripts)
-    return torch.where(inside, array[safe], torch.nan if array.is_floating_point() else -1)
+    picked = array[safe] if array.numel() else array.new_zeros(safe[0].shape + array.shape[len(safe) :])
+    return torch.where(inside, picked, torch.nan if array.is_floating_point() else 0)
 
 
 def _scatter(base: Any, values: Any, *subscripts: Any) -> Any:
     """`base`, with the values added at the subscripts. Repeats accumulate, and what is off the array is dropped."""
     safe, inside = _inside(base, subscripts)
-    return base.index_put(safe, torch.where(inside, values, 0), accumulate=True)
+    return base.index_put(safe, torch.where(inside, values, 0), accumulate=True) if base.numel() else base
 
 
 def _scatter_max(base: Any, values: Any, *subscripts: Any) -> Any:
+    if not base.numel():
+        return base
     safe, inside = _inside(base, subscripts)
     places = torch.arange(base.numel(), device=base.device).view(base.shape)[safe]
     values = torch.where(inside, values, -torch.inf).expand(places.shape)

@@ -1,31 +1,31 @@
 """Subscripts that can leave their axis: allowed in a branch not taken, and nowhere else."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from sympy import Expr
 
-from ...errors import FormulaError
 from ..formula import Formula
-from ..indices import extent, in_range
+from ..indices import extent, is_never_negative, limits
 from ..nodes import Compare, Element, Where, compare
 from ..notation import show
+from .expressions import Invalid
 
 
-def requirements(formula: Formula, error: Callable[[str, str, str], FormulaError]) -> tuple[Compare, ...]:
-    """The tests on sizes that keep every subscript outside a `where` in range. `error` takes a definition's name."""
+def requirements(formula: Formula) -> tuple[Compare, ...]:
+    """The tests on sizes that keep every subscript outside a `where` in range."""
     needed: dict[Compare, None] = {}
     exposed = set(formula.outputs)
     for definition in reversed(formula.definitions):
         for entry in _always_read(definition.body) if definition.name in exposed else ():
             exposed.add(entry.name)
             for subscript, size in zip(entry.subscripts, formula.arrays[entry.name].sizes, strict=True):
-                if in_range(subscript, size):
+                if not limits(subscript, size):
                     continue
                 choices = subscript.choices if isinstance(subscript, Element) else None
                 if choices is not None and choices.sentinel is not None and choices.sentinel != 0:
                     hint = f"Read it only in a branch: where({show(subscript)} != {choices.sentinel}, ..., 0)."
-                    raise error(
-                        definition.name, f"{show(entry)} is read where its subscript is {choices.sentinel}", hint
+                    raise Invalid(
+                        f"{show(entry)} is read where its subscript is {choices.sentinel}", hint, definition.name
                     )
                 if (bounds := extent(subscript)) is None:
                     continue
@@ -35,10 +35,9 @@ def requirements(formula: Formula, error: Callable[[str, str, str], FormulaError
                 ):
                     if slack.is_negative:
                         hint = "Read it only in a branch of where. Subscripts do not wrap round."
-                        raise error(
-                            definition.name, f"the subscript {show(subscript)} of {entry.name} leaves its axis", hint
-                        )
-                    if not slack.is_nonnegative:
+                        cause = f"the subscript {show(subscript)} of {entry.name} leaves its axis"
+                        raise Invalid(cause, hint, definition.name)
+                    if not is_never_negative(slack, subscript):
                         needed[test] = None
     return tuple(needed)
 

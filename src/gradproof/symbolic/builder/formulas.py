@@ -1,0 +1,214 @@
+"""A formula, declaration by declaration."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+import sympy
+from sympy import Expr
+
+from ...errors import Place
+from ..formula import (
+    Argument,
+    Array,
+    Claim,
+    Constant,
+    Definition,
+    Formula,
+    Item,
+    Kind,
+    Passage,
+    axis_sizes,
+    size_sources,
+    with_gradients,
+)
+from ..indices import free_indices
+from ..nodes import BATCH, Choices, Compare, Index, Reduction, size_symbol
+from .expressions import CALLABLE, Invalid, as_size, require_indices, require_valid, sides_of, value_of
+from .ranges import requirements
+
+MAX_RANK = 12
+KEYWORDS = frozenset(["input", "data", "index", "noise", "const", "assume", "output", "claim", "in", "or"])
+RESERVED = KEYWORDS | {"pi", *CALLABLE}
+_NOWHERE = Place("<claim>", 1, 1, "")
+
+
+class Builder:
+    """Each method adds one part and returns it, or raises `Invalid`. Expressions may be evaluated or as written.
+
+    >>> builder = Builder("square")
+    >>> i = Index("i", builder.size("N"))
+    >>> x = builder.argument("x", [i.size])
+    >>> y = builder.define("y", [i], x.at(i) ** 2, output=True)
+    >>> builder.formula().outputs
+    ('y',)
+    """
+
+    def __init__(self, name: str = "formula") -> None:
+        self.name = name
+        self.arrays: dict[str, Array] = {}
+        self.symbols: dict[str, Expr] = {}
+        """Sizes and constants."""
+        self._outputs: list[str] = []
+        self._constants: list[Constant] = []
+        self._assumptions: list[Compare] = []
+        self._claims: list[Claim] = []
+
+    def size(self, name: str) -> Expr:
+        """The size of this name, which is declared if it is new. For `...`, use `BATCH`."""
+        if name not in self.symbols:
+            self.require_new(name)
+            self.symbols[name] = size_symbol(name)
+        return self.symbols[name]
+
+    def constant(self, name: str, default: Expr | int, *, is_size: bool = False) -> Constant:
+        self.require_new(name)
+        default = value_of(sympy.sympify(default, strict=True))
+        if not default.is_Rational:
+            hint = f"Make it a definition instead: {name} = ..."
+            raise Invalid("the default of a constant must be a plain number", hint)
+        if is_size and not (default.is_Integer and default > 0):
+            raise Invalid(f"{name} is used in a size or a subscript, so it must be a positive whole number")
+        self.symbols[name] = size_symbol(name) if is_size else sympy.Symbol(name)
+        self._constants.append(Constant(self.symbols[name], default))
+        return self._constants[-1]
+
+    def argument(
+        self,
+        name: str,
+        sizes: Sequence[Expr | int],
+        kind: Kind = "input",
+        *,
+        axes: Sequence[int] | None = None,
+        limit: Expr | int | None = None,
+        sentinel: int | None = None,
+    ) -> Argument:
+        """An `index` argument has values in `range(limit)`, or the sentinel. `axes` are as in `Argument`."""
+        self.require_new(name)
+        if (kind == "index") != (limit is not None):
+            raise Invalid(f"{name} must have a range of values if it is an index, and only then")
+        choices = None if limit is None else Choices(name, self._size(limit), sentinel)
+        argument = Argument(name, kind, tuple(map(self._size, sizes)), _axes(axes, sizes), choices)
+        if argument.sizes.count(BATCH) > 1:
+            raise Invalid(f"{name} has ... twice")
+        self._add(argument)
+        return argument
+
+    def define(
+        self,
+        name: str,
+        indices: Sequence[Index],
+        body: Expr,
+        *,
+        axes: Sequence[int] | None = None,
+        output: bool = False,
+    ) -> Definition:
+        self.require_new(name)
+        require_indices(indices)
+        for expr in (*indices, body):
+            require_valid(expr, self.arrays, self._known)
+        if unbound := sorted(index.name for index in free_indices(body) - set(indices)):
+            raise Invalid(f"index {unbound[0]} is not bound")
+        _require_unmistakable(body, indices, self._bare)
+        definition = Definition(name, tuple(indices), value_of(body), _axes(axes, indices), body)
+        self._add(definition)
+        self._outputs += [name] * output
+        return definition
+
+    def assume(self, test: Compare) -> Compare:
+        """It holds for all values of its free indices."""
+        for side in sides_of(test):
+            require_valid(side, self.arrays, self._known)
+        _require_unmistakable(test, free_indices(test), self._bare)
+        self._assumptions.append(value_of(test))
+        return self._assumptions[-1]
+
+    def claim(self, left: Expr, right: Expr, place: Place = _NOWHERE) -> Claim:
+        """The gradient for `x` is `element("dx", subscripts)`."""
+        self._claims.append(claim_about(self.arrays, self._known, left, right, place))
+        return self._claims[-1]
+
+    def formula(self, passages: Sequence[Passage] | None = None) -> Formula:
+        """Without `passages`, reports show the parts in order, with no prose."""
+        arguments = tuple(each for each in self.arrays.values() if isinstance(each, Argument))
+        definitions = tuple(each for each in self.arrays.values() if isinstance(each, Definition))
+        constants, assumptions, claims = tuple(self._constants), tuple(self._assumptions), tuple(self._claims)
+        if passages is None:
+            items: list[Item] = [*arguments, *constants, *definitions, *assumptions, *claims]
+            passages = [Passage("", (item,)) for item in items]
+        formula = Formula(self.name, arguments, definitions, tuple(self._outputs), constants, assumptions, (), claims)
+        if not formula.outputs:
+            raise Invalid("the formula has no output", "Put the word output before a definition.")
+        if not formula.inputs:
+            raise Invalid("the formula has no input", "Declare an argument with a gradient: input x[N].")
+        known = {constant.symbol for constant in constants} | size_sources(arguments, constants).keys()
+        for name, symbol in self.symbols.items():
+            if symbol not in known:
+                hint = f"Make it the size of an argument's axis, or a constant: const {name} = 4."
+                raise Invalid(f"the size {name} does not follow from the arguments", hint, name)
+        return replace(formula, requirements=requirements(formula), passages=tuple(passages))
+
+    def require_new(self, name: str) -> None:
+        declared = self.arrays.keys() | self.symbols.keys()
+        if not name.isidentifier():
+            raise Invalid(f"{name!r} cannot be a name")
+        if name in RESERVED:
+            raise Invalid(f"{name} is reserved, and cannot be declared")
+        if name in declared:
+            raise Invalid(f"{name} is defined twice")
+        for value, gradient in (name, f"d{name}"), (name[1:], name):
+            if gradient == f"d{value}" and {value, gradient} & declared:
+                raise Invalid(f"{value} and {gradient} are both declared", f"{gradient} names the gradient of {value}.")
+
+    @property
+    def _known(self) -> set[Expr]:
+        return known_symbols(self.arrays, self.symbols.values())
+
+    @property
+    def _bare(self) -> set[str]:
+        return _bare_names(self.arrays, self.symbols.values())
+
+    def _size(self, size: Expr | int) -> Expr:
+        size = as_size(sympy.sympify(size, strict=True))
+        require_valid(size, {}, {BATCH, *self.symbols.values()})
+        return size
+
+    def _add(self, array: Array) -> None:
+        if len(array.sizes) > MAX_RANK:
+            raise Invalid(f"{array.name} has more than {MAX_RANK} subscripts")
+        if sum(array.axes) != len(array.sizes) or min(array.axes, default=1) < 1:
+            raise Invalid(f"the axes of {array.name} do not hold its {len(array.sizes)} subscripts")
+        if any(BATCH in parts and len(parts) > 1 for parts in axis_sizes(array)):
+            raise Invalid("... cannot be part of a split axis")
+        self.arrays[array.name] = array
+
+
+def known_symbols(arrays: Mapping[str, Array], symbols: Collection[Expr]) -> set[Expr]:
+    return {*symbols, *(BATCH for array in arrays.values() if BATCH in array.sizes)}
+
+
+def claim_about(arrays: Mapping[str, Array], symbols: Collection[Expr], left: Expr, right: Expr, place: Place) -> Claim:
+    both = sympy.Tuple(left, right)
+    for side in both:
+        require_valid(side, with_gradients(arrays), known_symbols(arrays, symbols), in_claim=True)
+    free = tuple(dict.fromkeys(part for part in sympy.preorder_traversal(both) if part in free_indices(both)))
+    require_indices(free)
+    _require_unmistakable(both, free, _bare_names(arrays, symbols))
+    return Claim(value_of(left), value_of(right), free, (left, right), place)
+
+
+def _axes(given: Sequence[int] | None, subscripts: Sequence[object]) -> tuple[int, ...]:
+    return (1,) * len(subscripts) if given is None else tuple(given)
+
+
+def _bare_names(arrays: Mapping[str, Array], symbols: Collection[Expr]) -> set[str]:
+    scalars = (name for name, array in arrays.items() if not array.sizes)
+    return {*RESERVED, *scalars, *(symbol.name for symbol in symbols if symbol != BATCH)}
+
+
+def _require_unmistakable(expr: Expr, free: Collection[Index], taken: Collection[str]) -> None:
+    """Each index has a name that means nothing else where it stands, so that the formula prints as what it is."""
+    for index in (*free, *expr.atoms(Index)):
+        if index.name in taken or not (index.name.isidentifier() or index.name == BATCH.name):
+            raise Invalid(f"{index.name} is taken, and cannot be an index")
+    for reduction in expr.atoms(Reduction):
+        require_indices([*reduction.indices, *free_indices(reduction)])

@@ -1,0 +1,202 @@
+"""Exact numbers that know how far floats would stray from them, and dual numbers on top of those."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+import mpmath
+
+PRECISE = mpmath.MPContext()
+PRECISE.dps = 60
+LONGEST_BITS = 1200
+FLOAT32_UNIT = 2.0**-24
+
+
+class Undefined(Exception):
+    """The formula has no value here, or no slope."""
+
+
+class Unwieldy(Exception):
+    """A number that no float holds."""
+
+
+def to_precise(fraction):
+    return PRECISE.mpf(fraction.numerator) / fraction.denominator
+
+
+def to_fraction(precise):
+    if precise and not -1000 < PRECISE.mag(precise) < 1000:
+        raise Unwieldy
+    return Fraction(*map(int, mpmath.libmp.to_rational(precise._mpf_)))
+
+
+def fits_float32(fraction):
+    top, bottom = abs(fraction.numerator), fraction.denominator
+    return not top or (bottom & (bottom - 1) == 0 and top // (top & -top) < 2**24)
+
+
+class Number:
+    """An exact `value`. Typed into floats of unit roundoff u, it would be off by at most about `error * u`.
+
+    An error of None marks arithmetic on indices, sizes and numerals, which the language does exactly.
+    """
+
+    def __init__(self, value, error=None):
+        self.value, self.error = Fraction(value), error
+        if abs(self.value.numerator.bit_length() - self.value.denominator.bit_length()) > 1000:
+            raise Unwieldy
+        if self.value.denominator.bit_length() > LONGEST_BITS:
+            self.value = to_fraction(to_precise(self.value))
+        self.size = abs(float(self.value))
+
+    @property
+    def stray(self):
+        """The error once it is a float."""
+        return self.size * (not fits_float32(self.value)) if self.error is None else self.error
+
+    def _rounded(self, other, value, inherited):
+        result = Number(value)
+        if self.error is not None or other.error is not None:
+            result.error = inherited + result.size if inherited or not fits_float32(value) else 0.0
+        return result
+
+    def __add__(self, other):
+        return self._rounded(other, self.value + other.value, self.stray + other.stray)
+
+    def __neg__(self):
+        return Number(-self.value, self.error)
+
+    def __sub__(self, other):
+        return self + -other
+
+    def __mul__(self, other):
+        a, b = self.stray, other.stray
+        return self._rounded(other, self.value * other.value, a * other.size + b * self.size + a * b * FLOAT32_UNIT)
+
+    def __truediv__(self, other):
+        if not other.value:
+            raise Undefined("a division by zero")
+        inherited = (self.stray + other.stray * (self.size / other.size)) / other.size
+        return self._rounded(other, self.value / other.value, inherited)
+
+    def through(self, function, slope):
+        """A smooth function of this number, whose argument is taken as rounded."""
+        if self.size > 1e6 and function not in (PRECISE.log, PRECISE.sqrt):
+            raise Unwieldy
+        at, moved = to_precise(self.value), self.stray + self.size
+        result = Number(to_fraction(function(at)))
+        result.error = (
+            float(abs(slope(at))) * moved + result.size + self.stray * self.stray * FLOAT32_UNIT * result.size
+        )
+        return result
+
+
+ZERO, ONE, TWO = Number(0), Number(1), Number(2)
+
+
+@dataclass
+class Dual:
+    """`value + a * da + b * db + ab * da * db`, where da and db are so small that their squares vanish."""
+
+    value: Number
+    a: Number = ZERO
+    b: Number = ZERO
+    ab: Number = ZERO
+
+    @property
+    def is_constant(self):
+        return self.a is self.b is self.ab is ZERO
+
+    def __add__(self, other):
+        if self.is_constant and other.is_constant:
+            return Dual(self.value + other.value)
+        return Dual(self.value + other.value, self.a + other.a, self.b + other.b, self.ab + other.ab)
+
+    def __neg__(self):
+        return Dual(-self.value) if self.is_constant else Dual(-self.value, -self.a, -self.b, -self.ab)
+
+    def __sub__(self, other):
+        return self + -other
+
+    def __mul__(self, other):
+        u, v = self.value, other.value
+        if self.is_constant and other.is_constant:
+            return Dual(u * v)
+        mixed = self.ab * v + self.a * other.b + self.b * other.a + u * other.ab
+        return Dual(u * v, self.a * v + u * other.a, self.b * v + u * other.b, mixed)
+
+    def __truediv__(self, other):
+        v, q = other.value, self.value / other.value
+        if self.is_constant and other.is_constant:
+            return Dual(q)
+        a, b = (self.a - q * other.a) / v, (self.b - q * other.b) / v
+        return Dual(q, a, b, (self.ab - a * other.b - b * other.a - q * other.ab) / v)
+
+    def chained(self, value, slopes):
+        """A function of this, given its value, and a way to get its first and second derivative."""
+        if self.is_constant:
+            return Dual(value)
+        first, second = slopes()
+        return Dual(value, first * self.a, first * self.b, first * self.ab + second * self.a * self.b)
+
+    def with_value(self, value):
+        return Dual(value, self.a, self.b, self.ab)
+
+
+PI = Number(to_fraction(+PRECISE.pi), math.pi)
+
+
+def exp(u):
+    e = u.value.through(PRECISE.exp, PRECISE.exp)
+    return u.chained(e, lambda: (e, e))
+
+
+def log(u):
+    x = u.value
+    if x.value <= 0:
+        raise Undefined("the logarithm of a number that is not positive")
+    return u.chained(x.through(PRECISE.log, lambda at: 1 / at), lambda: (ONE / x, -ONE / x / x))
+
+
+def sqrt(u):
+    x = u.value
+    if x.value < 0:
+        raise Undefined("the root of a negative number")
+    root = x.through(PRECISE.sqrt, lambda at: 1 / PRECISE.sqrt(4 * at)) if x.value else x
+    exact = Fraction(math.isqrt(x.value.numerator), math.isqrt(x.value.denominator))
+    if exact**2 == x.value:
+        root = Number(exact, root.error if x.stray else 0.0)
+    return u.chained(root, lambda: (ONE / (TWO * root), -ONE / (TWO * root) / (TWO * x)))
+
+
+def sin(u):
+    s, c = u.value.through(PRECISE.sin, lambda _: 1), u.value.through(PRECISE.cos, lambda _: 1)
+    return u.chained(s, lambda: (c, -s))
+
+
+def cos(u):
+    s, c = u.value.through(PRECISE.sin, lambda _: 1), u.value.through(PRECISE.cos, lambda _: 1)
+    return u.chained(c, lambda: (-s, -c))
+
+
+def tanh(u):
+    t = u.value.through(PRECISE.tanh, lambda at: PRECISE.sech(at) ** 2)
+    return u.chained(t, lambda: (ONE - t * t, -TWO * t * (ONE - t * t)))
+
+
+def sigmoid(u):
+    s = u.value.through(PRECISE.sigmoid, lambda at: PRECISE.sigmoid(at) * PRECISE.sigmoid(-at))
+    return u.chained(s, lambda: (s * (ONE - s), s * (ONE - s) * (ONE - TWO * s)))
+
+
+def erf(u):
+    x = u.value
+
+    def slopes():
+        bell = TWO * exp(Dual(-x * x)).value / sqrt(Dual(PI)).value
+        return bell, -TWO * x * bell
+
+    return u.chained(x.through(PRECISE.erf, lambda at: 2 * PRECISE.exp(-at * at)), slopes)
+
+
+SMOOTH = {function.__name__: function for function in (exp, log, sqrt, sin, cos, tanh, sigmoid, erf)}

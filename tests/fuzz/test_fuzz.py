@@ -1,0 +1,65 @@
+"""A quick seeded run of what `benchmarks.fuzz` runs at length."""
+
+import contextlib
+import tomllib
+import zlib
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+import gradproof as gp
+from gradproof.symbolic import functions
+from gradproof.symbolic.prove import Proof
+from tests.fuzz.formulas import SMALL, formulas
+from tests.fuzz.proofs import check_proofs
+from tests.fuzz.values import check_values
+
+KEPT = tomllib.loads(Path(__file__).with_name("kept.toml").read_text(encoding="utf-8"))["texts"]
+
+
+def tally_of(check, strategy, examples):
+    tally = Counter()
+
+    @hypothesis.seed(0)
+    @hypothesis.settings(
+        max_examples=examples, deadline=None, database=None, suppress_health_check=hypothesis.HealthCheck
+    )
+    @hypothesis.given(strategy)
+    def every_formula(text):
+        with contextlib.suppress(gp.FormulaError):
+            tally.update(check(text, zlib.crc32(text.encode())))
+
+    every_formula()
+    return tally
+
+
+def test_generated_code_agrees_with_the_interpreter():
+    tally = tally_of(check_values, formulas(), 200)
+    assert min(tally[function] for function in ("forward", "backward", "jvp", "double_backward")) > 300
+
+
+def test_what_is_proved_holds_in_the_interpreter():
+    tally = tally_of(check_proofs, formulas(SMALL), 30)
+    assert min(tally[kind] for kind in ("closed forms", "proofs", "refutations")) > 3
+
+
+@pytest.mark.parametrize("text", KEPT, ids=range(len(KEPT)))
+def test_a_kept_formula_agrees(text):
+    assert check_values(text, seed=1, points=5)["double_backward"]
+
+
+def test_a_slightly_wrong_slope_is_found(monkeypatch):
+    rule = functions.RULES[functions.Tanh]
+    wrong = replace(rule, slopes=lambda u: (rule.slopes(u)[0] * (10**9 + 1) / 10**9,))
+    monkeypatch.setitem(functions.RULES, functions.Tanh, wrong)
+    with pytest.raises(AssertionError, match=r"jvp gives .* float64"):
+        check_values("input x[N]\noutput planted[i] = tanh(x[i])", seed=0, points=6)
+
+
+def test_a_false_proof_is_found(monkeypatch):
+    monkeypatch.setattr(gp.derive("relu").__class__, "prove", lambda self, claim: Proof("proved", claim))
+    with pytest.raises(AssertionError, match="but false"):
+        check_proofs("input x[N]\noutput y[i] = x[i]^2 + x[i]", seed=0)

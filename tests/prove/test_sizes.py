@@ -1,0 +1,38 @@
+"""A proof holds at every size that it does not say it excludes."""
+
+import numpy as np
+import pytest
+
+import gradproof as gp
+
+WINDOW = "input x[T], b\nconst K = 4\noutput y = sum(t in T - K, x[t + K] - x[t] + b)"
+
+
+def test_a_size_below_zero_counts_no_terms():
+    derivation = gp.derive(WINDOW)
+    assert derivation.prove("db = (T - K) * dy").status == "refuted"
+    true = derivation.prove("db = max(T - K, 0) * dy")
+    assert (true.status, true.assumes) == ("proved", ())
+    assert [derivation.backward(1.0, np.zeros(size), 1.0)[1] for size in (2, 4, 7)] == [0, 0, 3]
+
+
+def test_the_size_of_a_definition_is_not_assumed():
+    derivation = gp.derive("input x[N]\nunused[t in N - 5] = x[t]\noutput y[i] = where(i < 5, x[i], 0)")
+    assert derivation.prove("min(N, 5) = 5").status == "refuted"
+    assert derivation.forward(np.ones(2)).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("output", "assumes"), [("y[t in N - 5] = x[t]", ("N - 5 >= 0",)), ("y = x[4]", ("N - 4 > 0",))]
+)
+def test_what_generated_code_demands_of_the_sizes_is_listed_where_it_is_needed(output, assumes):
+    derivation = gp.derive(f"input x[N]\noutput {output}")
+    needs, spares = derivation.prove("min(N, 5) = 5"), derivation.prove("sum(i, 2 * x[i]) = 2 * sum(i, x[i])")
+    assert (needs.status, needs.assumes, spares.status, spares.assumes) == ("proved", assumes, "proved", ())
+    with pytest.raises(ValueError, match="the formula needs N"):
+        derivation.forward(np.ones(4))
+
+
+def test_contradictory_assumptions_prove_nothing():
+    derivation = gp.derive("input x[N], s\nassume s > 0, s < 0\noutput y[i] = x[i] * s")
+    assert derivation.prove("y[i] = 7").status == "undecided"

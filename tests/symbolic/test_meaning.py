@@ -1,0 +1,156 @@
+"""Generated code means what the formula says, also where arrays and floats would make it mean something else."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import gradproof as gp
+from tests.fuzz.values import check_values
+
+NAN = math.nan
+FORWARD = {
+    "a test of a scalar inside a sum": (
+        "input x[N], z[M], t\noutput y = sum(i, j, where(x[i] > 0, where(z[j] > 0, where(t > 0, 1, 0), 0), 0))",
+        ([1.0, 1], [1.0, 1, 1], -1.0),
+        0,
+    ),
+    "an index argument read off its axis": (
+        "input x[N]\nindex t[N] in N\noutput y[i] = x[i] * t[i * i]",
+        ([1.0, 1, 1], [1, 2, 0]),
+        [1, 2, NAN],
+    ),
+    "the same, in a subscript": (
+        "input x[N]\nindex t[N] in N\noutput y[i in N] = x[max(t[i * i] - 1, 0)]",
+        ([1.0, 2, 3], [1, 2, 0]),
+        [1, 2, NAN],
+    ),
+    "a constant definition read off its axis": (
+        "input x[N]\nh[i in N] = x[0]\noutput y[i in N] = h[i * i]",
+        ([4.0, 1, 1],),
+        [4, 4, NAN],
+    ),
+    "a fraction of a size": ("input x[N]\noutput y = sum(i, where(i < 7 * N / 100, x[i], 0))", ([1.0] * 100,), 7),
+    "the same, with a name": ("input x[N]\nn = 0.07 * N\noutput y = sum(i, where(i < n, x[i], 0))", ([1.0] * 100,), 7),
+    "a remainder of large numbers": (
+        "input x[N]\noutput y[i] = where(i * 2654435761 - 7 * floor(i * 2654435761 / 7) == 0, x[i], 0)",
+        ([1.0] * 15,),
+        [i % 7 == 0 for i in range(15)],
+    ),
+    "a test beyond int64": ("input x[N]\noutput y[i] = where(i^70 > 5, x[i], 0)", ([1.0] * 3,), [0, 0, 1]),
+    "a division by index 0 in a branch not taken": (
+        "input x[N]\noutput y[i] = where(i > 0, floor(N / i), 0) * x[i]",
+        ([1.0] * 3,),
+        [0, 3, 1],
+    ),
+    "the root of a square of indices": (
+        "input x[N]\noutput y[i in N] = sum(j, x[j] * sqrt((i - j)^2))",
+        ([1.0] * 3,),
+        [3, 2, 3],
+    ),
+    "a NaN that only some rows of a masked product read": (
+        "input p[N, N], v[N, E]\noutput y[i, e] = sum(j, where(j <= i, p[i, j] * v[j, e], 0))",
+        ([[1.0, NAN], [1, 1]], [[2.0, 3], [NAN, 4]]),
+        [[2, 3], [NAN, 7]],
+    ),
+    "a NaN in front of a sum without terms": (
+        "input x[N], s\noutput y = sum(i in N - 2, sqrt(s) * x[i])",
+        ([1.0], -1.0),
+        0,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", FORWARD)
+def test_both_spellings_give_what_the_formula_says(case):
+    text, arguments, expected = FORWARD[case]
+    derivation, arrays = gp.derive(text), list(map(np.array, arguments))
+    np.testing.assert_equal(derivation.forward(*arrays), np.array(expected, float))
+    np.testing.assert_equal(derivation.apply(*map(torch.from_numpy, arrays)).numpy(), np.array(expected, float))
+
+
+def test_whole_numbers_beyond_int64_are_refused():
+    derivation = gp.derive("input x[N]\noutput y[i] = x[i] * floor(i * 2654435761 * 2654435761 / 7)")
+    with pytest.raises(ValueError, match=f"the formula needs .* < {2**63}"):
+        derivation.forward(np.ones(3))
+
+
+def test_an_empty_output_has_a_gradient():
+    derivation = gp.derive("input x[N]\noutput y[i in N - 1] = x[i + 1] - x[i]")
+    assert derivation.backward(np.ones(0), np.ones(1))[0].tolist() == [0]
+
+
+def test_a_python_number_is_not_rounded_to_half_precision():
+    x = torch.linspace(0, 25, 500).bfloat16()
+    expected = torch.fake_quantize_per_tensor_affine(x.float(), 0.1, 0, 0, 255).bfloat16()
+    assert torch.equal(gp.derive("fake_quantize").apply(x, 0.1, 0), expected)
+
+
+def test_the_gradient_of_a_wider_scalar_is_not_rounded_to_half_precision():
+    x, s = torch.ones(257, dtype=torch.bfloat16), torch.tensor(1.0, requires_grad=True)
+    gp.derive("input x[N], s\noutput y[i] = x[i] * s").apply(x, s).backward(x)
+    assert s.grad == 257
+
+
+def test_a_slope_that_overflows_in_a_branch_not_taken_does_not_leak():
+    text = "input x[N]\nD[i in N, j] = exp(j - i) * x[j]\noutput y[i] = sum(j, where(j <= i, D[i, j], 0))"
+    x = np.ones(128, np.float32)
+    expected = np.cumsum(np.exp(-np.arange(128)))[::-1]
+    np.testing.assert_allclose(gp.derive(text).backward(x, x)[0], expected, rtol=1e-5)
+
+
+def test_an_entry_that_nothing_reads_passes_back_zero():
+    (dx,) = gp.derive("input x[N]\nh[i] = sqrt(x[i])\noutput y = h[0]").backward(1.0, np.array([4.0, -1]))
+    assert dx.tolist() == [0.25, 0]
+
+
+def test_a_nan_key_reaches_only_the_queries_that_see_it():
+    q, k, v = np.random.default_rng(0).standard_normal((3, 4, 2))
+    attention = gp.derive("causal_attention")
+    clean = attention.backward(v, q, k, v)[0]
+    k[-1] = NAN
+    np.testing.assert_allclose(attention.backward(v, q, k, v)[0], [*clean[:-1], [NAN, NAN]], atol=1e-15)
+
+
+def test_a_definition_that_is_a_multiple_of_its_index_has_a_report():
+    report = gp.derive("input x[N], s\nv[i in N] = i / N\noutput y = sum(i, v[i] * x[i] * s)").report()
+    assert "proved equal to the result of the chain rule" in " ".join(report.split())
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        " * ".join(f"(x[i] + {k} * w[i])" for k in range(1, 25)),
+        "sigmoid(w[i] * " * 18 + "x[i]" + ")" * 18,
+        "tanh(" * 36 + "x[i] * w[i]" + ")" * 36,
+    ],
+    ids=["24 factors", "18 sigmoids", "36 tanh"],
+)
+def test_a_formula_at_the_limits_is_derived_in_short_steps(body):
+    text = f"input x[N], w[N]\noutput y[i] = {body}"
+    assert check_values(text, seed=3, points=3)["double_backward"]
+    assert len(gp.derive(text).source()) < 300 * len(body) + 30_000
+
+
+@pytest.mark.parametrize(
+    ("body", "slopes"),
+    [
+        ("surrogate(sign(x[i]), clip(x[i], -1, 1))", [1, 0, 0.5]),
+        ("clip(surrogate(round(x[i]), x[i]), -1, 1)", [1, 0, 0.5]),
+        ("surrogate(sign(x[i]), where(abs(x[i]) <= 1, x[i], 0))", [1]),
+    ],
+)
+def test_each_convention_for_clip_changes_only_the_slope_at_its_bounds(body, slopes):
+    derivation, x = gp.derive(f"input x[N]\noutput y[i] = {body}"), np.array([-2, -1, 0.25, 1, 2])
+    for each, slope in zip([derivation, *derivation.clip_conventions], slopes, strict=True):
+        np.testing.assert_equal(each.forward(x), derivation.forward(x))
+        assert each.backward(np.ones(5), x)[0].tolist() == [0, slope, 1, slope, 0]
+
+
+@pytest.mark.parametrize("bound", [float, torch.tensor])
+def test_the_installed_torchs_clamp_follows_one_of_the_conventions(bound):
+    derivation, x = gp.derive("input x[N]\noutput y[i] = clip(x[i], -1, 1)"), torch.tensor([-2.0, -1, 0, 1, 2])
+    (slope,) = torch.autograd.grad(x.requires_grad_().clamp(bound(-1.0), bound(1.0)).sum(), x)
+    conventions = [derivation, *derivation.clip_conventions]
+    assert slope.tolist() in [each.backward(np.ones(5), x.detach().numpy())[0].tolist() for each in conventions]
