@@ -49,6 +49,7 @@ FORWARD = {
         ([1.0] * 3,),
         [3, 2, 3],
     ),
+    "the same of a size, on an empty axis": ("input x[N]\noutput y = sqrt((1 - N)^2)", ([],), 1),
     "a NaN that only some rows of a masked product read": (
         "input p[N, N], v[N, E]\noutput y[i, e] = sum(j, where(j <= i, p[i, j] * v[j, e], 0))",
         ([[1.0, NAN], [1, 1]], [[2.0, 3], [NAN, 4]]),

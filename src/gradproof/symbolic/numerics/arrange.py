@@ -51,7 +51,7 @@ class _Arranger(Rewriter):
         if definition.written is None:
             return definition.with_body(self.in_parts(definition.body))
         whole = self._unfolded(definition.body)
-        if as_fraction(whole) and operations(whole) <= MAX_OPERATIONS:
+        if not _has_root(definition.written) and as_fraction(whole) and operations(whole) <= MAX_OPERATIONS:
             self.fractions[definition.name] = definition.with_body(whole)
         return replace(definition, body=self._with_named_candidates(self._as_typed(definition.written)))
 
@@ -89,6 +89,8 @@ class _Arranger(Rewriter):
     def _exact(self, written: Expr) -> Expr | None:
         """Arithmetic on indices, with at most one rounding: that of the last division."""
         if not all(entry.choices or entry.name in self.fractions for entry in written.atoms(Element)):
+            return None
+        if _has_root(written):
             return None
         expr, rule = self._unfolded(evaluated(written)), RULES.get(type(written))
         if isinstance(expr, Compare):
@@ -143,6 +145,11 @@ class _Arranger(Rewriter):
         return super().hoist(role, self._with_named_candidates(body) if role == "part" else body)
 
 
+def _has_root(written: Expr) -> bool:
+    """SymPy takes sizes as positive, and would make `N - 1` of `sqrt((N - 1)^2)`. But an axis may be empty."""
+    return any(not power.base.is_number and not evaluated(power.exp).is_Integer for power in written.atoms(sympy.Pow))
+
+
 def _is_covered(expr: Expr) -> bool:
     """Whether `expr` is no larger than an array that it reads."""
     entries = expr.atoms(Element)
@@ -192,6 +199,6 @@ def grouped(expr: Expr, *, always: bool = False) -> Expr:
 def _power(base: Expr, exponent: Expr) -> Expr:
     if not exponent.is_number and all(entry.choices for entry in exponent.atoms(Element)):
         return Power(base, exponent)
-    if base.is_Mul and not base.is_number:
+    if not base.is_number and (base.is_Mul or (base.is_Pow and not exponent.is_Integer)):
         return Chain(base) ** exponent  # (a / b)^4 is finite where a^4 is not
     return base**exponent
