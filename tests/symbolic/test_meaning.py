@@ -155,3 +155,8 @@ def test_the_installed_torchs_clamp_follows_one_of_the_conventions(bound):
     (slope,) = torch.autograd.grad(x.requires_grad_().clamp(bound(-1.0), bound(1.0)).sum(), x)
     conventions = [derivation, *derivation.clip_conventions]
     assert slope.tolist() in [each.backward(np.ones(5), x.detach().numpy())[0].tolist() for each in conventions]
+
+
+def test_a_root_in_a_branch_not_taken_is_no_common_factor():
+    derivation = gp.derive("input s\noutput f = where(s > 0, sqrt(s) * s, 0)\noutput g = (s * s)^2")
+    assert derivation.backward(1.0, 1.0, -1.0) == (-4,)

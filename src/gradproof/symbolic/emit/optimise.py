@@ -130,7 +130,8 @@ def _collected(terms: Sequence[Expr]) -> Expr:
             plain.append(term)
     # A factor may leave a guard if an unguarded term has it too: should it be NaN, the sum is so anyway.
     parts = [unguarded(term) for term in terms if term not in scattered]
-    if plain and by_guard and (common := _common_powers([value for _, value in parts])):
+    common = _common_powers([value for _, value in parts]) if plain and by_guard else {}
+    if common := {base: exponent for base, exponent in common.items() if exponent.is_Integer}:  # s^3 has no sqrt(s)
         rest = _collected([guarded(guards, _without(value, common)) for guards, value in parts])
         return sympy.Add(*scattered, product(*(base**exponent for base, exponent in common.items()), rest))
     groups = (guarded([guard], _collected(inside)) for guard, inside in by_guard.items())
