@@ -1,10 +1,25 @@
+import hypothesis
 import pytest
 import torch
 
 import gradproof as gp
-from gradproof.checking.explore.strategies import sample
 
 ORDERED = "input a[N], b[N]\ndata s\nassume a > b\nassume s > 0\nassume s < 1\noutput y[n] = s * log(a[n] - b[n])"
+
+
+def sample(strategy, count, seed):
+    found = []
+
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=count, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
+    )
+    @hypothesis.given(strategy)
+    def collect(example):
+        found.append(example)
+
+    collect()
+    return found
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16])

@@ -1,10 +1,13 @@
 """A draw: the few choices from which the tensors of one call are made."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
+from gradproof.checking.explore.sizes import Axes, edges
+from gradproof.checking.explore.values import tempered
 from gradproof.errors import UsageError
 
 BATCH = "..."
@@ -14,6 +17,7 @@ OUTER_BATCH = (2, 3)
 MAX_BATCH_AXES = len(OUTER_BATCH) + 1
 GIVEN = "given"
 """The kind of value that is the example's own."""
+SEEDS = range(2**12)
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,12 @@ class Draw:
 
     def reseeded(self, step: int) -> "Draw":
         return replace(self, seed=self.seed + step)
+
+    def varied(self, choose: Callable[[Sequence[Any]], Any], axes: Axes, kinds: Mapping[str, Sequence[str]]) -> "Draw":
+        """With the choices that `choose` makes. Half of the sizes are edge sizes, and half of the kinds stay."""
+        sizes = {name: choose(choose([edges(options), options])) for name, options in axes.items()}
+        changed = {name: choose(options) for name, options in kinds.items() if choose([False, True])}
+        return self.with_sizes(sizes).with_kinds(tempered(changed)).reseeded(choose(SEEDS))
 
     @property
     def lengths(self) -> dict[str, int | tuple[int, ...]]:

@@ -1,6 +1,7 @@
-"""Which draws are tried, and in what order: a fixed sweep, then combinations that Hypothesis chooses."""
+"""Which draws are tried, and in what order: a fixed sweep, then random combinations."""
 
 import itertools
+import random
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,12 +9,12 @@ from typing import NamedTuple
 from gradproof.checking.explore.calibrate import Ground, groups
 from gradproof.checking.explore.cost import CostModel
 from gradproof.checking.explore.draw import BATCH, MAX_BATCH_AXES, Draw
-from gradproof.checking.explore.sizes import FEW_OPTIONS, MAX_SIZE, POWERS, edges, nearest
-from gradproof.checking.explore.strategies import draws, sample
+from gradproof.checking.explore.sizes import FEW_OPTIONS, POWERS, edges, nearest
 from gradproof.checking.explore.trials import Runner
 from gradproof.checking.explore.values import KINDS, tempered
 
-RANDOM_DRAWS = 24
+RANDOM_DRAWS, RANDOM_SIZES = 24, 128
+"""How many random draws there are, and from how many of the first sizes of an axis they choose."""
 RANDOM_SHARE, JOINT_SHARE, DEAR_SHARE = 1 / 128, 1 / 12, 1 / 32
 """Of the cost limit: the most for a random draw, the most with all axes long, and that above which only the size one
 past a power of two is tried."""
@@ -127,16 +128,13 @@ class Plan:
         return draw
 
     def random(self, count: int) -> Iterator[Step]:
-        axes = {
-            name: options[:FEW_OPTIONS] if len(options) <= FEW_OPTIONS else options[: MAX_SIZE // 32]
-            for name, options in self.maker.axes.items()
-        }
+        axes = {name: options[:RANDOM_SIZES] for name, options in self.maker.axes.items()}
         kinds = {source.name: source.kinds for source in self.sources}
-        strategy = draws(self.ground.base.reseeded(len(self.sweep) + 2), axes, kinds, False)
-        for k, draw in enumerate(sample(strategy, count, self.seed) if count > 0 else ()):
-            is_listed = all(len(options) <= FEW_OPTIONS for options in axes.values())
-            draw = draw if is_listed else self._fitted(draw, RANDOM_SHARE)
-            yield Step(draw, probed=k % PROBE_EVERY == 1)
+        is_listed = all(len(options) <= FEW_OPTIONS for options in axes.values())
+        base, choose = self.ground.base.reseeded(len(self.sweep) + 2), random.Random(self.seed).choice
+        for k in range(count):
+            draw = base.varied(choose, axes, kinds)
+            yield Step(draw if is_listed else self._fitted(draw, RANDOM_SHARE), probed=k % PROBE_EVERY == 1)
 
 
 def _interleaved(lists: Sequence[Sequence[Step]]) -> list[Step]:
