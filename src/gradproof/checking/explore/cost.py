@@ -33,8 +33,6 @@ LIMIT = Cost(1025**2, 6000)
 """The most that is spent unasked: a square of scores past a block of 1024, or a short loop of 500 steps."""
 ARGUMENT_WEIGHT = 4
 """An entry of an argument costs as much as this many of an intermediate, since the check works on it too."""
-PASS_OVERHEAD, DEAR_CHECK = 30, 1500
-"""In operators: what the check adds to each pass, and what a whole check takes in about 10 ms."""
 GAUGES = (16, 64, 256, 1024)
 """The sizes at which the cost is counted."""
 STEEPEST = 4
@@ -72,8 +70,6 @@ class CostModel:
         self.start = (count(runner, lean) if lean.sizes else None) or Cost(max(self.maker.largest(lean), 1), 1)
         # A layer that is dear at its smallest sizes still gets a few doublings.
         self.limit = Cost(*(max(most, 8 * least) for most, least in zip(LIMIT, self.start, strict=True)))
-        self.is_dear = runner.attempt(lean).passes * (self.start.operators + PASS_OVERHEAD) > DEAR_CHECK
-        """Whether a check is slow at any size, as finite differences in low precision are."""
         self.points = {name: [(max(size, 1), self.start)] for name, size in lean.sizes.items()}
         for name, points in self.points.items():
             for gauge in GAUGES:

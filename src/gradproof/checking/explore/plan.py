@@ -11,20 +11,17 @@ from gradproof.checking.explore.cost import CostModel
 from gradproof.checking.explore.draw import BATCH, MAX_BATCH_AXES, Draw
 from gradproof.checking.explore.sizes import FEW_OPTIONS, POWERS, edges, nearest
 from gradproof.checking.explore.trials import Runner
-from gradproof.checking.explore.values import KINDS, tempered
+from gradproof.checking.explore.values import tempered
 
 RANDOM_DRAWS, RANDOM_SIZES = 24, 128
 """How many random draws there are, and from how many of the first sizes of an axis they choose."""
-RANDOM_SHARE, JOINT_SHARE, DEAR_SHARE = 1 / 128, 1 / 12, 1 / 32
+RANDOM_SHARE, JOINT_SHARE, CHEAP_SHARE = 1 / 128, 1 / 12, 1 / 32
 """Of the cost limit: the most for a random draw, the most with all axes long, and that above which only the size one
 past a power of two is tried."""
 SHORT = 17
 """Up to this length, an axis is tried beside the others at their ordinary sizes."""
 FIRST_SIZES = (1, 257, 2, 3, 67)
 """A few sizes that between them wake most bugs: one entry, past the usual blocks, odd."""
-MAIN_SIZES = (4, 5, 7, 8, 16, 24, 63, 64, 128, 256, 1024)
-MAIN_KINDS = {"zeros", "large", "huge", "small", "negative", "zero row", "kinks", "offset", "far below"}
-"""Where a check is dear: the further sizes that are tried, and the kinds that floating tensors get one at a time."""
 FIRST_KINDS = 4
 PROBED_SIZES = (1, 2, 67)
 PROBE_EVERY = 4
@@ -63,8 +60,7 @@ class Plan:
         for size in candidates:
             share = self.cost.share({name: size})
             is_key = size - 1 in POWERS or size == candidates[-1] or size - 1 not in options or size in first
-            is_cheap = share <= DEAR_SHARE and (not self.cost.is_dear or size in MAIN_SIZES)
-            if len(options) <= FEW_OPTIONS or is_cheap or (is_key and share <= 1):
+            if len(options) <= FEW_OPTIONS or share <= CHEAP_SHARE or (is_key and share <= 1):
                 chosen.append(size)
             elif share > 1:
                 self.too_dear.setdefault(name, size)
@@ -76,13 +72,12 @@ class Plan:
         """Each kind in all tensors at once, and in one at a time."""
         base, parts = self.ground.base, groups(self.sources)
         together, alone = [], []
-        skipped = KINDS.keys() - MAIN_KINDS if self.cost.is_dear else {"equal"}
         for place in range(1, max((len(source.kinds) for source in self.sources), default=0)):
             for part in [self.sources, *parts] if len(parts) > 1 else [self.sources]:
                 kinds = {source.name: source.kinds[place] for source in part if place < len(source.kinds)}
                 if part is self.sources:
                     together.append(Step(base.with_kinds(tempered(kinds))))
-                elif set(kinds.values()) - skipped:
+                elif set(kinds.values()) - {"equal"}:
                     alone.append(Step(base.with_kinds(tempered(kinds))))
         return together, alone
 

@@ -47,7 +47,7 @@ class Search:
         plan = Plan(runner, ground)
         for name, size in plan.too_dear.items():
             self.left_out[f"{name} from {size}"] = "too costly; list such a size in sizes= to have it tried"
-        extra = settings.active.examples(RANDOM_DRAWS) // (1 + plan.cost.is_dear)
+        extra = settings.active.examples(RANDOM_DRAWS)
         if max_examples is not None:
             extra = max_examples - len(runner.trials) - len(plan.sweep)
         for done, (draw, probed) in enumerate(itertools.chain(plan.sweep, plan.random(extra))):

@@ -40,8 +40,6 @@ class Trial:
     """Why there is no verdict."""
     error: Exception | None = None
     probed: bool = False
-    passes: int = 0
-    """How often the layer was called."""
 
     @property
     def is_taken(self) -> bool:
@@ -111,14 +109,14 @@ class Runner:
     def _run(self, draw: Draw, probed: bool, **changes: Any) -> Trial:
         try:
             with self.report(draw, probed, **changes) as report:
-                result, error, passes = report.result, report.error, report.call.state.passes
+                result, error = report.result, report.error
         except Outside as outside:
             return Trial(draw, OUTSIDE, detail=str(outside), error=outside)
         except UsageError as mismatch:
             return Trial(draw, MISMATCH, detail=str(mismatch), error=mismatch)
         outcome = {"pass": PASSED, "fail": FAILED}.get(result.verdict) or result.cause or WEAK
         detail = next((found.detail for found in result.findings.values() if found.verdict == result.verdict), "")
-        trial = Trial(draw, outcome, result, detail, error, probed, passes)
+        trial = Trial(draw, outcome, result, detail, error, probed)
         is_other_rank = self.batch_axes not in (None, draw.batch_axes)
         return replace(trial, outcome=REFUSED) if is_other_rank and self.is_other_layer(trial) else trial
 
