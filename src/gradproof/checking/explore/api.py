@@ -12,7 +12,6 @@ import torch
 
 import gradproof.settings
 from gradproof.checking.api import conclude
-from gradproof.checking.explore.calibrate import find_start
 from gradproof.checking.explore.draw import Draw
 from gradproof.checking.explore.failure import describe, replayed
 from gradproof.checking.explore.reproduce import spelling
@@ -94,8 +93,7 @@ def explore(
                 if result.passed and done + 1 < len(settings):
                     continue
                 break
-            searches.append(search := Search(*find_start(runners)))
-            search.run(max_examples)
+            searches.append(search := Search(runners, max_examples))
             if search.failure:
                 result, error = describe(search, spelling(here and here.f_back, layer, len(args), given))
                 break

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from gradproof.checking.explore.draw import BATCH, Draw
 from gradproof.checking.explore.sizes import SMALL_SIZES, nearest
@@ -19,16 +19,6 @@ MODEST = 4096
 """A larger example is cut down to this many entries, where its sizes are named."""
 MAX_SINGLED_OUT = 6
 """Tensors past this many are varied together, as the parameters of a large module are."""
-
-
-@dataclass(frozen=True)
-class Ground:
-    base: Draw
-    """Ordinary values, at sizes that keep the gradient well conditioned."""
-    lean: Draw
-    """The same at the smallest such sizes that the layer takes, to leave room for one long axis."""
-    held: frozenset[str]
-    """The tensors for which the layer takes only values very like the example's."""
 
 
 def groups(sources: Sequence[Source]) -> list[list[Source]]:
@@ -64,7 +54,7 @@ def find_start(runners: Sequence[Runner]) -> tuple[Runner, Draw]:
 
 
 def _starts(runner: Runner, block: int | None) -> list[Draw]:
-    maker = runner.space.maker
+    maker = runner.maker
     draw = replace(maker.ordinary, seed=runner.first_seed)
     if block:
         draw = draw.with_sizes({name: nearest(sizes, block) for name, sizes in maker.axes.items()})
@@ -72,10 +62,11 @@ def _starts(runner: Runner, block: int | None) -> list[Draw]:
     return [each for each in draws if not block or maker.largest(each) <= MAX_START]
 
 
-def calibrate(runner: Runner, start: Draw) -> Ground:
-    maker, start = runner.space.maker, replace(start, seed=runner.first_seed)
+def calibrate(runner: Runner, start: Draw) -> tuple[Draw, set[str]]:
+    """The base draw, of ordinary values at well-conditioned sizes, and the tensors that must stay like the example."""
+    maker, start = runner.maker, replace(start, seed=runner.first_seed)
     if runner.space.example:
-        start = _cut_down(runner, start.with_sizes(maker.ordinary.sizes), MODEST)
+        start = cut_down(runner, start.with_sizes(maker.ordinary.sizes), MODEST)
     base, held = start.with_kinds(maker.ordinary.kinds), set[str]()
     if not _takes_any_sign(runner, base, maker.sources):
         base, held = _within_domain(runner, start, base)
@@ -83,13 +74,12 @@ def calibrate(runner: Runner, start: Draw) -> Ground:
         # Ordinary values are ill conditioned here, so those of the example may serve better.
         shaken = base.with_kinds({source.name: SHAKEN for source in maker.sources if isinstance(source, Floats)})
         base = shaken if runner.search(shaken, probed=True).outcome == PASSED else base
-    base = _repeats_allowed(runner, base)
-    return Ground(base, _cut_down(runner, base, 0), frozenset(held))
+    return _repeats_allowed(runner, base), held
 
 
 def _repeats_allowed(runner: Runner, base: Draw) -> Draw:
     """An index is a permutation only by chance if the layer refuses a longer one, yet takes as many with repeats."""
-    maker = runner.space.maker
+    maker = runner.maker
     for k, source in enumerate(maker.sources):
         for name, size in base.sizes.items() if isinstance(source, Permutation) else ():
             longer = base.with_sizes({name: nearest(maker.axes[name], 2 * size)})
@@ -110,7 +100,7 @@ def _takes_any_sign(runner: Runner, draw: Draw, sources: Sequence[Source]) -> bo
 
 def _within_domain(runner: Runner, start: Draw, base: Draw) -> tuple[Draw, set[str]]:
     """Free the tensors one at a time, each as far as the layer lets it."""
-    sources, held = runner.space.maker.sources, set[str]()
+    sources, held = runner.maker.sources, set[str]()
     if not runner.space.example:
         floats = [source for source in sources if isinstance(source, Floats)]
         for region in ("positive", "from 0 to 1", "above 1") if floats else ():
@@ -133,12 +123,11 @@ def _within_domain(runner: Runner, start: Draw, base: Draw) -> tuple[Draw, set[s
     return start, held
 
 
-def _cut_down(runner: Runner, draw: Draw, enough: int) -> Draw:
+def cut_down(runner: Runner, draw: Draw, enough: int) -> Draw:
     """Shorten the axes, the longest first, as far as the layer takes them or until the tensors are small enough."""
-    maker = runner.space.maker
+    maker = runner.maker
     for k, name in enumerate(sorted(draw.sizes, key=lambda name: -draw.sizes[name])):
-        smallest = min(SMALL_SIZES[k % len(SMALL_SIZES)], 4)
-        for wanted in (smallest, *BLOCKS):
+        for wanted in (min(SMALL_SIZES[k % len(SMALL_SIZES)], 4), *BLOCKS):
             size = nearest(maker.axes[name], wanted)
             if size >= draw.sizes[name] or 0 < maker.largest(draw) <= enough or runner.is_late:
                 break

@@ -19,9 +19,9 @@ class Shrinker:
     """Varies a failing draw, accepting only the same failure."""
 
     def __init__(self, search: Search, failure: Trial) -> None:
-        self.runner, self.failure, self.maker = search.runner, failure, search.runner.space.maker
+        self.runner, self.failure, self.maker = search.runner, failure, search.runner.maker
         self.probed = any(probe for _, probe in failure.faults)
-        self.base = search.ground.base if search.ground else search.start.with_kinds(self.maker.ordinary.kinds)
+        self.base = search.base
         self.failures = [failure.draw]
         """Every draw that was seen to fail."""
         self.passes: list[Draw] = []

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
 
 from gradproof.checking.explore.draw import BATCH, Draw
 from gradproof.checking.explore.sources import Outside
@@ -30,7 +29,7 @@ Faults = frozenset[tuple[str, str | None]]
 """The keys of the findings that are wrong, each with the probe that showed it."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Trial:
     draw: Draw
     outcome: str
@@ -39,7 +38,6 @@ class Trial:
     detail: str = ""
     """Why there is no verdict."""
     error: Exception | None = None
-    probed: bool = False
 
     @property
     def is_taken(self) -> bool:
@@ -53,23 +51,19 @@ class Trial:
 
 
 class Found(Exception):
-    """Ends the search."""
-
-    def __init__(self, trial: Trial) -> None:
-        self.trial = trial
+    """Ends the search at a failure, which is the last of the trials."""
 
 
 class Runner:
     """Checks the draws of one space."""
 
     def __init__(self, space: Space, options: Options, deadline: float | None, tick: Callable[[Trial], None]) -> None:
-        self.space, self.options, self.deadline, self.tick = space, options, deadline, tick
+        self.space, self.maker, self.options, self.deadline, self.tick = space, space.maker, options, deadline, tick
         self.trials: list[Trial] = []
         """Those of the search itself: not of shrinking."""
         self.batch_axes: int | None = None
         """The number of batch axes at which the layer is known to compute the formula."""
         self.first_seed = options.seed % 2**31 * SEEDS_PER_RUN
-        self._counted: set[tuple[str, bool]] = set()
         self._seen: dict[tuple[str, bool], Trial] = {}
 
     @property
@@ -79,14 +73,13 @@ class Runner:
     def search(self, draw: Draw, probed: bool = False) -> Trial:
         """Try a draw and count it. Raises `Found` if it fails."""
         trial = self.attempt(draw, probed)
-        if trial.outcome == FAILED and draw != self.space.example and not self._is_confirmed(trial):
+        if trial.outcome == FAILED and draw != self.space.example and not self._is_confirmed(trial, probed):
             detail = "a failure that chance or rounding could explain"
             trial = self._seen[draw.token, probed] = replace(trial, outcome=UNCONFIRMED, detail=detail)
-        if (draw.token, probed) not in self._counted:
-            self._counted.add((draw.token, probed))
+        if trial not in self.trials:
             self.trials.append(trial)
         if trial.outcome == FAILED:
-            raise Found(trial)
+            raise Found
         return trial
 
     def attempt(self, draw: Draw, probed: bool = False) -> Trial:
@@ -98,17 +91,15 @@ class Runner:
         return self._seen[key]
 
     @contextmanager
-    def report(self, draw: Draw, probed: bool, **changes: Any) -> Iterator[Report]:
-        if draw != self.space.example:
-            changes["samples"] = NOISE_SAMPLES
-        if not probed:
-            changes["probes"] = []
+    def report(self, draw: Draw, probed: bool, reseed: int = 0) -> Iterator[Report]:
+        samples = self.options.samples if draw == self.space.example else NOISE_SAMPLES
+        probes = self.options.probes if probed else []
         with self.space.call(draw) as call:
-            yield judge(call, replace(self.options, **changes))
+            yield judge(call, replace(self.options, samples=samples, probes=probes, seed=self.options.seed + reseed))
 
-    def _run(self, draw: Draw, probed: bool, **changes: Any) -> Trial:
+    def _run(self, draw: Draw, probed: bool, reseed: int = 0) -> Trial:
         try:
-            with self.report(draw, probed, **changes) as report:
+            with self.report(draw, probed, reseed) as report:
                 result, error = report.result, report.error
         except Outside as outside:
             return Trial(draw, OUTSIDE, detail=str(outside), error=outside)
@@ -116,7 +107,7 @@ class Runner:
             return Trial(draw, MISMATCH, detail=str(mismatch), error=mismatch)
         outcome = {"pass": PASSED, "fail": FAILED}.get(result.verdict) or result.cause or WEAK
         detail = next((found.detail for found in result.findings.values() if found.verdict == result.verdict), "")
-        trial = Trial(draw, outcome, result, detail, error, probed)
+        trial = Trial(draw, outcome, result, detail, error)
         is_other_rank = self.batch_axes not in (None, draw.batch_axes)
         return replace(trial, outcome=REFUSED) if is_other_rank and self.is_other_layer(trial) else trial
 
@@ -125,11 +116,11 @@ class Runner:
 
         It raised, or did not give the formula's values. On a matrix, which any such layer should take, that is a fault.
         """
-        if BATCH not in trial.draw.sizes or len(self.space.maker.shapes(trial.draw)[0]) == 2:
+        if BATCH not in trial.draw.sizes or len(self.maker.shapes(trial.draw)[0]) == 2:
             return False
         return trial.outcome == FAILED and bool(trial.error or (FORWARD, None) in trial.faults)
 
-    def _is_confirmed(self, trial: Trial) -> bool:
+    def _is_confirmed(self, trial: Trial, probed: bool) -> bool:
         assert trial.result
         margins = [found.margin for found in trial.result.findings.values() if found.verdict == "fail"]
         # With no margin, no entry is out of its range: only the shares at a tie are off. At extreme values it is
@@ -142,4 +133,4 @@ class Runner:
             return True
         others = [trial.draw.reseeded(k) for k in range(1, REPEATS + 1)]
         draws = others if margin < NARROW_MARGIN else [trial.draw, *others]
-        return any(self._run(draw, trial.probed, seed=self.options.seed + 1).outcome == FAILED for draw in draws)
+        return any(self._run(draw, probed, reseed=1).outcome == FAILED for draw in draws)
