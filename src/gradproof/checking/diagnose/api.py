@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from gradproof.checking.diagnose import causes, formula
+from gradproof.checking.diagnose import causes
 from gradproof.checking.diagnose.causes import Cause
 from gradproof.checking.diagnose.scaling import Sizes, in_words
-from gradproof.checking.diagnose.symptom import Symptom, observe
+from gradproof.checking.diagnose.symptom import Symptom
 from gradproof.checking.judge import Report
 from gradproof.checking.layers.base import LayerError
 
@@ -19,12 +19,12 @@ EXPLANATIONS: tuple[Callable[[Symptom], Cause | None], ...] = (
     # The simplest first: the first that explains the error is the cause.
     causes.missing,
     causes.not_finite,
-    partial(formula.wrong_terms, range(1, 2)),
+    partial(causes.wrong_terms, range(1, 2)),
     causes.constant_factor,
     causes.conjugate,
     causes.cotangent_misused,
-    partial(formula.wrong_terms, range(2, 4)),
-    formula.other_constant,
+    partial(causes.wrong_terms, range(2, 4)),
+    causes.other_constant,
     causes.misplaced,
     causes.argument_as_factor,
     causes.confined,
@@ -41,9 +41,11 @@ class Diagnosis:
         self.causes: dict[str, Cause] = {}
         # A probe's finding already says what brings the error about.
         for reading in [each for each in report.failures if not each.finding.probe][:MAX_DIAGNOSED]:
+            if not (evidence := reading.evidence) or (evidence.kind != "gradient" and evidence.allowance is None):
+                continue
             try:
                 with report.resumed(), np.errstate(all="ignore"):
-                    if (symptom := observe(report, reading)) and (cause := _first_cause(symptom)):
+                    if cause := _first_cause(symptom := Symptom(report, reading.finding, evidence)):
                         self.causes[symptom.label] = cause
             except Exception:  # Nothing that goes wrong here may replace the verdict.
                 logging.getLogger(__name__).debug("no diagnosis of %s", reading.key, exc_info=True)

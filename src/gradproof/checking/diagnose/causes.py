@@ -1,20 +1,28 @@
-"""The explanations that need no formula. Each is a function from a symptom to a cause, or to None."""
+"""The explanations of a wrong tensor. Each is a function from a symptom to a cause, or to None."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gradproof.checking.diagnose.regions import describe
-from gradproof.checking.diagnose.scaling import Scaling, fit
-from gradproof.checking.diagnose.symptom import CLEAR, Symptom
-from gradproof.checking.numerics.tensors import Cotangents, identical, wide
+from gradproof.checking.diagnose.scaling import ROUND_FACTORS, Scaling, fit
+from gradproof.checking.diagnose.symptom import CLEAR, MAX_OTHERS, Symptom
+from gradproof.checking.numerics.tensors import Cotangents, identical, is_inexact, wide
 
+if TYPE_CHECKING:
+    from gradproof.symbolic.derivation import Derivation
+
+Change = Callable[[Tensor], Tensor]
 MIN_VALUES = 3
 """An explanation with no free number still has to match this many values."""
-MAX_OTHERS = 6
-"""The most other tensors, or outputs, that are tried as the culprit."""
+MAX_FITS = 400
+USUAL_CONSTANTS = (0.0, *(10.0**-k for k in range(1, 13)), 2.0**-23, 2.0**-52)
+"""What a small constant such as eps is usually set to."""
 
 
 class Cause(NamedTuple):
@@ -49,11 +57,8 @@ def constant_factor(symptom: Symptom) -> Cause | None:
     if not (found := fit(symptom, [symptom.expected])):
         return None
     factor = found[0].factor
-    holds = (
-        symptom.is_true_throughout(symptom.claimed[0] / factor)
-        if factor
-        else symptom.entries is None or not symptom.claimed.any()
-    )
+    is_zero = symptom.entries is None or not symptom.claimed.any()
+    holds = symptom.is_true_throughout(symptom.claimed[0] / factor) if factor else is_zero
     return Cause(_equal_argument(symptom, found[0]), found) if holds else None
 
 
@@ -71,6 +76,10 @@ def _matches(symptom: Symptom, predicted: Tensor, extra: Tensor | float = 0.0) -
     return int(symptom.stands_out(predicted).sum()) >= MIN_VALUES and symptom.is_explained_by(predicted, extra)
 
 
+def _changed(cotangents: Cotangents, change: Change, chosen: Sequence[int]) -> Cotangents:
+    return [change(v).contiguous() if v is not None and k in chosen else v for k, v in enumerate(cotangents)]
+
+
 def _conjugate(real: Tensor) -> Tensor:
     return real * real.new_tensor([1, -1])
 
@@ -79,17 +88,13 @@ def conjugate(symptom: Symptom) -> Cause | None:
     label = symptom.label
     if not symptom.is_gradient:
         return None
-    is_complex = symptom.call.variables[symptom.evidence.index].tensor.is_complex()
+    is_complex = symptom.call.variables[symptom.index].tensor.is_complex()
     if is_complex and _matches(symptom, _conjugate(symptom.expected)):
         return Cause(f"{label} is the conjugate of the true gradient: a conjugate is missing, or there is one too many")
-    outputs = [y.is_complex() for y in symptom.start.run.native]
-    if not any(outputs):
+    if not (complex_outputs := [k for k, y in enumerate(symptom.outputs) if y.is_complex()]):
         return None
-    flipped = [
-        [_conjugate(v) if v is not None and flip else v for v, flip in zip(each, outputs, strict=True)]
-        for each in symptom.cotangents
-    ]
-    value, error = symptom.truth_for(flipped)
+    flipped = [_changed(each, _conjugate, complex_outputs) for each in symptom.cotangents]
+    value, error = symptom.truth_for(flipped, symptom.index)
     if _matches(symptom, _conjugate(value) if is_complex else value, error):
         return Cause(f"{label} lacks a conjugate: it multiplies the cotangent by the derivative, not by its conjugate")
     return Cause(f"{label} conjugates the cotangent") if _matches(symptom, value, error) else None
@@ -103,7 +108,6 @@ def _first_row(v: Tensor) -> Tensor:
     return v[:1].expand(v.shape) if v.ndim else v
 
 
-Change = Callable[[Tensor], Tensor]
 # What the gradient does with a cotangent, and a change of the cotangent that it would then not notice.
 MISUSES: list[tuple[str, Change, Change]] = [
     ("ignores the cotangent {}, taking it to be 1", torch.ones_like, torch.neg),
@@ -122,15 +126,11 @@ def cotangent_misused(symptom: Symptom) -> Cause | None:
     subject, first = symptom.subject, symptom.cotangents[0]
     used = [k for k, v in enumerate(first) if v is not None and v.numel()]
     for chosen in [used, *([k] for k in used[:MAX_OTHERS] if len(used) > 1)]:
-
-        def changed(cotangents: Cotangents, change: Change, chosen: list[int] = chosen) -> Cotangents:
-            return [change(v).contiguous() if v is not None and k in chosen else v for k, v in enumerate(cotangents)]
-
         for text, misuse, unnoticed in MISUSES:
-            again = wide(symptom.call.backward(changed(first, unnoticed))[symptom.evidence.index])
+            again = wide(symptom.call.backward(_changed(first, unnoticed, chosen))[symptom.index])
             if identical(again, symptom.claimed[0]):
-                value, error = symptom.truth_for([changed(each, misuse) for each in symptom.cotangents])
-                if _matches(symptom, value, error):
+                misused = [_changed(each, misuse, chosen) for each in symptom.cotangents]
+                if _matches(symptom, *symptom.truth_for(misused, symptom.index)):
                     names = ", ".join(f"d{subject.output_name(k)}" for k in chosen[:MAX_OTHERS])
                     return Cause(f"{symptom.label} {text.format(names)}")
     return None
@@ -143,20 +143,15 @@ def misplaced(symptom: Symptom) -> Cause | None:
     if is_square and symptom.entries is None and _matches(symptom, expected.mT, symptom.allowance.mT):
         return Cause(f"{label} is transposed")
     point = symptom.call.point if symptom.is_gradient else []
-    alike = [k for k, x in enumerate(point) if k != symptom.evidence.index and x.shape == expected.shape[1:]]
+    alike = [k for k, x in enumerate(point) if k != symptom.index and x.shape == expected.shape[1:]]
     for k in alike[:MAX_OTHERS]:
         if _matches(symptom, *symptom.truth_for(symptom.cotangents, k)):
             return Cause(f"{label} holds the gradient of {symptom.call.variables[k].name}")
     return None
 
 
-def _factors(symptom: Symptom) -> Iterator[tuple[str, Tensor]]:
-    call, shape = symptom.call, symptom.expected.shape[1:]
-    for slot, x in list(zip(call.slots, call.given, strict=True))[:MAX_OTHERS]:
-        if x.layout == torch.strided and x.is_floating_point() and x.ndim <= len(shape):
-            for start in range(len(shape) - x.ndim + 1):
-                if all(a in (1, b) for a, b in zip(x.shape, shape[start:], strict=False)):
-                    yield slot.name, wide(x).reshape([*x.shape, *[1] * (len(shape) - x.ndim - start)])
+def _factors(symptom: Symptom) -> list[tuple[str, Tensor]]:
+    return [(name, x) for name, x in symptom.arguments() if x.is_floating_point()]
 
 
 def argument_as_factor(symptom: Symptom) -> Cause | None:
@@ -192,3 +187,71 @@ def confined(symptom: Symptom) -> Cause | None:
     if found := fit(symptom.within(inside), [symptom.expected]):
         return Cause(f" {text}, and right elsewhere", found, place)
     return Cause(f"{symptom.label} is wrong only {text}", place=place)
+
+
+def _formula_at(symptom: Symptom) -> "tuple[Derivation, list[Any], str] | None":
+    """The formula, its arguments as arrays, and for a gradient its name for the input; None if it does not apply."""
+    reference, call = symptom.report.reference, symptom.report.call
+    if not reference or not reference.formula or reference.draws_noise or symptom.call is not call:
+        return None
+    formula, name = reference.formula, ""
+    if symptom.is_gradient:
+        slot = [k for k, each in enumerate(call.slots) if each.varies][symptom.index]
+        if (name := reference.formula_names.get(slot, "")) not in (each.name for each in formula.formula.inputs):
+            return None
+    given = {each: _array(reference.given[k]) for k, each in reference.formula_names.items()}
+    numbers = (leaf for leaf in call.arguments.leaves if type(leaf) in (int, float))
+    return formula, [given[each.name] if each.name in given else next(numbers) for each in formula.arguments], name
+
+
+def _array(tensor: Tensor) -> Any:
+    return (wide(tensor) if is_inexact(tensor) else tensor).detach().cpu().numpy()
+
+
+def _evaluated(symptom: Symptom, function: Callable[..., Any], arguments: Sequence[Any], position: int = 0) -> Tensor:
+    """A function of the cotangents, if there are any, and the arguments, in the form of the symptom's tensors."""
+    rows = []
+    for cotangents in symptom.cotangents or [[]]:
+        pairs = zip(cotangents, symptom.subject.outputs, strict=False)
+        found = function(*(_array(torch.zeros_like(y) if v is None else v) for v, y in pairs), *arguments)
+        rows.append(found[position] if isinstance(found, tuple) else found)
+    return torch.from_numpy(np.stack(rows)).to(symptom.expected).reshape(symptom.expected.shape)
+
+
+def wrong_terms(counts: range, symptom: Symptom) -> Cause | None:
+    """The fewest terms whose scaling explains the error; of equally few, those with round factors."""
+    if not symptom.is_gradient or not (applied := _formula_at(symptom)):
+        return None
+    formula, arguments, name = applied
+    if len(derived := formula.terms(name)) < 2:
+        return None
+    terms: dict[str, Tensor] = {}
+    for term in derived:
+        if symptom.stands_out(values := _evaluated(symptom, term.evaluate, arguments)).any():
+            terms[term.text] = values + terms.get(term.text, 0)
+    budget = MAX_FITS
+    for count in counts:
+        groups = list(itertools.islice(itertools.combinations(terms, count), budget))
+        budget -= len(groups)
+        if fits := [found for texts in groups if (found := fit(symptom, [terms[text] for text in texts], texts))]:
+            return Cause(scalings=min(fits, key=lambda found: sum(each.factor not in ROUND_FACTORS for each in found)))
+    return None
+
+
+def other_constant(symptom: Symptom) -> Cause | None:
+    if symptom.evidence.kind == "tangent" or not (applied := _formula_at(symptom)):
+        return None
+    formula, arguments, name = applied
+    function = formula.backward if symptom.is_gradient else formula.forward
+    position = [each.name for each in formula.formula.inputs].index(name) if symptom.is_gradient else symptom.index
+
+    def fits(constant: str, value: float) -> bool:
+        return symptom.is_explained_by(_evaluated(symptom, partial(function, **{constant: value}), arguments, position))
+
+    for constant, default in formula.constants.items():
+        fitting = [value for value in USUAL_CONSTANTS if 0 < default < 1 and fits(constant, value)]
+        if len(fitting) == 1 or 0.0 in fitting:
+            value = f"= {fitting[0]:g}" if len(fitting) == 1 else f"of {max(fitting):g} or less"
+            text = f"{symptom.label} is computed with {constant} {value}, where the formula has {default:g}"
+            return Cause(text + f"; gp.derive(..., {constant}=...) sets it" * (not symptom.is_gradient))
+    return None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradproof.checking.diagnose.symptom import CLEAR, Symptom
-from gradproof.checking.numerics.tensors import is_inexact, wide
+from gradproof.checking.numerics.tensors import is_inexact
 
 Candidate = tuple[str, Tensor]
 UNLIKELY = 500
@@ -18,7 +18,6 @@ PLAUSIBLE = 10
 COVER = 0.9
 """Of the entries of a region that could show the error, at least this share do."""
 NEAR = 0.5
-MAX_TENSORS = 6
 
 
 class Region(NamedTuple):
@@ -34,7 +33,7 @@ def describe(symptom: Symptom, wrong: Tensor, right: Tensor) -> Region | None:
     if not 0 < count < total:
         return None
     ways = math.comb(total, min(count, total - count, 4))
-    arguments = _arguments(symptom, wrong)
+    arguments = [(name, x.expand(wrong.shape)) for name, x in symptom.arguments() if x.numel() > 1]
     excess, places = symptom.excess.amax(0), _by_position(wrong)
     faint = wrong & (excess > 1) & (excess < CLEAR**2)
     candidates = [
@@ -49,20 +48,6 @@ def describe(symptom: Symptom, wrong: Tensor, right: Tensor) -> Region | None:
             if not (wrong & ~region).any() and strays <= (1 - COVER) * count and (right & ~region).any():
                 return Region(text, region, text if regions is places else "")
     return None
-
-
-def _arguments(symptom: Symptom, like: Tensor) -> list[tuple[str, Tensor]]:
-    """The real tensors that line up with the entries, by their last axes or their first. Its own comes first."""
-    call = symptom.call
-    own = call.variables[symptom.evidence.index] if symptom.is_gradient else None
-    found = []
-    for slot, x in sorted(zip(call.slots, call.given, strict=True), key=lambda pair: pair[0] is not own):
-        if x.layout == torch.strided and not x.is_complex() and 0 < x.ndim <= like.ndim:
-            x = wide(x) if is_inexact(x) else x.to(like.device)
-            for shape in dict.fromkeys([tuple(x.shape), (*x.shape, *[1] * (like.ndim - x.ndim))]):
-                if all(a in (1, b) for a, b in zip(reversed(shape), reversed(like.shape), strict=False)):
-                    found.append((slot.name, x.reshape(shape).expand(like.shape)))
-    return found[:MAX_TENSORS]
 
 
 def _special(name: str, x: Tensor) -> Iterator[Candidate]:
