@@ -13,13 +13,12 @@ import torch
 import gradproof.settings
 from gradproof.checking.api import conclude
 from gradproof.checking.explore.draw import Draw
-from gradproof.checking.explore.failure import describe, replayed
-from gradproof.checking.explore.reproduce import spelling
+from gradproof.checking.explore.failure import describe, replayed, spelling
 from gradproof.checking.explore.search import Search
 from gradproof.checking.explore.spaces import Request, Setting, spaces_for
 from gradproof.checking.explore.summary import summarise
-from gradproof.checking.explore.trials import Runner, Trial
-from gradproof.checking.explore.watch import CompileWatch, progress
+from gradproof.checking.explore.trials import Runner
+from gradproof.checking.explore.watch import watching
 from gradproof.checking.layers.pytorch.against import as_formula
 from gradproof.checking.layers.pytorch.prepare import name_of
 from gradproof.checking.options import Options
@@ -63,7 +62,7 @@ def explore(
     'pass'
     """
     __tracebackhide__ = True
-    given = {name: value for name, value in locals().items() if name in _DEFAULTS and not _is_default(name, value)}
+    given = {name: value for name, value in locals().items() if value is not _DEFAULTS.get(name, value)}
     seed = gradproof.settings.active.seed if seed is None else seed
     if seed:
         given["seed"] = seed  # So that the call which a failure prints works outside pytest too.
@@ -77,13 +76,10 @@ def explore(
     request = Request(layer, args, kwargs, wrt, shapes, sizes, inputs, formula)
     _require_positive("max_examples", max_examples, (int,))
     _require_positive("seconds", seconds, (int, float))
-    settings, searches = _settings(dtypes, devices), list[Search]()
-    with progress(name_of(layer)) as show, CompileWatch() as compiler:
-
-        def tick(trial: Trial) -> None:
-            compiler.draws += 1
-            show(trial)
-
+    pairs = itertools.product(_listed("devices", devices, _device), _listed("dtypes", dtypes, _dtype))
+    settings = [Setting(dtype, device) for device, dtype in pairs]
+    searches, uncompiled = list[Search](), dict[str, str]()
+    with watching(name_of(layer), uncompiled) as tick:
         for done, setting in enumerate(settings):
             # Each setting gets an equal share of the time.
             deadline = None if seconds is None else started + seconds * (done + 1) / len(settings)
@@ -100,25 +96,16 @@ def explore(
         else:
             result, error = summarise(searches, max_examples), None
     draws = Counter(trial.outcome for search in searches for trial in search.runner.trials)
-    result = replace(result, not_checked=result.not_checked | compiler.not_checked, draws=dict(draws))
+    result = replace(result, not_checked=result.not_checked | uncompiled, draws=dict(draws))
     return conclude(replace(result, seconds=time.monotonic() - started), error)
 
 
 _DEFAULTS = dict(explore.__kwdefaults__ or {})
 
 
-def _is_default(name: str, value: Any) -> bool:
-    return value is None or (type(value) in (int, bool) and value == _DEFAULTS[name])
-
-
 def _require_positive(name: str, value: Any, types: tuple[type, ...]) -> None:
     if value is not None and not (type(value) in types and value > 0):
         raise UsageError(f"{name} must be a positive {'number' if float in types else 'integer'}, not {value!r}")
-
-
-def _settings(dtypes: Any, devices: Any) -> list[Setting]:
-    pairs = itertools.product(_listed("devices", devices, _device), _listed("dtypes", dtypes, _dtype))
-    return [Setting(dtype, device) for device, dtype in pairs]
 
 
 def _listed(name: str, given: Any, convert: Callable[[Any], Any]) -> list[Any]:

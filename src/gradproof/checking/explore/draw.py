@@ -47,12 +47,15 @@ class Draw:
         return self.with_sizes(sizes).with_kinds(tempered(changed)).reseeded(choose(SEEDS))
 
     @property
-    def lengths(self) -> dict[str, int | tuple[int, ...]]:
+    def lengths(self) -> dict[str, Any]:
         """The sizes, with `...` as the lengths of its axes."""
         if BATCH not in self.sizes:
             return dict(self.sizes)
         batch = (*OUTER_BATCH[: self.batch_axes - 1], self.sizes[BATCH]) if self.batch_axes else ()
         return {**self.sizes, BATCH: batch}
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name}={size}" for name, size in self.lengths.items())
 
     @cached_property
     def token(self) -> str:

@@ -1,25 +1,47 @@
 """The result of a search that found a failure: where, when, why, and how to see it again."""
 
-from collections.abc import Sequence
+import ast
+import inspect
+import linecache
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
 
 from gradproof.checking.api import explain
 from gradproof.checking.diagnose.api import Diagnosis
+from gradproof.checking.explore.conditions import conditions
 from gradproof.checking.explore.draw import Draw
-from gradproof.checking.explore.reproduce import Spelling, reproduce
 from gradproof.checking.explore.search import Search
 from gradproof.checking.explore.shrink import Shrinker
 from gradproof.checking.explore.sources import RANGE, Outside
+from gradproof.checking.explore.spaces import Setting, Space
 from gradproof.checking.explore.trials import Runner
 from gradproof.checking.explore.values import REGIONS
-from gradproof.checking.explore.when import when
+from gradproof.checking.layers.pytorch.prepare import LayerCall, name_of
 from gradproof.errors import UsageError
 from gradproof.results import Result
 
 Outcome = tuple[Result, Exception | None]
 OTHER_VALUES = 2
 """A region named by position has to be the same with this many other sets of values."""
+MAX_WRITTEN_OUT = 16
+"""Tensors with more entries than this, all together, are replayed from their seed instead of being written out."""
+MAX_SOURCE = 200
+CHECK_OPTIONS = ("against", "order", "jvp", "probes", "waive", "approx", "seed")
+
+
+class Spelling(NamedTuple):
+    """The user's call of `explore`, as source text."""
+
+    prefix: str
+    """What stands before the function's name, such as "gp."."""
+    layer: str
+    args: list[str]
+    options: dict[str, str]
 
 
 def describe(search: Search, said: Spelling) -> Outcome:
@@ -33,13 +55,12 @@ def describe(search: Search, said: Spelling) -> Outcome:
             result, error = report.result, report.error
             call = reproduce(said, runner.space, draw, report.call)
         if report.failures:
-            notes = [*when(shrinker, plain), *_likely_causes(shrinker, plain, draw)] if draw is smallest else []
+            notes = [*conditions(shrinker, plain), *_likely_causes(shrinker, plain, draw)] if draw is smallest else []
             break
     else:
         result, error, notes = failure.result, failure.error, ["it does not fail every time"]
-    sizes: dict[str, Any] = draw.lengths
     notes.append(f"reproduce: {call}")
-    return replace(result, sizes=sizes or result.sizes, notes=notes, replay=draw.token), error
+    return replace(result, sizes=draw.lengths or result.sizes, notes=notes, replay=draw.token), error
 
 
 def _likely_causes(shrinker: Shrinker, plain: Draw, smallest: Draw) -> list[str]:
@@ -57,8 +78,7 @@ def _likely_causes(shrinker: Shrinker, plain: Draw, smallest: Draw) -> list[str]
             first.confirm_places(diagnosed(plain.reseeded(step)))
     other = shrinker.other_size(plain) if first.has_factors else None
     lines = first.lines(diagnosed(other) if other else None)
-    sizes = ", ".join(f"{name}={size}" for name, size in plain.lengths.items())
-    return [*lines, f"(diagnosed at {sizes})"] if lines and plain.sizes != smallest.sizes else lines
+    return [*lines, f"(diagnosed at {plain})"] if lines and plain.sizes != smallest.sizes else lines
 
 
 def replayed(runners: Sequence[Runner], draw: Draw) -> Outcome:
@@ -76,9 +96,89 @@ def replayed(runners: Sequence[Runner], draw: Draw) -> Outcome:
             with runner.report(draw, probed=True) as report:
                 if report.result.cause != "refused":
                     result = explain(report) if report.failures else report.result
-                    sizes: dict[str, Any] = draw.lengths
-                    return replace(result, sizes=sizes or result.sizes, replay=draw.token), report.error
+                    return replace(result, sizes=draw.lengths or result.sizes, replay=draw.token), report.error
                 problem = f"the layer refuses the draw in replay: {report.error}"
         except Outside as outside:
             problem = f"the draw in replay cannot be made: {outside}"
     raise UsageError(problem)
+
+
+def spelling(frame: FrameType | None, layer: Any, args: int, options: Mapping[str, Any]) -> Spelling:
+    """From the caller's source if it can be read, else from the values. `options` are those that were given."""
+    written = {name: _value(name, value) for name, value in options.items()}
+    call = _call_at(frame)
+    if call is None or not call.args or isinstance(call.args[0], ast.Starred):
+        return Spelling("gp.", _value("layer", layer), ["*args"] * bool(args), written)
+    given = {word.arg: ast.unparse(word.value) for word in call.keywords if word.arg in written}
+    written |= {str(name): text for name, text in given.items() if len(text) <= MAX_SOURCE or name == "inputs"}
+    prefix = f"{ast.unparse(call.func.value)}." if isinstance(call.func, ast.Attribute) else "gp."
+    return Spelling(prefix, ast.unparse(call.args[0]), list(map(ast.unparse, call.args[1:])), written)
+
+
+def _call_at(frame: FrameType | None) -> ast.Call | None:
+    if frame is None or (span := inspect.getframeinfo(frame, 0).positions) is None:
+        return None
+    try:
+        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
+    except SyntaxError:
+        return None
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and (node.end_lineno, node.end_col_offset) == (span[1], span[3]):
+            return node if ast.unparse(node.func).endswith("explore") else None
+    return None
+
+
+def _value(role: str, value: Any) -> str:
+    if callable(value):
+        name = name_of(value) + ".apply" * (getattr(value, "__name__", "") == "apply")
+        return name if name.replace(".", "_").isidentifier() and not isinstance(value, torch.nn.Module) else role
+    text = repr(value)
+    return role if text.startswith("<") or "tensor(" in text else text
+
+
+class _Text(str):
+    __repr__ = str.__str__
+
+
+def _literal(tensor: Tensor, requires_grad: bool) -> _Text:
+    extras = f", device={str(tensor.device)!r}" * (tensor.device.type != "cpu") + ", requires_grad=True" * requires_grad
+    return _Text(f"torch.tensor({_numbers(tensor.tolist(), tensor.dtype)}, dtype={tensor.dtype}{extras})")
+
+
+def _numbers(values: Any, dtype: torch.dtype) -> str:
+    if isinstance(values, list):
+        return f"[{', '.join(_numbers(value, dtype) for value in values)}]"
+    if isinstance(values, float):  # The fewest digits that give the same number in this dtype.
+        rounded = (float(f"{values:.{digits}g}") for digits in range(1, 18))
+        values = next(short for short in rounded if torch.tensor(short, dtype=dtype).item() == values)
+    return repr(values)
+
+
+def _is_writable(call: LayerCall) -> bool:
+    """Whether the arguments are few and plain enough to be written out."""
+    is_plain = all(isinstance(leaf, Tensor | int | float | str | None) for leaf in call.arguments.leaves)
+    is_passed = len(call.arguments.slot_of) == len(call.slots) and not any(slot.captured for slot in call.slots)
+    if not (is_plain and is_passed) or sum(x.numel() for x in call.given) > MAX_WRITTEN_OUT:
+        return False
+    return all(x.layout == torch.strided and x.is_contiguous() and x.numel() and x.isfinite().all() for x in call.given)
+
+
+def reproduce(said: Spelling, space: Space, draw: Draw, call: LayerCall) -> str:
+    """A call that gives the failure again when it is pasted in place of the user's."""
+    function, args, setting = "check", said.args, space.setting
+    if _is_writable(call):
+        literals: Any = [_literal(x, slot.varies) for x, slot in zip(call.given, call.slots, strict=True)]
+        values, kwargs = call.arguments.fill(literals)
+        args = list(map(repr, values))
+        options = {name: text for name, text in said.options.items() if name in CHECK_OPTIONS}
+        options |= {"kwargs": repr(kwargs)} if kwargs else {}
+    elif draw == space.example and setting == Setting():
+        options = {name: text for name, text in said.options.items() if name in (*CHECK_OPTIONS, "kwargs", "wrt")}
+    else:
+        function = "explore"
+        options = {name: text for name, text in said.options.items() if name not in ("max_examples", "seconds")}
+        options |= {"dtypes": f"[{setting.dtype}]"} if setting.dtype else {}
+        options |= {"devices": repr([str(setting.device)])} if setting.device else {}
+        options["replay"] = repr(draw.token)
+    keywords = [f"{name}={text}" for name, text in options.items()]
+    return f"{said.prefix}{function}({', '.join([said.layer, *args, *keywords])})"

@@ -31,8 +31,8 @@ class Shrinker:
     def is_spent(self) -> bool:
         return self.runner.is_late or len(self.checked) >= MAX_CHECKS or len(self.failures) > MAX_FAILURES
 
-    def verdict(self, draw: Draw, needed: Faults = frozenset()) -> Draw | bool:
-        """The draw, perhaps reseeded, if it fails with all `needed` faults. Otherwise whether it is known to pass."""
+    def failing(self, draw: Draw, needed: Faults = frozenset()) -> Draw | None:
+        """The draw, perhaps reseeded, if it fails with all `needed` faults."""
         clean = []
         for step in range(0 if self.is_spent else SEEDS):
             trial = self.runner.attempt(draw.reseeded(step), self.probed)
@@ -43,9 +43,13 @@ class Shrinker:
             clean.append(trial.outcome == PASSED and not self._vanishes(trial))
             if trial.error:
                 break
-        if is_clean := bool(clean) and all(clean):
+        if clean and all(clean):
             self.passes.append(draw)
-        return is_clean
+        return None
+
+    def fails(self, draw: Draw) -> bool | None:
+        """None if the draw neither fails nor is known to pass."""
+        return True if self.failing(draw) else False if draw in self.passes else None
 
     def is_reliable(self, draw: Draw) -> bool:
         """Whether it fails with other values of the same kinds too."""
@@ -58,16 +62,12 @@ class Shrinker:
         keys = [key for key, _ in self.failure.faults if key in findings and key != FORWARD]
         return bool(keys) and all(findings[key].resolution is None for key in keys)
 
-    def failing(self, draw: Draw, needed: Faults = frozenset()) -> Draw | None:
-        return found if isinstance(found := self.verdict(draw, needed), Draw) else None
-
     def plainest(self) -> Draw:
         """The failure with ordinary values and sizes wherever those keep it. Diagnosis works on this one."""
         draw = self.failure.draw
         if draw == self.runner.space.example and not draw.sizes:
             return draw
-        if found := self.failing(draw.with_kinds(self.base.kinds)):
-            draw = found
+        draw = self.failing(draw.with_kinds(self.base.kinds)) or draw
         for name, kind in self.base.kinds.items():
             if draw.kinds[name] != kind:
                 draw = self.failing(draw.with_kinds({name: kind})) or draw

@@ -18,15 +18,14 @@ MAX_DETAIL = 160
 
 def summarise(searches: Sequence[Search], max_examples: int | None) -> Result:
     trials = [trial for search in searches for trial in search.runner.trials]
-    notes = [tally(trials), *_coverage(searches), *_reasons(trials)]
+    notes = _notes(trials)
     gaps = {name: why for search in searches for name, why in (search.left_out | _gaps(search)).items()}
     for search in searches:
         if doubt := _doubt(search, max_examples):
             return replace(doubt, notes=notes, not_checked=gaps)
     results = [trial.result for trial in trials if trial.outcome == PASSED and trial.result]
-    findings = {
-        key: _merged([each.findings[key] for each in results if key in each.findings]) for key in _keys(results)
-    }
+    keys = dict.fromkeys(key for result in results for key in result.findings)
+    findings = {key: _merged([each.findings[key] for each in results if key in each.findings]) for key in keys}
     # What one draw could not check, another may have.
     probes = list(dict.fromkeys(probe for result in results for probe in result.probes))
     always = {name: why for name, why in results[0].not_checked.items() if name not in probes}
@@ -46,16 +45,6 @@ def summarise(searches: Sequence[Search], max_examples: int | None) -> Result:
     )
 
 
-def tally(trials: Sequence[Trial]) -> str:
-    counts = Counter(trial.outcome for trial in trials)
-    listed = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())
-    return f"{len(trials)} draw{'s' * (len(trials) != 1)}: {listed}"
-
-
-def _keys(results: Sequence[Result]) -> list[str]:
-    return list(dict.fromkeys(key for result in results for key in result.findings))
-
-
 def _merged(findings: Sequence[Finding]) -> Finding:
     """The worst margin, and the resolution of the median draw."""
     seen = sorted(found.resolution for found in findings if found.resolution is not None)
@@ -64,32 +53,29 @@ def _merged(findings: Sequence[Finding]) -> Finding:
     return replace(findings[0], summary=remark, margin=margin, resolution=seen[len(seen) // 2] if seen else None)
 
 
-def _passed(search: Search) -> list[Draw]:
-    return [trial.draw for trial in search.runner.trials if trial.outcome == PASSED]
+def _passed(trials: Sequence[Trial]) -> list[Draw]:
+    return [trial.draw for trial in trials if trial.outcome == PASSED]
 
 
-def _coverage(searches: Sequence[Search]) -> list[str]:
-    draws = [draw for search in searches for draw in _passed(search)]
-    spans = []
-    for name in draws[0].sizes if draws else ():
-        low, high = min(draw.sizes[name] for draw in draws), max(draw.sizes[name] for draw in draws)
+def _notes(trials: Sequence[Trial]) -> list[str]:
+    """The count of each outcome, the sizes that passed, and one example of each outcome that the user can act on."""
+    counts = Counter(trial.outcome for trial in trials).most_common()
+    lines = [f"{len(trials)} draw{'s' * (len(trials) != 1)}: {', '.join(f'{n} {outcome}' for outcome, n in counts)}"]
+    passed, spans = _passed(trials), []
+    for name in passed[0].sizes if passed else ():
+        low, high = min(draw.sizes[name] for draw in passed), max(draw.sizes[name] for draw in passed)
         spans.append(f"{'the batch' if name == BATCH else name} " + (f"{low} to {high}" if low < high else f"{low}"))
-    return [f"sizes that passed: {', '.join(spans)}"] if spans else []
-
-
-def _reasons(trials: Sequence[Trial]) -> list[str]:
-    """One example of each outcome that the user can act on."""
+    if spans:
+        lines.append(f"sizes that passed: {', '.join(spans)}")
     first = {trial.outcome: trial for trial in reversed(trials) if trial.outcome not in (PASSED, WEAK)}
-    lines = []
     for outcome, trial in first.items():
-        where = ", ".join(f"{name}={size}" for name, size in trial.draw.lengths.items())
-        detail = trial.detail.partition("\n")[0][:MAX_DETAIL]
-        lines.append(f"{outcome}{f', as at {where}' if where else ''}: {detail}")
+        where = f", as at {trial.draw}" if trial.draw.sizes else ""
+        lines.append(f"{outcome}{where}: " + trial.detail.partition("\n")[0][:MAX_DETAIL])
     return lines
 
 
 def _gaps(search: Search) -> dict[str, str]:
-    trials, passed, gaps = search.runner.trials, _passed(search), {}
+    trials, passed, gaps = search.runner.trials, _passed(search.runner.trials), {}
     for name in search.start.sizes if passed else ():
         judged = {draw.sizes[name] for draw in passed}
         if len(judged) == 1 and any(trial.draw.sizes[name] not in judged for trial in trials):
@@ -104,7 +90,7 @@ def _gaps(search: Search) -> dict[str, str]:
 
 def _doubt(search: Search, max_examples: int | None) -> Result | None:
     """The inconclusive result, if too few draws could be judged."""
-    trials, passes = search.runner.trials, len(_passed(search))
+    trials, passes = search.runner.trials, len(_passed(search.runner.trials))
     needed = min(MIN_PASSES, math.ceil(max_examples / 2)) if max_examples else MIN_PASSES
     if not search.obstacle and passes >= max(needed, MIN_SHARE * len(trials)):
         return None

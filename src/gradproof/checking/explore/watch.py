@@ -2,15 +2,18 @@
 
 import logging
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from gradproof.checking.explore.trials import FAILED, Trial
 
+FELL_BACK = "torch.compile fell back to eager; raise torch._dynamo.config.recompile_limit, or list fewer sizes"
+
 
 @contextmanager
-def progress(layer: str) -> Iterator[Callable[[Trial], None]]:
-    """Gives a function to call after each trial. Off a terminal, nothing is written."""
+def _progress() -> Iterator[Callable[[str], None]]:
+    """Gives a function that shows a line of text. Off a terminal, nothing is written."""
     if not (sys.stderr and sys.stderr.isatty()):
         yield lambda _: None
         return
@@ -19,42 +22,26 @@ def progress(layer: str) -> Iterator[Callable[[Trial], None]]:
 
     columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn())
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as display:
-        task, outcomes = display.add_task(f"exploring {layer}"), list[str]()
-
-        def tick(trial: Trial) -> None:
-            outcomes.append(trial.outcome)
-            sizes = "".join(f", {name}={size}" for name, size in trial.draw.lengths.items())
-            doing = "shrinking a failure of" if FAILED in outcomes else "exploring"
-            display.update(task, description=f"{doing} {layer}: draw {len(outcomes)}{sizes}")
-
-        yield tick
+        task = display.add_task("exploring")
+        yield lambda text: display.update(task, description=text)
 
 
-class CompileWatch(logging.Filter):
-    """Notes the warning with which the compiler stops compiling a function. It has no other signal for that."""
+@contextmanager
+def watching(layer: str, not_checked: dict[str, str]) -> Iterator[Callable[[Trial], None]]:
+    """Gives a function to call after each trial. If the compiler gives up, that is entered in `not_checked`."""
+    outcomes, logger = Counter[str](), logging.getLogger("torch._dynamo.convert_frame")
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.draws = 0
-        self.gave_up_at: int | None = None
-        self._logger = logging.getLogger("torch._dynamo.convert_frame")
+    def tick(trial: Trial) -> None:
+        outcomes[trial.outcome] += 1
+        doing = "shrinking a failure of" if outcomes[FAILED] else "exploring"
+        show(f"{doing} {layer}: draw {outcomes.total()}  {trial.draw}")
 
-    def __enter__(self) -> "CompileWatch":
-        self._logger.addFilter(self)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._logger.removeFilter(self)
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        message = record.getMessage()
-        if self.gave_up_at is None and ("recompile_limit" in message or "WON'T CONVERT" in message):
-            self.gave_up_at = self.draws + 1
+    def note(record: logging.LogRecord) -> bool:  # A warning is the compiler's only signal.
+        if not not_checked and any(sign in record.getMessage() for sign in ("recompile_limit", "WON'T CONVERT")):
+            not_checked[f"the compiled code, from draw {outcomes.total() + 1} on"] = FELL_BACK
         return True
 
-    @property
-    def not_checked(self) -> dict[str, str]:
-        if self.gave_up_at is None:
-            return {}
-        why = "torch.compile fell back to eager; raise torch._dynamo.config.recompile_limit, or list fewer sizes"
-        return {f"the compiled code, from draw {self.gave_up_at} on": why}
+    with _progress() as show, ExitStack() as stack:
+        logger.addFilter(note)
+        stack.callback(logger.removeFilter, note)
+        yield tick

@@ -27,17 +27,16 @@ class Condition(NamedTuple):
     """The size that it compares with, if any."""
 
 
-def when(shrinker: Shrinker, plain: Draw) -> list[str]:
+def conditions(shrinker: Shrinker, plain: Draw) -> list[str]:
     """Lines for the message; none if the failure is there at all ordinary sizes and values."""
     values, sizes = _values(shrinker, plain), _sizes(shrinker, plain)
     if shrinker.is_spent:  # Half of a condition on the sizes could mislead.
         sizes = []
     parts = [f"only when {' and '.join(sizes)}"] * bool(sizes) + [f"when {' and '.join(values)}"] * bool(values)
     lines = [f"fails {', and '.join(parts)}"] if parts else []
-    is_guessed = values and not shrinker.maker.rules
-    return (
-        [*lines, "(if the layer is not meant for such values, state its domain with inputs=)"] if is_guessed else lines
-    )
+    if values and not shrinker.maker.rules:
+        lines.append("(if the layer is not meant for such values, state its domain with inputs=)")
+    return lines
 
 
 def _values(shrinker: Shrinker, plain: Draw) -> list[str]:
@@ -66,10 +65,9 @@ def _sizes(shrinker: Shrinker, plain: Draw) -> list[str]:
     if any(axis.is_traded for axis in axes):
         names = [axis.name for axis in axes if axis.is_traded or not all(axis.fails.values())]
         passes = [draw for draw in shrinker.passes if draw.kinds == plain.kinds]
-        low, high = (
-            [math.prod(map(draw.sizes.__getitem__, names)) for draw in each] for each in (passes, shrinker.failures)
-        )
-        if len(names) > 1 and (most := max(low, default=0)) < min(high) <= CLOSE * most:
+        most = max((math.prod(draw.sizes[name] for name in names) for draw in passes), default=0)
+        least = min(math.prod(draw.sizes[name] for name in names) for draw in shrinker.failures)
+        if len(names) > 1 and most < least <= CLOSE * most:
             return [f"{'*'.join(names)} is above {most}"]
     # "N is above H" and "H is below N" are one clause.
     distinct = {frozenset(clause.replace(" below ", " above ").split()): clause for clause in reversed(clauses)}
@@ -92,8 +90,8 @@ class _Axis:
         for size in (nearest(self.options, each) for each in wanted):
             if size not in self.tried:
                 self.tried.add(size)
-                if verdict := self.shrinker.verdict(self.plain.with_sizes({self.name: size})):
-                    self.fails[size] = isinstance(verdict, Draw)
+                if (fails := self.shrinker.fails(self.plain.with_sizes({self.name: size}))) is not None:
+                    self.fails[size] = fails
 
     def clause(self) -> str:
         own = self.own
@@ -101,14 +99,11 @@ class _Axis:
         if all(self.fails.values()):
             return ""
         self.observe(*SIZES, own - 1, 2 * own - 2, 2 * own - 1, 2 * own)
+        nearby = [size for size in range(1, max(2 * own, 64) + 2) if size in self.options]
         for _ in range(MAX_TESTS):
-            fitting = [each for each in _conditions(self.label, self.fails, self.others) if self._fits(each)]
-            if not fitting:
-                break
+            fitting = [each for each in _candidates(self.label, self.fails, self.others) if self._fits(each)]
             # Try a size on which the simplest condition and its rivals disagree.
-            untried = [
-                size for size in range(1, max(2 * own, 64) + 2) if size in self.options and size not in self.tried
-            ]
+            untried = [size for size in nearby if size not in self.tried]
             if not (telling := [size for size in untried if len({each.holds(size) for each in fitting}) > 1]):
                 if best := next((each for each in fitting if self._is_borne_out(each)), None):
                     return best.text
@@ -127,11 +122,9 @@ class _Axis:
         shrinker, plain, name = self.shrinker, self.plain, self.name
         if other := condition.other:
             pair = nearest(shrinker.maker.axes[other], self.others[other] + 5)
-            for step in (-1, 0, 1):
-                verdict = shrinker.verdict(plain.with_sizes({other: pair, name: nearest(self.options, pair + step)}))
-                if not verdict or isinstance(verdict, Draw) != condition.holds(self.others[other] + step):
-                    return False
-            return True
+            near = {step: {other: pair, name: nearest(self.options, pair + step)} for step in (-1, 0, 1)}
+            expected = {step: condition.holds(self.others[other] + step) for step in near}
+            return all(shrinker.fails(plain.with_sizes(sizes)) == expected[step] for step, sizes in near.items())
         failing = [size for size, failed in self.fails.items() if failed]
         if "multiple" in condition.text and min(len(failing), len(self.fails) - len(failing)) < MIN_WITNESSES:
             return False
@@ -144,7 +137,7 @@ class _Axis:
         return is_firm and all(condition.holds(draw.sizes[name]) for draw in shrinker.failures)
 
 
-def _conditions(name: str, fails: Mapping[int, bool], others: Mapping[str, int]) -> Iterator[Condition]:
+def _candidates(name: str, fails: Mapping[int, bool], others: Mapping[str, int]) -> Iterator[Condition]:
     """Simplest first. A threshold lies between the sizes seen, so both of its ends are candidates."""
     failing = [size for size, failed in fails.items() if failed]
     low, high = min(failing), max(failing)
