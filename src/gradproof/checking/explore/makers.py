@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from gradproof.checking.explore.draw import Draw
@@ -17,28 +16,13 @@ from gradproof.checking.explore.sizes import (
     MAX_ELEMENTS,
     Axes,
     Length,
+    Shapes,
     allowed_sizes,
-    match_shapes,
-    names_in,
-    read_shapes,
     shapes_at,
     small_sizes,
 )
-from gradproof.checking.explore.sources import (
-    Booleans,
-    Floats,
-    Labels,
-    Limits,
-    Noise,
-    Outside,
-    Permutation,
-    Shape,
-    Source,
-    is_float_mask,
-    is_permutation,
-)
+from gradproof.checking.explore.sources import Floats, Labels, Limits, Noise, Outside, Shape, Source, source_for
 from gradproof.checking.explore.values import REGIONS, Array
-from gradproof.checking.layers.pytorch.call import Slot
 from gradproof.checking.layers.pytorch.prepare import LayerCall, argument_names
 from gradproof.checking.numerics.tensors import CPU, Tensors, is_inexact
 from gradproof.errors import UsageError
@@ -54,20 +38,13 @@ SENTINEL_SHARE = 0.25
 class Maker:
     """Makes one tensor for each source."""
 
-    def __init__(
-        self,
-        sources: Sequence[Source],
-        axes: Axes,
-        shapes: Callable[[Draw], Sequence[Shape]],
-        sizes: Mapping[str, int] | None = None,
-    ) -> None:
+    def __init__(self, sources: Sequence[Source], axes: Axes, shapes: Callable[[Draw], Sequence[Shape]]) -> None:
         self.sources, self.axes, self.shapes = list(sources), axes, shapes
-        self.ordinary = Draw(sizes or small_sizes(axes), {source.name: source.kinds[0] for source in sources})
+        self.ordinary = Draw(small_sizes(axes), {source.name: source.kinds[0] for source in sources})
         self.rules: Rules | None = None
         # Listed sizes are tried whatever they cost, and so is the first of a range.
-        self._shapes_within_limit(
-            Draw({name: options[-1 if len(options) <= FEW_OPTIONS else 0] for name, options in axes.items()})
-        )
+        certain = {name: options[-1 if len(options) <= FEW_OPTIONS else 0] for name, options in axes.items()}
+        self._shapes_within_limit(Draw(certain))
 
     def largest(self, draw: Draw) -> int:
         """The number of entries in the largest tensor."""
@@ -142,9 +119,9 @@ def after_formula(
     """
     arguments = [argument for argument in formula.arguments if with_noise or argument.kind != "noise"]
     names = [argument.name for argument in arguments]
-    lengths = [] if shapes is None else read_shapes(shapes)
-    if len(lengths) + len(parameters) > len(names):
-        count = f"{len(lengths)} shapes and {len(parameters)} parameters"
+    given = Shapes(shapes)
+    if len(given.lengths) + len(parameters) > len(names):
+        count = f"{len(given.lengths)} shapes and {len(parameters)} parameters"
         raise UsageError(f"the formula {formula.name} takes ({', '.join(names)}), but there are {count}")
     held = dict(zip(names[len(names) - len(parameters) :], parameters, strict=True))
 
@@ -158,11 +135,11 @@ def after_formula(
 
     fixed = {name: tuple(parameter.shape) for name, parameter in held.items()}
     pinned = sizes_of(fixed) if fixed else {}
-    free = names_in(lengths) if lengths else [name for name in formula.size_names if name not in pinned]
+    free = given.names if given.lengths else [name for name in formula.size_names if name not in pinned]
 
     def formula_sizes(draw: Draw) -> dict[str, Any]:
-        if lengths:
-            return sizes_of(fixed | dict(zip(names, shapes_at(lengths, draw.sizes), strict=False)))
+        if given.lengths:
+            return sizes_of(fixed | dict(zip(names, shapes_at(given.lengths, draw.sizes), strict=False)))
         return pinned | draw.lengths
 
     def choices(name: str, draw: Draw) -> Array:
@@ -192,50 +169,24 @@ def after_shapes(
     layer: Any, like: Tensor, sizes: Mapping[str, Any] | None, shapes: str, parameters: Mapping[str, Tensor]
 ) -> Maker:
     """Floating arguments of these shapes, and then a module's parameters."""
-    lengths = read_shapes(shapes)
-    sources = [Floats(name, like, is_example=False) for name in argument_names(layer, len(lengths))]
+    given = Shapes(shapes)
+    sources = [Floats(name, like, is_example=False) for name in argument_names(layer, len(given.lengths))]
     sources += [Floats(f"self.{name}", parameter, is_parameter=True) for name, parameter in parameters.items()]
     fixed = [tuple(parameter.shape) for parameter in parameters.values()]
-    return Maker(sources, allowed_sizes(names_in(lengths), sizes), lambda draw: shapes_at(lengths, draw.sizes) + fixed)
+    return Maker(sources, allowed_sizes(given.names, sizes), lambda draw: shapes_at(given.lengths, draw.sizes) + fixed)
 
 
 def after_example(call: LayerCall, shapes: str | None, sizes: Mapping[str, Any] | None) -> Maker:
     """Tensors like those of a call, with the axes that `shapes` names free to change."""
     slots, passed = call.slots, list(call.arguments.slot_of.values())
+    given = Shapes(shapes, [(slots[k].name, slots[k].tensor) for k in passed])
     lengths = [[Length(length) for length in slot.tensor.shape] for slot in slots]
-    given: dict[str, int] = {}
-    if shapes is not None:
-        named, given = match_shapes(shapes, [(slots[k].name, slots[k].tensor) for k in passed])
-        for k, found in zip(passed, named, strict=False):
-            if slots[k].captured and names_in([found]):
-                raise UsageError(f"{slots[k].name} is a parameter of the module, so its shape cannot vary")
-            lengths[k] = found
-    sources = [_source(k, slots, lengths, given) for k in range(len(slots))]
-    return Maker(sources, allowed_sizes(given, sizes), lambda draw: shapes_at(lengths, draw.sizes), given)
-
-
-def _source(k: int, slots: Sequence[Slot], lengths: Sequence[Sequence[Length]], sizes: Mapping[str, int]) -> Source:
-    slot, tensor = slots[k], slots[k].tensor.detach()
-    if tensor.layout != torch.strided or tensor.is_quantized or (is_inexact(tensor) and tensor.element_size() < 2):
-        return Source(slot.name, tensor)
-    if tensor.dtype == torch.bool:
-        return Booleans(slot.name, tensor)
-    if is_inexact(tensor) and (slot.varies or not is_float_mask(tensor)):
-        return Floats(slot.name, tensor, is_parameter=slot.captured)
-    pool = tensor.to(CPU, torch.float64 if is_inexact(tensor) else torch.int64).reshape(-1).numpy()
-    if is_inexact(tensor) or not pool.size:
-        return Labels(slot.name, tensor, lambda _: pool)
-    others = [length for j, each in enumerate(lengths) if j != k for length in each]
-    if is_permutation(tensor) and any(length.at(sizes) == tensor.shape[-1] for length in others):
-        return Permutation(slot.name, tensor)
-    # It may index any axis that is long enough, and a kernel may not check that it stays inside. Its own axes are
-    # the least likely. A value equal to the length is a count.
-    top = pool.max()
-    bounds = [length for length in others if length.at(sizes) >= top]
-    bounds = [length for length in bounds if not length.name or length not in lengths[k]] or bounds
-
-    def inside(draw: Draw) -> Array:
-        ends = [length.at(draw.sizes) + (length.at(sizes) == top) for length in bounds]
-        return pool[pool < min(ends, default=math.inf)]
-
-    return Labels(slot.name, tensor, inside)
+    for k, found in zip(passed, given.lengths, strict=False):
+        if slots[k].captured and any(length.name for length in found):
+            raise UsageError(f"{slots[k].name} is a parameter of the module, so its shape cannot vary")
+        lengths[k] = found
+    others = [[length for each in lengths if each is not own for length in each] for own in lengths]
+    sources = [source_for(slot, lengths[k], others[k], given.sizes) for k, slot in enumerate(slots)]
+    maker = Maker(sources, allowed_sizes(given.names, sizes), lambda draw: shapes_at(lengths, draw.sizes))
+    maker.ordinary = maker.ordinary.with_sizes(given.sizes)
+    return maker

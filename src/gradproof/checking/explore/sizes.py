@@ -77,12 +77,6 @@ class Length(NamedTuple):
 _AXIS = re.compile(r"(?:([1-9][0-9]*)\*)?([^\W\d]\w*)")
 
 
-def _words(text: str) -> list[list[str]]:
-    if not isinstance(text, str):
-        raise UsageError(f'shapes must be text, such as "N H, H", not {text!r:.60}')
-    return [group.split() for group in text.split(",")]
-
-
 def _length(word: str, text: str) -> Length:
     if word.isdecimal():
         return Length(int(word))
@@ -92,35 +86,39 @@ def _length(word: str, text: str) -> Length:
     raise UsageError(f"shapes={text!r} has {word!r}; an axis is {allowed}")
 
 
-def read_shapes(text: str) -> list[list[Length]]:
-    return [[_length(word, text) for word in words] for words in _words(text)]
+class Shapes:
+    """The axes that `shapes=` gives to the leading tensors. With the tensors of an `example`, it has to fit them."""
 
+    def __init__(self, text: str | None, example: Sequence[tuple[str, Tensor]] | None = None) -> None:
+        if not isinstance(text, str | None):
+            raise UsageError(f'shapes must be text, such as "N H, H", not {text!r:.60}')
+        self.text, groups = text or "", [] if text is None else [group.split() for group in text.split(",")]
+        self.sizes: dict[str, int] = {}
+        """The named sizes as they are in the example."""
+        if example is None:
+            self.lengths = [[_length(word, self.text) for word in words] for words in groups]
+        elif len(groups) > len(example):
+            raise UsageError(f"shapes={text!r} describes {len(groups)} tensors, but the call has {len(example)}")
+        else:
+            self.lengths = [self._matched(words, *named) for words, named in zip(groups, example, strict=False)]
+        self.names = list(dict.fromkeys(length.name for each in self.lengths for length in each if length.name))
 
-def match_shapes(text: str, tensors: Sequence[tuple[str, Tensor]]) -> tuple[list[list[Length]], dict[str, int]]:
-    """The lengths of the leading tensors, and the named sizes as they are in the example."""
-    if len(groups := _words(text)) > len(tensors):
-        raise UsageError(f"shapes={text!r} describes {len(groups)} tensors, but the call has {len(tensors)}")
-    found, sizes = [], dict[str, int]()
-    for words, (name, tensor) in zip(groups, tensors, strict=False):
-        problem = f"shapes={text!r} gives {name} the axes [{' '.join(words)}], but it has shape {list(tensor.shape)}"
+    def _matched(self, words: list[str], name: str, tensor: Tensor) -> list[Length]:
+        axes, shape = " ".join(words), list(tensor.shape)
+        problem = f"shapes={self.text!r} gives {name} the axes [{axes}], but it has shape {shape}"
         if words.count("...") == 1:
             place = words.index("...")
             words[place : place + 1] = ["_"] * (tensor.ndim - len(words) + 1)
         if len(words) != tensor.ndim:
             raise UsageError(problem)
-        lengths = []
+        lengths, sizes = [], self.sizes
         for word, actual in zip(words, tensor.shape, strict=True):
-            lengths.append(length := Length(actual) if word == "_" else _length(word, text))
+            lengths.append(length := Length(actual) if word == "_" else _length(word, self.text))
             if length.name:
                 sizes.setdefault(length.name, actual // length.factor)
             if length.at(sizes) != actual:
                 raise UsageError(problem + (f" and {length.name} is {sizes[length.name]}" if length.name else ""))
-        found.append(lengths)
-    return found, sizes
-
-
-def names_in(lengths: Sequence[Sequence[Length]]) -> list[str]:
-    return list(dict.fromkeys(length.name for each in lengths for length in each if length.name))
+        return lengths
 
 
 def shapes_at(lengths: Sequence[Sequence[Length]], sizes: Mapping[str, int]) -> list[tuple[int, ...]]:

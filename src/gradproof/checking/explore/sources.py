@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from gradproof.checking.explore.draw import GIVEN, Draw
-from gradproof.checking.explore.values import ANYWHERE, KINDS, REGIONS, Array, Bounds, Canvas, fold
+from gradproof.checking.explore.sizes import Length
+from gradproof.checking.explore.values import ANYWHERE, KINDS, REGIONS, USUAL_KINKS, Array, Bounds, Canvas, fold
+from gradproof.checking.layers.pytorch.call import Slot
 from gradproof.checking.numerics.tensors import CPU, as_real, is_inexact
 
 Shape = tuple[int, ...]
-SHAKEN, SCALED, RANGE = "shaken", "scaled", "the example's range"
-RESAMPLED = "resampled"
-MIN_PERMUTATION = 2
+SHAKEN, SCALED, RESAMPLED = "shaken", "scaled", "resampled"
+RANGE = "the example's range"
 
 
 class Outside(Exception):
@@ -107,31 +108,25 @@ class Floats(Source):
     def regions(self) -> list[str]:
         """The regions that the example lies in, widest first."""
         low, high = self.range
-        found = [name for name, (a, b) in REGIONS.items() if not self.is_example or a <= low <= high <= b]
-        return [*found, RANGE] if self.is_example and low < high else found
+        found = [name for name, (a, b) in REGIONS.items() if a <= low <= high <= b]
+        return [*found, RANGE] if low < high else found
 
     def values(self, kind: str, shape: Shape, rng: np.random.Generator, draw: Draw, limits: Limits) -> Array:
         if kind in (GIVEN, SCALED):  # One factor for all entries keeps signs, order and symmetry.
             return self.given(shape) * (1 if kind == GIVEN else rng.uniform(0.5, 1))
         region = draw.regions.get(self.name, "")
         low, high = self.range if region == RANGE else REGIONS.get(region, ANYWHERE)
-        if (bounds := (max(low, limits.bounds[0]), min(high, limits.bounds[1])))[0] > bounds[1]:
-            bounds = limits.bounds
+        low, high = max(low, limits.bounds[0]), min(high, limits.bounds[1])
+        bounds = (low, high) if low <= high else limits.bounds
         ends = [end for end in bounds if math.isfinite(end)]
         real_shape, eps = (*shape, *[2] * self.like.is_complex()), torch.finfo(self.like.dtype).eps
-        kinks = [*limits.kinks, *ends]
-
-        def part() -> Array:
-            return KINDS[kind].make(Canvas(rng, common, shape, eps, kinks))
-
-        common = np.random.default_rng(draw.seed)
+        canvas = Canvas(rng, np.random.default_rng(draw.seed), shape, eps, [*limits.kinks, *ends] or USUAL_KINKS)
         if kind == SHAKEN:
             values = self.given(shape) + self.spread / 2 * rng.standard_normal(real_shape)
-        elif self.like.is_complex():
-            real = part()
-            values = np.stack([real, np.where(real == 0, 0, part())], -1)
         else:
-            values = part()
+            values = KINDS[kind].make(canvas)
+            if self.like.is_complex():
+                values = np.stack([values, np.where(values == 0, 0, KINDS[kind].make(canvas))], -1)
         values = fold(values, bounds)
         if limits.strict and ends:
             rounded = torch.tensor(values).to(as_real(self.like).dtype).double().numpy()
@@ -190,16 +185,43 @@ class Permutation(Source):
         return (self.given(shape) if kind == GIVEN else rng.random(shape)).argsort(kind="stable").argsort()
 
 
-def is_permutation(tensor: Tensor) -> bool:
+def _is_permutation(tensor: Tensor) -> bool:
     """Whether each row holds every position once."""
-    if not tensor.ndim or not tensor.numel() or tensor.shape[-1] < MIN_PERMUTATION:
+    if not tensor.ndim or tensor.shape[-1] < 2:
         return False
     return bool((tensor.long().sort().values == torch.arange(tensor.shape[-1], device=tensor.device)).all())
 
 
-def is_float_mask(tensor: Tensor) -> bool:
+def _is_float_mask(tensor: Tensor) -> bool:
     """Whether the tensor switches between two whole or infinite values, as masks and labels do."""
     if not tensor.is_floating_point() or tensor.numel() <= 2:
         return False
     distinct = tensor.detach().to(CPU).double().unique()
     return len(distinct) == 2 and torch.equal(distinct, distinct.round())
+
+
+def source_for(slot: Slot, own: Sequence[Length], others: Sequence[Length], sizes: Mapping[str, int]) -> Source:
+    """For a tensor of the example, given its axes and those of the other tensors, and the example's sizes."""
+    tensor = slot.tensor.detach()
+    if tensor.layout != torch.strided or tensor.is_quantized or (is_inexact(tensor) and tensor.element_size() < 2):
+        return Source(slot.name, tensor)
+    if tensor.dtype == torch.bool:
+        return Booleans(slot.name, tensor)
+    if is_inexact(tensor) and (slot.varies or not _is_float_mask(tensor)):
+        return Floats(slot.name, tensor, is_parameter=slot.captured)
+    pool = tensor.to(CPU, torch.float64 if is_inexact(tensor) else torch.int64).reshape(-1).numpy()
+    if is_inexact(tensor) or not pool.size:
+        return Labels(slot.name, tensor, lambda _: pool)
+    if _is_permutation(tensor) and any(length.at(sizes) == tensor.shape[-1] for length in others):
+        return Permutation(slot.name, tensor)
+    # It may index any axis that is long enough, and a kernel may not check that it stays inside. Its own axes are
+    # the least likely. A value equal to the length is a count.
+    top = pool.max()
+    bounds = [length for length in others if length.at(sizes) >= top]
+    bounds = [length for length in bounds if not length.name or length not in own] or bounds
+
+    def inside(draw: Draw) -> Array:
+        ends = [length.at(draw.sizes) + (length.at(sizes) == top) for length in bounds]
+        return pool[pool < min(ends, default=math.inf)]
+
+    return Labels(slot.name, tensor, inside)

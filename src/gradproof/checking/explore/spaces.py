@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 KERNEL_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 """With no example to go by, the first of these that the layer takes is used."""
+VARIADIC = (inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL)
 
 
 @dataclass(frozen=True)
@@ -113,10 +114,7 @@ class ExampleSpace(Space):
         if setting != Setting():
             args, kwargs = setting.convert((request.args, request.kwargs))
             own = [self.template.slots[k] for k in self.template.parameters]
-            is_closed_over = [
-                slot.captured and not any(slot is each for each in own) for slot in self.template.variables
-            ]
-            if any(is_closed_over):
+            if any(slot.captured and all(slot is not each for each in own) for slot in self.template.variables):
                 raise UsageError("dtypes= and devices= cannot convert a tensor that the layer closes over; pass it in")
             wrt = [slot.name for slot in self.template.variables]
             self.request = replace(self.request, kwargs=kwargs, wrt=wrt)
@@ -183,17 +181,13 @@ class FactorySpace(Space):
         if not callable(request.inputs):
             raise UsageError("inputs must be a function from sizes to arguments: inputs=lambda N: torch.randn(N)")
         self.factory, signature = request.inputs, inspect.signature(request.inputs)
-        wishes: dict[str, Any] = {"dtype": setting.dtype, "device": setting.device}
-        self.told = {name: wish for name, wish in wishes.items() if name in signature.parameters and wish}
-        needed = [
-            name
-            for name, each in signature.parameters.items()
-            if each.default is each.empty and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-        ]
+        named = [each for each in signature.parameters.values() if each.kind not in VARIADIC]
+        needed = [each.name for each in named if each.default is each.empty]
         defaults: dict[str, Any] = {"dtype": torch.get_default_dtype(), "device": torch.get_default_device()}
-        self.told = {name: value for name, value in defaults.items() if name in needed} | self.told
+        self.told = {name: value for name, value in defaults.items() if name in needed}
+        self.told |= {name: wish for name, wish in vars(setting).items() if name in signature.parameters and wish}
         listed = request.sizes if isinstance(request.sizes, Mapping) else ()
-        axes = allowed_sizes(list(dict.fromkeys([*(n for n in needed if n not in wishes), *listed])), request.sizes)
+        axes = allowed_sizes(dict.fromkeys([*(n for n in needed if n not in defaults), *listed]), request.sizes)
         try:
             signature.bind(**dict.fromkeys(axes), **self.told)
         except TypeError:
@@ -207,8 +201,7 @@ class FactorySpace(Space):
                 made = self.factory(**draw.sizes, **self.told)
             except Exception as error:
                 raise Outside(f"inputs raised {type(error).__name__}: {error}") from error
-        remaining = replace(self.setting, **dict.fromkeys(self.told))
-        made = remaining.convert(made)
+        made = replace(self.setting, **dict.fromkeys(self.told)).convert(made)
         if isinstance(made, Mapping):
             yield replace(self.request, kwargs={**(self.request.kwargs or {}), **made}).prepare(())
         else:
@@ -221,18 +214,15 @@ def spaces_for(request: Request, setting: Setting) -> list[Space]:
         if request.args or request.shapes is not None:
             raise UsageError("inputs= makes the arguments, so pass neither example arguments nor shapes= with it")
         return [FactorySpace(request, setting)]
-    has_tensors = bool(tensors_in(request.kwargs))
+    module = _module_of(request.layer)
     is_described = request.formula is not None or request.shapes is not None
-    if request.args or has_tensors or (not is_described and _module_of(request.layer)):
+    if request.args or tensors_in(request.kwargs) or (module and not is_described):
         return [ExampleSpace(request, setting)]
     if not is_described:
         raise UsageError("explore needs example arguments, or shapes=, or inputs=, or a formula as against=")
-    module = _module_of(request.layer)
     own = [parameter.dtype for parameter in module.parameters()][:1] if module else []
     has_noise = request.formula and any(argument.kind == "noise" for argument in request.formula.arguments)
-    spaces: list[Space] = []
-    for dtype in [setting.dtype] if setting.dtype else own or KERNEL_DTYPES:
-        # A module's parameters could be mistaken for noise, so a module is first taken to draw its own.
-        for with_noise in ((False,) if own else (True, False)) if has_noise else (True,):
-            spaces.append(DescribedSpace(request, setting, dtype, with_noise))
-    return spaces
+    dtypes = [setting.dtype] if setting.dtype else own or KERNEL_DTYPES
+    # A module's parameters could be mistaken for noise, so a module is taken to draw its own.
+    noises = (True,) if not has_noise else (False,) if own else (True, False)
+    return [DescribedSpace(request, setting, dtype, with_noise) for dtype in dtypes for with_noise in noises]

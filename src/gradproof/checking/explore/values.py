@@ -71,21 +71,9 @@ class Canvas:
         return min(float(self.eps**-0.4), MAX_OFFSET)
 
 
-def _tied(c: Canvas) -> Array:
-    return c.among(c.common.standard_normal(3))
-
-
-def _on_kinks(c: Canvas) -> Array:
-    return c.sprinkle(c.among(c.kinks or USUAL_KINKS), 0.75)
-
-
 def _beside_kinks(c: Canvas) -> Array:
-    kinks = c.among(c.kinks or USUAL_KINKS)
+    kinks = c.among(c.kinks)
     return c.sprinkle(kinks + np.maximum(abs(kinks), 1) * max(2.0**-8, 2 * c.eps) * np.sign(c.normal()), 0.75)
-
-
-def _spread(c: Canvas) -> Array:
-    return np.copysign(10 ** c.rng.uniform(-3, 2, c.shape), c.normal())
 
 
 class Kind(NamedTuple):
@@ -94,14 +82,13 @@ class Kind(NamedTuple):
     make: Callable[[Canvas], Array]
 
 
-ORDINARY = "ordinary"
 KINDS = {
     # In the order in which they are tried.
-    ORDINARY: Kind("is standard normal", Canvas.normal),
+    "ordinary": Kind("is standard normal", Canvas.normal),
     "zeros": Kind("has exact zeros", lambda c: c.sprinkle(0.0)),
-    "ties": Kind("has ties", _tied),
+    "ties": Kind("has ties", lambda c: c.among(c.common.standard_normal(3))),
     "large": Kind("is large (about 50)", lambda c: 50 * c.normal()),
-    "kinks": Kind("has values on kinks or round numbers", _on_kinks),
+    "kinks": Kind("has values on kinks or round numbers", lambda c: c.sprinkle(c.among(c.kinks), 0.75)),
     "wide": Kind("is of size 4 or so", lambda c: 4 * c.normal()),
     "small": Kind("is small (about 1e-3)", lambda c: 1e-3 * c.normal()),
     "huge": Kind("is huge (about 1000)", lambda c: 1000 * c.normal()),
@@ -109,7 +96,7 @@ KINDS = {
     "negative": Kind("is negative throughout", lambda c: -abs(c.normal())),
     "offset": Kind("has a large mean", lambda c: c.normal() + c.offset),
     "equal": Kind("shares its values with another argument", lambda c: np.asarray(c.common.standard_normal(c.shape))),
-    "spread": Kind("spans 1e-3 to 100", _spread),
+    "spread": Kind("spans 1e-3 to 100", lambda c: np.copysign(10 ** c.rng.uniform(-3, 2, c.shape), c.normal())),
     "halves": Kind("holds multiples of 1/2", lambda c: np.round(3 * c.normal()) / 2 + 0.0),
     "flat rows": Kind("is constant along its last axis", lambda c: c.constant_along(-1)),
     "flat columns": Kind("is nearly constant along its first axis", lambda c: c.constant_along(0) + c.normal() / 256),
