@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -38,10 +39,22 @@ SINE = {
 }
 
 
-@pytest.mark.parametrize("against", [None, torch.sin], ids=["differences", "reference"])
+def hidden_sine(x):
+    """It cannot be replayed, so the truth is finite differences."""
+    return torch.as_tensor(np.sin(x.detach().numpy()))
+
+
+any_truth = pytest.mark.parametrize(
+    ("sine", "against"),
+    [(torch.sin, None), (hidden_sine, None), (torch.sin, torch.sin)],
+    ids=["replay", "differences", "reference"],
+)
+
+
+@any_truth
 @pytest.mark.parametrize("cause", SINE)
-def test_the_cause_is_named_with_any_source_of_truth(cause, against):
-    (found,) = causes(function(torch.sin, SINE[cause]), randn(7, 7), against=against)
+def test_the_cause_is_named_with_any_source_of_truth(cause, sine, against):
+    (found,) = causes(function(sine, SINE[cause]), randn(7, 7), against=against)
     assert found.startswith(cause)
 
 
@@ -51,24 +64,26 @@ def test_a_factor_is_named_in_low_precision(dtype):
     assert causes(layer, randn(8, 9, dtype=dtype), against=torch.sin) == ["dx is 2x too large"]
 
 
-@pytest.mark.parametrize("against", [None, torch.sin], ids=["differences", "reference"])
+@any_truth
 @pytest.mark.parametrize("shape", [(), (2,), (5, 6), (40, 50)])
-def test_an_error_with_no_pattern_gets_no_cause(shape, against):
-    layer = function(torch.sin, lambda dy, x: dy * (x.cos() + 0.3 + x.mul(3).sin() / 5))
+def test_an_error_with_no_pattern_gets_no_cause(shape, sine, against):
+    layer = function(sine, lambda dy, x: dy * (x.cos() + 0.3 + x.mul(3).sin() / 5))
     assert causes(layer, randn(*shape), against=against) == []
 
 
-def test_a_factor_on_the_sampled_entries_alone_is_not_named():
+@pytest.mark.parametrize("sine", [torch.sin, hidden_sine])
+def test_a_factor_on_the_sampled_entries_alone_is_not_named(sine):
     def backward(dy, x):
         gradient = 2 * dy * x.cos()
         gradient[17, 20:23] = 5
         return gradient
 
-    assert causes(function(torch.sin, backward), randn(40, 50)) == []
+    assert causes(function(sine, backward), randn(40, 50)) == []
 
 
-def test_a_dropped_tail_of_a_large_gradient_is_found_from_a_sample():
-    layer = function(torch.sin, lambda dy, x: dy * x.cos() * (rows(x) < 32))
+@pytest.mark.parametrize("sine", [torch.sin, hidden_sine])
+def test_a_dropped_tail_of_a_large_gradient_is_found_from_a_sample(sine):
+    layer = function(sine, lambda dy, x: dy * x.cos() * (rows(x) < 32))
     assert causes(layer, randn(40, 50)) == ["dx is zero in the last 8 of 40 rows, and right elsewhere"]
 
 
