@@ -86,7 +86,7 @@ def replayed(runners: Sequence[Runner], draw: Draw) -> Outcome:
     problem = "replay is of another call: its sizes or tensors are not those of this one"
     for runner in runners:
         maker = runner.maker
-        known = {each.name: {*each.kinds, *each.fallbacks} for each in maker.sources}
+        known = {each.name: {*each.kinds, *(each.fallbacks if each.is_example else ())} for each in maker.sources}
         fits = draw.sizes.keys() == maker.axes.keys() and draw.kinds.keys() == known.keys()
         if not fits or any(kind not in known[name] for name, kind in draw.kinds.items()):
             continue

@@ -39,17 +39,14 @@ class Source:
 
     kinds: Sequence[str] = (GIVEN,)
     """The first is the ordinary one."""
+    fallbacks: Sequence[str] = (GIVEN,)
+    """With an example, the kinds that are not swept, but used where the layer takes no others."""
     phrases: Mapping[str, str] = {}
     is_discrete = True
 
     def __init__(self, name: str, like: Tensor, is_example: bool = True) -> None:
         self.name, self.like, self.is_example = name, like.detach(), is_example
         """Without an example, `like` gives only the dtype and the device."""
-
-    @property
-    def fallbacks(self) -> Sequence[str]:
-        """The kinds that are not swept, but used where the layer takes no others."""
-        return (SCALED, GIVEN) if self.is_example else ()
 
     def make(self, draw: Draw, shape: Shape, limits: Limits) -> Tensor:
         like, kind = self.like, draw.kinds[self.name]
@@ -91,6 +88,7 @@ class Source:
 
 class Floats(Source):
     is_discrete = False
+    fallbacks = (SCALED, GIVEN)
     phrases = {name: kind.phrase for name, kind in KINDS.items()}  # noqa: RUF012
 
     def __init__(self, name: str, like: Tensor, is_example: bool = True, is_parameter: bool = False) -> None:
