@@ -111,13 +111,12 @@ class Symptom:
         shape, found = self.claimed.shape[1:], []
         own = self.call.variables[self.index] if self.is_gradient else None
         pairs = sorted(zip(self.call.slots, self.call.given, strict=True), key=lambda pair: pair[0] is not own)
-        for slot, x in pairs[:MAX_OTHERS]:
-            if x.layout == torch.strided and not x.is_complex():
+        for slot, x in pairs:
+            padded = [(*x.shape, *[1] * trailing) for trailing in range(len(shape) - x.ndim + 1)]
+            fitting = [its for its in padded if all(a in (1, b) for a, b in zip(its[::-1], shape[::-1], strict=False))]
+            if fitting and x.layout == torch.strided and not x.is_complex() and len(dict(found)) < MAX_OTHERS:
                 x = wide(x) if is_inexact(x) else x.to(self.claimed.device)
-                for trailing in range(len(shape) - x.ndim + 1):
-                    lengths = (*x.shape, *[1] * trailing)
-                    if all(a in (1, b) for a, b in zip(reversed(lengths), reversed(shape), strict=False)):
-                        found.append((slot.name, x.reshape(lengths)))
+                found += [(slot.name, x.reshape(lengths)) for lengths in fitting]
         return found
 
 
