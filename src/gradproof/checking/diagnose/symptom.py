@@ -108,7 +108,7 @@ class Symptom:
 
     def arguments(self) -> list[tuple[str, Tensor]]:
         """The real tensors of the call, in each way that their axes line up with the entries. Its own comes first."""
-        shape, found = self.claimed.shape[1:], []
+        shape, found = self.claimed.shape[1:], list[tuple[str, Tensor]]()
         own = self.call.variables[self.index] if self.is_gradient else None
         pairs = sorted(zip(self.call.slots, self.call.given, strict=True), key=lambda pair: pair[0] is not own)
         for slot, x in pairs:
