@@ -17,7 +17,7 @@ output y[n, i] = w[i] * x[n, i] / sqrt(mean(j, x[n, j]^2) + eps)
 """
 WINDOW = """
 input x[N]
-output y[n] = surrogate(where(x[n] >= 0, 1, -1), clip(x[n], -1, 1))
+output y[n] = surrogate(where(x[n] >= 0, 1, -1), where(abs(x[n]) <= 1, x[n], 0))
 """
 STOCHASTIC = """
 input w[M, K]
@@ -66,6 +66,12 @@ def test_a_surrogate_fixes_the_slope_at_a_kink_and_the_value_at_a_jump_is_exact(
     gp.check(pointwise(binarize, lambda x: x.abs() <= 1), x, against=WINDOW)
     assert verdict(pointwise(binarize, lambda x: x.abs() < 1), x, against=WINDOW) == "fail"
     assert result_of(pointwise(torch.sign, lambda x: x.abs() <= 1), x, against=WINDOW).findings["forward"].worst == [3]
+
+
+@pytest.mark.parametrize(("slope", "expected"), [(0, "pass"), (0.5, "pass"), (1, "pass"), (2, "fail")])
+def test_each_of_torchs_slopes_at_the_bounds_of_a_clipped_stand_in_is_right(slope, expected):
+    layer = pointwise(binarize, lambda x: (x.abs() < 1) + slope * (x.abs() == 1))
+    assert verdict(layer, torch.linspace(-2, 2, 9), against="binary_activation") == expected
 
 
 def stochastic(probability, slope=torch.ones_like):

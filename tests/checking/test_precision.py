@@ -182,3 +182,12 @@ def test_a_module_whose_output_rounds_otherwise_under_a_probe_passes():
 
 def test_a_gradient_that_is_all_cancellation_passes():
     gp.check(nn.LayerNorm(1), randn(4, 1, dtype=F32))
+
+
+def test_a_reference_that_cancels_is_no_sharper_than_its_rounding():
+    def curvature(x):
+        return x.sigmoid() * (-x).sigmoid() * (-x / 2).tanh()
+
+    for seed in range(3):
+        layer = pointwise(lambda x: x.sigmoid() * (1 - x.sigmoid()), curvature)
+        gp.check(layer, randn(20, 50, seed=seed) / 1e6, against=lambda x: x.sigmoid() * (1 - x.sigmoid()), seed=seed)

@@ -214,3 +214,10 @@ def test_a_crash_in_diagnosis_leaves_the_verdict(monkeypatch, caplog):
     assert causes(function(torch.sin, SINE["dx is 2x too large"]), randn(4)) == []
     assert "ZeroDivisionError" in caplog.text
     caplog.clear()
+
+
+def test_torchs_default_eps_and_class_axis_are_named():
+    (found,) = causes(torch.nn.RMSNorm(16), randn(4, 16, dtype=torch.float32) / 10, against="rmsnorm")
+    assert found.startswith("y is computed with eps of about 1.2e-07, where the formula has 1e-06")
+    found = causes(F.cross_entropy, randn(2, 3, 3), torch.tensor([[0, 2, 1], [1, 1, 0]]), against="cross_entropy")
+    assert found == ["the layer works along axis 1 of x, and the formula along the last"]

@@ -25,6 +25,7 @@ EXPLANATIONS: tuple[Callable[[Symptom], Cause | None], ...] = (
     causes.cotangent_misused,
     partial(causes.wrong_terms, range(2, 4)),
     causes.other_constant,
+    causes.other_axis,
     causes.misplaced,
     causes.argument_as_factor,
     causes.confined,

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -250,8 +251,33 @@ def other_constant(symptom: Symptom) -> Cause | None:
 
     for constant, default in formula.constants.items():
         fitting = [value for value in USUAL_CONSTANTS if 0 < default < 1 and fits(constant, value)]
-        if len(fitting) == 1 or 0.0 in fitting:
-            value = f"= {fitting[0]:g}" if len(fitting) == 1 else f"of {max(fitting):g} or less"
+        if fitting and (0.0 in fitting or max(fitting) <= 2 * min(fitting)):
+            most = max(fitting)
+            value = (
+                f"= {most:g}"
+                if len(fitting) == 1
+                else f"of {most:g} or less"
+                if 0.0 in fitting
+                else f"of about {most:.2g}"
+            )
             text = f"{symptom.label} is computed with {constant} {value}, where the formula has {default:g}"
             return Cause(text + f"; gp.derive(..., {constant}=...) sets it" * (not symptom.is_gradient))
+    return None
+
+
+def other_axis(symptom: Symptom) -> Cause | None:
+    """A formula works along the last axis, after any number of others; many of torch's layers along another."""
+    if symptom.evidence.kind != "forward" or not (applied := _formula_at(symptom)):
+        return None
+    formula, (first, *rest), _ = applied
+    for axis in range(np.ndim(first) - 1):
+        with suppress(ValueError):  # The other arguments may not fit.
+            found = formula.forward(np.moveaxis(first, axis, -1), *rest)
+            found = np.asarray(found[symptom.index] if isinstance(found, tuple) else found)
+            found = np.moveaxis(found, -1, axis) if found.ndim == first.ndim else found
+            if found.shape == symptom.claimed.shape[1:] and symptom.is_explained_by(
+                torch.tensor(found).to(symptom.claimed)[None]
+            ):
+                name = formula.arguments[0].name
+                return Cause(f"the layer works along axis {axis} of {name}, and the formula along the last")
     return None

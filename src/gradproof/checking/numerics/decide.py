@@ -106,7 +106,7 @@ class Decision:
             return count >= policy.FEW_SAMPLES
         if cap is not None:
             return count > 1 and not (self.error <= self.allowance.clamp(min=cap)).all()
-        return count > 0 and self.margin > policy.HOPELESS ** (1 / count)
+        return count >= policy.FEW_SAMPLES and self.margin > policy.HOPELESS ** (1 / count)
 
     def unresolved(self, excusing: bool = False) -> Slices:
         """The slices that could be zeroed or doubled for all that is seen here.

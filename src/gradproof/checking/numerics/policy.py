@@ -17,9 +17,9 @@ IMBALANCE = 32
 
 RESULT_UNITS = 2
 """Allowed on each entry outright: a result is rounded once, and often so are its last two factors."""
-LIBRARY_UNITS = 8
-"""In float32 and float64 every allowance is this many times larger. Library functions are a few units off there,
-whereas half-precision kernels compute in float32 and round once."""
+LIBRARY_UNITS, DOUBLE_UNITS = 8, 32
+"""In float32 every allowance is this many times larger: library functions are a few units off, whereas half-precision
+kernels compute in float32 and round once. In float64 the truth rounds as much as the layer."""
 SAMPLE_FACTOR = 3
 """An entry is allowed this many times the largest deviation that sampling shows: about six standard deviations."""
 OWN_UNITS = 64
@@ -47,7 +47,7 @@ MOST_AMPLITUDE = 2.0**-6
 SMOOTH = 2.0**10
 """Noise that is amplified more than this may have crossed a kink, and is run again to tell."""
 MOST_SAMPLES, FEW_SAMPLES = 24, 4
-"""For one term of an allowance; and for one that cannot change whether the claim agrees."""
+"""For one term of an allowance. Any one sample may cancel by chance, so none is given up before the second figure."""
 HOPELESS = 2.0**20
 """After n samples, an error of the nth root of this, times its allowance, is beyond what more samples could explain."""
 NEIGHBOUR_UNITS, HALF_NEIGHBOUR_UNITS = 1024, 4

@@ -29,7 +29,11 @@ class Precision(NamedTuple):
     @property
     def unit(self) -> float:
         """The relative error that one operation may make, at most."""
-        return self.eps / 2 * (1 if self.is_half else policy.LIBRARY_UNITS)
+        return (
+            self.eps
+            / 2
+            * (1 if self.is_half else policy.DOUBLE_UNITS if self.name == "float64" else policy.LIBRARY_UNITS)
+        )
 
     @property
     def outright(self) -> float:

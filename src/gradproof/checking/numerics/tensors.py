@@ -19,7 +19,7 @@ OFFSET_BITS = 16
 POOL, OFFSETS = 2**20, 2**OFFSET_BITS
 QUANTILE_SAMPLE = 1024
 LARGE = 2**14
-LEVELS, OVERLAP = 64, 61
+OVERLAP = 61
 
 
 def is_inexact(tensor: Tensor) -> bool:
@@ -185,7 +185,8 @@ def _factors(amplitude: float, length: int, dtype: torch.dtype, device: torch.de
     """On a grid, so that noise parts two equal values at any amplitude, or at none."""
     pool = _pool(device)
     pattern = pool[:length] if length <= len(pool) else pool.repeat(-(-length // len(pool)))
-    return (pattern * LEVELS).round_().mul_(amplitude / LEVELS).add_(1).to(dtype).to(device)
+    grid = min(4 * torch.finfo(dtype).eps, abs(amplitude) / 4)
+    return (pattern * (amplitude / grid)).round_().mul_(grid).add_(1).to(dtype).to(device)
 
 
 class Draws:

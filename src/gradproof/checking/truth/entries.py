@@ -191,7 +191,8 @@ class Entries:
         if "own rounding" in seen:
             # It is capped, so that an unstable algorithm cannot excuse itself.
             terms = wide(seen.get("cancellation", faint * 0)) * (policy.SAMPLE_FACTOR * precision.unit)
-            cap = terms.clamp_(min=self._cap(index) * weight)
+            # A result that is all cancellation has no size to go by.
+            cap = terms.clamp_(min=math.inf if (size.abs() <= terms).all() else self._cap(index) * weight)
             error["own rounding"] = Term(torch.minimum(wide(seen["own rounding"]) * policy.SAMPLE_FACTOR, cap))
             # Forward mode leaves no record to show its own rounding.
             faint = torch.maximum(cap if self.kind == "tangent" else error["own rounding"].size, faint)

@@ -153,16 +153,14 @@ def _from_formula(call: LayerCall, formula: "Derivation") -> ReferenceCall:
         raise UsageError(f"the call ({_listed(call, _passed(call))}) does not fit {formula.name}: {error}") from None
     shapes = formula.shapes(sizes)
 
-    def function(tensors: Tensors) -> Any:
-        device = tensors[0].device
-        return formula.apply(
-            *(
-                torch.rand(shapes[argument.name], dtype=torch.float64, device=device) if value is None else value
-                for argument, value in zip(formula.arguments, given(tensors), strict=True)
-            )
-        )
+    def function(convention: "Derivation", tensors: Tensors) -> Any:
+        draw = partial(torch.rand, dtype=torch.float64, device=tensors[0].device)
+        pairs = zip(formula.arguments, given(tensors), strict=True)
+        return convention.apply(*(draw(shapes[each.name]) if value is None else value for each, value in pairs))
 
-    reference = ReferenceCall("formula" if formula.name == "formula" else f"formula {formula.name}", function, call, [])
+    name = "formula" if formula.name == "formula" else f"formula {formula.name}"
+    reference = ReferenceCall(name, partial(function, formula), call, [])
+    reference.other_conventions = [partial(function, each) for each in formula.clip_conventions]
     reference.formula, reference.sizes = formula, {k: list(n) if isinstance(n, tuple) else n for k, n in sizes.items()}
     reference.draws_noise = len(bound) < len(formula.arguments)
     reference.formula_names = {way.slot: name for name, way in bound.items() if way.slot is not None}
