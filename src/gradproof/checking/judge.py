@@ -19,6 +19,7 @@ from gradproof.checking.probes import PROBES
 from gradproof.checking.probes.base import Baseline, JudgeAt, is_refusal
 from gradproof.checking.start import Start, begin, reference_truth
 from gradproof.checking.truth.entries import Truth
+from gradproof.checking.truth.kinks import labels
 from gradproof.checking.verdicts.gradients import Gradients
 from gradproof.checking.verdicts.means import judge_means
 from gradproof.checking.verdicts.sources import DIFFERENCES, earned_replay, judge_forward
@@ -222,6 +223,8 @@ def _second_order(report: Report, first: Start, truth: Truth | None) -> None:
     except LayerError as error:
         raise LayerError("backward", error.error) from error.error
     start.subject.precisions.update(first.subject.precisions)
+    true = [truth.layer.evaluate("gradient", first.claim.cotangents)] if truth else []
+    start.subject.effective.update(set(range(len(first.subject.names))) - labels(first.claim.gradients, *true))
     if truth and report.reference:
         second = [
             TorchLayer(backward_of(call).widened(report.reference.point[0].dtype))

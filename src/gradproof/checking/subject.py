@@ -46,6 +46,8 @@ class Subject:
     """On every cotangent."""
     missing: set[int] = field(default_factory=set)
     """The variables for which the backward pass gives None."""
+    effective: set[int] = field(default_factory=set)
+    """The variables that are known to have an effect. None of them is a label."""
     precisions: set[Precision] = field(default_factory=set)
     """Those that results have been held to so far."""
     allowances: dict[int, torch.Tensor] = field(default_factory=dict)

@@ -13,7 +13,7 @@ from torch import Tensor
 from gradproof.checking.diagnose.regions import describe
 from gradproof.checking.diagnose.scaling import ROUND_FACTORS, Scaling, fit
 from gradproof.checking.diagnose.symptom import CLEAR, MAX_OTHERS, Symptom
-from gradproof.checking.numerics.tensors import Cotangents, identical, is_inexact, wide
+from gradproof.checking.numerics.tensors import Cotangents, finite, identical, is_inexact, norm, wide
 
 if TYPE_CHECKING:
     from gradproof.symbolic.derivation import Derivation
@@ -246,20 +246,16 @@ def other_constant(symptom: Symptom) -> Cause | None:
     function = formula.backward if symptom.is_gradient else formula.forward
     position = [each.name for each in formula.formula.inputs].index(name) if symptom.is_gradient else symptom.index
 
-    def fits(constant: str, value: float) -> bool:
-        return symptom.is_explained_by(_evaluated(symptom, partial(function, **{constant: value}), arguments, position))
-
     for constant, default in formula.constants.items():
-        fitting = [value for value in USUAL_CONSTANTS if 0 < default < 1 and fits(constant, value)]
-        if fitting and (0.0 in fitting or max(fitting) <= 2 * min(fitting)):
-            most = max(fitting)
-            value = (
-                f"= {most:g}"
-                if len(fitting) == 1
-                else f"of {most:g} or less"
-                if 0.0 in fitting
-                else f"of about {most:.2g}"
-            )
+        misfits = {}
+        for usual in USUAL_CONSTANTS if 0 < default < 1 else ():
+            found = _evaluated(symptom, partial(function, **{constant: usual}), arguments, position)
+            if symptom.is_explained_by(found):
+                misfits[usual] = norm(finite((symptom.claimed - found) / symptom.allowance))
+        if misfits:
+            best = min(misfits, key=misfits.__getitem__)
+            value = f"of {max(misfits):g} or less" if 0.0 in misfits else f"of about {best:.2g}"
+            value = f"= {best:g}" if len(misfits) == 1 else value
             text = f"{symptom.label} is computed with {constant} {value}, where the formula has {default:g}"
             return Cause(text + f"; gp.derive(..., {constant}=...) sets it" * (not symptom.is_gradient))
     return None

@@ -19,7 +19,7 @@ OFFSET_BITS = 16
 POOL, OFFSETS = 2**20, 2**OFFSET_BITS
 QUANTILE_SAMPLE = 1024
 LARGE = 2**14
-OVERLAP = 61
+LEVELS, OVERLAP = 64, 61
 
 
 def is_inexact(tensor: Tensor) -> bool:
@@ -182,11 +182,13 @@ def _pool(device: torch.device) -> Tensor:
 
 @functools.lru_cache(maxsize=16)
 def _factors(amplitude: float, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """On a grid, so that noise parts two equal values at any amplitude, or at none."""
+    """On a grid that is the same for like amplitudes, so that noise parts two equal values at all of them or none."""
     pool = _pool(device)
     pattern = pool[:length] if length <= len(pool) else pool.repeat(-(-length // len(pool)))
-    grid = min(4 * torch.finfo(dtype).eps, abs(amplitude) / 4)
-    return (pattern * (amplitude / grid)).round_().mul_(grid).add_(1).to(dtype).to(device)
+    levels = LEVELS
+    while levels * LEVELS * 4 * torch.finfo(dtype).eps <= abs(amplitude):
+        levels *= LEVELS
+    return (pattern * levels).round_().mul_(amplitude / levels).add_(1).to(dtype).to(device)
 
 
 class Draws:

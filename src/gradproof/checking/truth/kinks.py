@@ -70,7 +70,7 @@ class Neighbours:
         # The value at a jump is as defined, and so is a surrogate's slope.
         self._still = truth.fixed if entries.kind != "forward" else frozenset(range(len(self.layer.point)))
         if entries.kind == "gradient":
-            self._still |= labels(entries.own.results, values)
+            self._still |= labels(entries.own.results, values) - entries.subject.effective
         self._directions = _tie_keeping(self.layer.point, self.draws) if entries.kind == "gradient" else []
         self._slopes = Bracket(values[0].new_zeros(len(self._directions)))
         self._rounds = 0

@@ -34,7 +34,7 @@ class TwinComparison(Comparison):
         self._cleared = quick.clear(Claim(claim.cotangents, centre), range(len(centre))) if quick else {}
         # Never the gradient at the point itself: the side that it takes of a kink is part of the claim.
         self._sides = self._around(subject.draws, frozenset())
-        if still := labels(claim.gradients, *self._sides):
+        if still := labels(claim.gradients, *self._sides) - subject.effective:
             truth, self._sides = replace(truth, fixed=still), self._around(subject.draws, still)
         values = [torch.stack(each).nanmean(0) for each in zip(*self._sides, strict=True)] or centre
         super().__init__(Entries(subject, truth, "gradient", claim.cotangents, claim.gradients, values))
