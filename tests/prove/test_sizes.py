@@ -36,3 +36,25 @@ def test_what_generated_code_demands_of_the_sizes_is_listed_where_it_is_needed(o
 def test_contradictory_assumptions_prove_nothing():
     derivation = gp.derive("input x[N], s\nassume s > 0, s < 0\noutput y[i] = x[i] * s")
     assert derivation.prove("y[i] = 7").status == "undecided"
+
+
+@pytest.mark.parametrize(
+    ("read", "value"),
+    [
+        ("where(t[i + 1] < C, 1, 0)", "1"),
+        ("where(u[i + 1] < 1, 1, 0)", "1"),
+        ("u[i + 1]", "1 / 2"),
+    ],
+)
+def test_an_index_or_noise_is_arbitrary_off_its_axis(read, value):
+    derivation = gp.derive("input x[N, C]\nindex t[N] in C\nnoise u[N]\noutput y[i] = x[i, t[i]] * u[i]")
+    inner = f"expect({read})" if read.startswith("u") else read
+    assert not derivation.prove(f"{inner} * x[i, 0] = {value} * x[i, 0]")
+    assert derivation.prove(f"where(i + 1 < N, {inner}, {value}) * x[i, 0] = {value} * x[i, 0]")
+
+
+def test_a_sentinel_does_not_show_that_its_range_has_values():
+    derivation = gp.derive("input x[N]\nindex t[N] in 5000 - N or 0\noutput y[i] = where(t[i] < 5000 - N, x[i], 0)")
+    assert not derivation.forward(np.ones(5000), np.zeros(5000, int)).any()
+    assert not derivation.prove("y[i] = x[i]")
+    assert derivation.prove("y[i] = where(N < 5000, x[i], 0)")

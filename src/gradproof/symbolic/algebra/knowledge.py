@@ -195,8 +195,8 @@ class Knowledge(ABC):
         match atom.kind:
             case Kind.INDEX:
                 return [Fact(self.rebuild(atom.arg) - value, POSITIVE)]
-            case Kind.ENTRY if atom.name in self.table.ranges:
-                return [Fact(value, NONNEGATIVE), Fact(self.rebuild(self.table.ranges[atom.name]) - value, POSITIVE)]
+            case Kind.ENTRY if (size := self.table.ranges.get(atom.name)) is not None:
+                return [Fact(value, NONNEGATIVE), Fact(self.rebuild(size) - value, POSITIVE)]
             case Kind.ENTRY if atom.name in self.table.noise:
                 # Inside `expect`, where the name has a prime, zero has no weight.
                 return [Fact(value, POSITIVE if atom.name.endswith("'") else NONNEGATIVE), Fact(1 - value, POSITIVE)]

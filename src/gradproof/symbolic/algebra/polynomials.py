@@ -283,8 +283,8 @@ class Table:
 
     def __init__(self) -> None:
         self._atoms: dict[tuple[Kind, str, tuple[Poly, ...], tuple[Atom, ...]], Atom] = {}
-        self.ranges: dict[str, Poly] = {}
-        """For an array of whole numbers, the size that they are below."""
+        self.ranges: dict[str, Poly | None] = {}
+        """For an array of whole numbers, the size of the range that they are in, if there is one."""
         self.noise: set[str] = set()
         self.factored: dict[Poly, tuple[Number, list[tuple[Poly, Number]]]] = {}
 

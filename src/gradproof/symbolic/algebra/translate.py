@@ -5,10 +5,24 @@ from fractions import Fraction
 
 from sympy import Expr, S
 
-from ..formula import Definition, as_written
+from ..formula import Array, as_written
 from ..functions import RULES, in_simpler_terms
 from ..indices import free_indices
-from ..nodes import Compare, Delta, Diff, Element, Expect, Index, Literal, Reduction, Stop, Surrogate, Where, evaluated
+from ..nodes import (
+    Choices,
+    Compare,
+    Delta,
+    Diff,
+    Element,
+    Expect,
+    Index,
+    Literal,
+    Reduction,
+    Stop,
+    Surrogate,
+    Where,
+    evaluated,
+)
 from ..reducers import reducer_of
 from .budget import Unsupported, spend
 from .linear import ANY, NONNEGATIVE, NULL, POSITIVE, SIGNS_OF, Signs, sign_of, sign_power, sign_product, sign_sum
@@ -86,27 +100,39 @@ class Translator:
 
     def _entry(self, entry: Element, values: Values) -> Poly:
         algebra, subscripts = self.algebra, [self.poly(subscript, values) for subscript in entry.subscripts]
-        if definition := self.theory.formula.defined.get(entry.name):
+        formula, off_axis = self.theory.formula, f"{entry.name}!"
+        if definition := formula.defined.get(entry.name):
             value = self.poly(as_written(definition), dict(zip(definition.indices, subscripts, strict=True)))
-            inside = self._in_range(definition, subscripts)
-            return value if inside == ONE else inside * value + (1 - inside) * algebra.entry(entry.name, subscripts)
-        choices = entry.choices
-        if choices is None:
-            return algebra.entry(self._drawn(entry.name) if entry.name in self.theory.noise else entry.name, subscripts)
-        if entry.name not in algebra.table.ranges:
-            algebra.table.ranges[entry.name] = Translator(self.derivatives, Algebra(algebra.table)).poly(
-                choices.size, {}
-            )
-        value = algebra.entry(entry.name, subscripts)
+        elif entry.choices:
+            value = self._choice(entry.choices, subscripts)
+            algebra.table.ranges[off_axis] = None
+        elif entry.name in self.theory.noise:
+            value = algebra.entry(self._drawn(entry.name), subscripts)
+        else:
+            return algebra.entry(entry.name, subscripts)
+        inside = self._in_range(formula.arrays[entry.name], subscripts)
+        return value if inside == ONE else inside * value + (1 - inside) * algebra.entry(off_axis, subscripts)
+
+    def _choice(self, choices: Choices, subscripts: list[Poly]) -> Poly:
+        """An entry of an `index` argument, on its axes."""
+        algebra, name = self.algebra, choices.name
+        if name not in algebra.table.ranges:
+            bare = Translator(self.derivatives, Algebra(algebra.table))
+            size = bare.poly(choices.size, {})
+            # A value in the range shows that it is not empty, but there need be no such value.
+            exists = choices.sentinel is None and all(n.is_positive for n in self.theory.formula.arrays[name].sizes)
+            algebra.table.ranges[name] = size if exists else size + (1 - size) * bare.algebra.test(-size, NONNEGATIVE)
+        value = algebra.entry(name, subscripts)
         if choices.sentinel in (None, 0):
             return value
         # An entry with a sentinel is a choice between that and a value in range, made by an array of its own.
-        is_sentinel = algebra.test(algebra.entry(f"{entry.name}?", subscripts), NULL)
+        is_chosen = 1 - algebra.test(algebra.entry(f"{name}?", subscripts), NULL)
+        is_sentinel = 1 - is_chosen * algebra.test(self.poly(choices.size, {}), POSITIVE)
         return value + is_sentinel * (constant(choices.sentinel or 0) - value)
 
-    def _in_range(self, definition: Definition, subscripts: list[Poly]) -> Poly:
-        """Elsewhere the entry is arbitrary, like an argument's, even if its body would have a value."""
-        pairs = zip(subscripts, (self.poly(size, {}) for size in definition.sizes), strict=True)
+    def _in_range(self, array: Array, subscripts: list[Poly]) -> Poly:
+        """Elsewhere the entry is arbitrary, whatever its body or its declaration says."""
+        pairs = zip(subscripts, (self.poly(size, {}) for size in array.sizes), strict=True)
         return multiply(self.algebra.within(at, size) for at, size in pairs if not self.algebra.is_within(at, size))
 
     def _bind(self, reduction: Reduction, values: Values) -> tuple[Indices, Values]:
