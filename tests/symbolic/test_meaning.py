@@ -50,6 +50,16 @@ FORWARD = {
         [3, 2, 3],
     ),
     "the same of a size, on an empty axis": ("input x[N]\noutput y = sqrt((1 - N)^2)", ([],), 1),
+    "a maximum of nothing, whose term lacks the index": (
+        "input x[N], s\noutput y = amax(i in N, s)",
+        ([], 2.0),
+        -np.inf,
+    ),
+    "a minimum of nothing, whose term lacks one index": (
+        "input x[N]\noutput y = amin(i, k in N - 3, x[i])",
+        ([1.0, 2],),
+        np.inf,
+    ),
     "a NaN that only some rows of a masked product read": (
         "input p[N, N], v[N, E]\noutput y[i, e] = sum(j, where(j <= i, p[i, j] * v[j, e], 0))",
         ([[1.0, NAN], [1, 1]], [[2.0, 3], [NAN, 4]]),

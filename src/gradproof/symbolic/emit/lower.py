@@ -231,7 +231,7 @@ class Lowering:
             if targets:
                 return self._scatter(Amax, targets, indices, substitute(body.args[1], targets), None)
         terms = self._array(body)
-        if not reducer.side:  # Repeating a term changes an extreme in nothing.
+        if not reducer.side or not set(indices) <= set(terms.axes):  # An index that the term lacks may have no values.
             axes = tuple(dict.fromkeys([*terms.axes, *indices]))
             terms = Value(self._filled(self.program.aligned(terms, axes), axes), axes)
         return self.program.reduced(reducer.name, terms, indices)
