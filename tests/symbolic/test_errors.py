@@ -30,6 +30,7 @@ BAD = [
     ("output mean = sum(h, w[h])", "2:8: mean is reserved"),
     ("index[h] = w[h]", "2:1: index is a keyword"),
     ("output y[h, h] = w[h]", "2:13: index h is listed twice"),
+    ("input z[...]\noutput y[..., b] = z[...] * z[b]", "3:8: y has ... twice"),
     ("output y[h, j] = w[h]", "2:13: index j has no size"),
     ("output y[n] = sum(h, where(n >= h, w[h] * x[n - h, 0], 0))", "2:10: index n has no size"),
     ("output y[N] = w[N]", "2:10: N is taken"),

@@ -88,8 +88,7 @@ class Builder:
             raise Invalid(f"{name} must have a range of values if it is an index, and only then")
         choices = None if limit is None else Choices(name, self._size(limit), sentinel)
         argument = Argument(name, kind, tuple(map(self._size, sizes)), _axes(axes, sizes), choices)
-        if argument.sizes.count(BATCH) > 1:
-            raise Invalid(f"{name} has ... twice")
+        _require_one_batch(argument)
         self._add(argument)
         return argument
 
@@ -110,6 +109,8 @@ class Builder:
             raise Invalid(f"index {unbound[0]} is not bound")
         _require_unmistakable(body, indices, self._bare)
         definition = Definition(name, tuple(indices), value_of(body), _axes(axes, indices), body)
+        if output:
+            _require_one_batch(definition)
         self._add(definition)
         self._outputs += [name] * output
         return definition
@@ -198,6 +199,12 @@ def claim_about(arrays: Mapping[str, Array], symbols: Collection[Expr], left: Ex
 
 def _axes(given: Sequence[int] | None, subscripts: Sequence[object]) -> tuple[int, ...]:
     return (1,) * len(subscripts) if given is None else tuple(given)
+
+
+def _require_one_batch(array: Array) -> None:
+    """For an array that the caller passes, or passes a cotangent for. Its shape must tell where `...` ends."""
+    if array.sizes.count(BATCH) > 1:
+        raise Invalid(f"{array.name} has ... twice")
 
 
 def _bare_names(arrays: Mapping[str, Array], symbols: Collection[Expr]) -> set[str]:
