@@ -174,7 +174,9 @@ class Conditions:
                 gap = (extreme - extreme.body) * reducer.side
                 self._need(gap, NONNEGATIVE, self._binding(extreme.indices, place, extreme), known=True)
                 if all(index.size.is_positive for index in extreme.indices):
-                    self._need(ties(extreme), POSITIVE, place, known=True)
+                    # No term attains an extreme that is NaN.
+                    is_number = (place.of(compare(extreme, "==", extreme)),) if self.theory.may_stray(extreme) else ()
+                    self._need(ties(extreme), POSITIVE, replace(place, guards=is_number), known=True)
 
     def _visit_operation(self, expr: Expr, place: _Place) -> None:
         if isinstance(expr, Diff):

@@ -286,6 +286,8 @@ class Table:
         self.ranges: dict[str, Poly | None] = {}
         """For an array of whole numbers, the size of the range that they are in, if there is one."""
         self.noise: set[str] = set()
+        self.tests: dict[object, int] = {}
+        """A number for each test that may read off an axis."""
         self.factored: dict[Poly, tuple[Number, list[tuple[Poly, Number]]]] = {}
 
     def __len__(self) -> int:

@@ -9,7 +9,7 @@ from sympy import Expr
 
 from ..formula import Argument, Formula, as_written
 from ..indices import free_indices, unshadowed
-from ..nodes import Diff, Element, Expect, evaluated, names_in
+from ..nodes import Diff, Element, Expect, Index, evaluated, names_in
 from ..reverse import reverse
 from ..slopes import paths
 from ..sums import guarded, product, total
@@ -30,13 +30,26 @@ class Theory:
         """The forward definitions, then the gradients."""
         self.noise = frozenset(argument.name for argument in formula.arguments if argument.kind == "noise")
         self._sources: dict[str, frozenset[str]] = {}
+        self._straying: set[str] = set()
         for definition in self.formula.definitions:
             self._sources[definition.name] = self.sources(as_written(definition))
+            if self.may_stray(as_written(definition)):
+                self._straying.add(definition.name)
 
     def sources(self, expr: Expr) -> frozenset[str]:
         """The arrays that `expr` reads, directly or through definitions."""
         names = names_in(expr)
         return frozenset(names).union(*(self._sources.get(name, ()) for name in names))
+
+    def may_stray(self, expr: Expr) -> bool:
+        """Whether `expr` reads, directly or through definitions, at any subscript but an index of that axis."""
+        if expr.has(Diff) or not self._straying.isdisjoint(names_in(expr)):
+            return True
+        return not all(
+            isinstance(at, Index) and at.size == size
+            for entry in expr.atoms(Element)
+            for at, size in zip(entry.subscripts, self.formula.arrays[entry.name].sizes, strict=True)
+        )
 
     def is_noisy(self, expr: Expr) -> bool:
         return not self.noise.isdisjoint(self.sources(expr))

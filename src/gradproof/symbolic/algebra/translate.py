@@ -19,11 +19,12 @@ from ..nodes import (
     Literal,
     Reduction,
     Stop,
+    Sum,
     Surrogate,
     Where,
     evaluated,
 )
-from ..reducers import reducer_of
+from ..reducers import REDUCERS, reducer_of
 from .budget import Unsupported, spend
 from .linear import ANY, NONNEGATIVE, NULL, POSITIVE, SIGNS_OF, Signs, sign_of, sign_power, sign_product, sign_sum
 from .noise import expected
@@ -41,6 +42,7 @@ class Translator:
         """Each `expect` draws the noise anew, so that what is known of the noise outside it does not apply."""
         self._polys: dict[tuple[Expr, frozenset[tuple[Index, Poly]]], Poly] = {}
         self._signs: dict[tuple[Expr, frozenset[tuple[Index, Poly]]], Signs] = {}
+        self._stays: dict[tuple[Expr, frozenset[tuple[Index, Poly]]], Poly] = {}
 
     def poly(self, expr: Expr, values: Values) -> Poly:
         values = {index: values[index] for index in free_indices(expr)}
@@ -59,7 +61,9 @@ class Translator:
         if isinstance(expr, Reduction):
             return self._reduction(expr, values)
         if isinstance(expr, Compare):
-            return algebra.test(self.poly(expr.left, values) - self.poly(expr.right, values), SIGNS_OF[expr.operator])
+            return self._test(expr, expr.left, expr.operator, expr.right, values)
+        if isinstance(expr, Delta):
+            return self._test(expr, expr.args[0], "==", expr.args[1], values)
         if isinstance(expr, Where):
             test = self.poly(expr.args[0], values)
             branches = zip((test, 1 - test), expr.args[1:], strict=True)
@@ -78,11 +82,58 @@ class Translator:
             return add(args) if expr.is_Add else multiply(args)
         if expr.is_Pow:
             return algebra.raised(*args)
-        if isinstance(expr, Delta):
-            return algebra.test(args[0] - args[1], NULL)
         if type(expr) not in RULES or (law := RULES[type(expr)].law) is None:
             raise Unsupported(f"there is no rule for {type(expr).__name__}")
         return law(algebra, *args)
+
+    def _test(self, test: Expr, left: Expr, operator: str, right: Expr, values: Values) -> Poly:
+        """Generated code reads NaN off an axis, and only `!=` holds of that, unlike any real number."""
+        algebra = self.algebra
+        holds = algebra.test(self.poly(left, values) - self.poly(right, values), SIGNS_OF[operator])
+        strays = 1 - self._on_axes(left, values) * self._on_axes(right, values)
+        if not strays:
+            return holds
+        # The read may cancel before code is generated, so whether the NaN reaches this test is an unknown of its own.
+        number = algebra.table.tests.setdefault(test, len(algebra.table.tests))
+        unknown = algebra.entry(f"?{number}", [values[index] for index in sorted(values, key=Index.sort_key)])
+        return holds + strays * algebra.test(unknown, NULL) * (int(operator == "!=") - holds)
+
+    def _on_axes(self, expr: Expr, values: Values) -> Poly:
+        """One where no read off an axis can make `expr` NaN, else zero."""
+        values = {index: values[index] for index in free_indices(expr)}
+        key = expr, frozenset(values.items())
+        if key not in self._stays:
+            self._stays[key] = self._reads_on_axes(expr, values) if self.theory.may_stray(expr) else ONE
+        return self._stays[key]
+
+    def _reads_on_axes(self, expr: Expr, values: Values) -> Poly:
+        spend(3)
+        algebra = self.algebra
+        if isinstance(expr, Element):
+            subscripts = [self.poly(subscript, values) for subscript in expr.subscripts]
+            parts = [self._on_axes(subscript, values) for subscript in expr.subscripts]
+            # A definition that the theory takes as an unknown array may hold a NaN all the same.
+            if definition := self.theory.gradient.formula.defined.get(expr.name):
+                inner = dict(zip(definition.indices, subscripts, strict=True))
+                parts.append(self._on_axes(as_written(definition), inner))
+            return multiply([self._in_range(self.theory.formula.arrays[expr.name], subscripts), *parts])
+        if isinstance(expr, Where):
+            taken, otherwise = (self._on_axes(branch, values) for branch in expr.args[1:])
+            return taken if taken == otherwise else otherwise + self.poly(expr.args[0], values) * (taken - otherwise)
+        if isinstance(expr, Reduction):
+            indices, values = self._bind(expr, values)
+            if not (strays := 1 - self._on_axes(expr.body, values)):
+                return ONE
+            # A factor that is NaN spoils even a sum of no terms.
+            filled = [algebra.test(index.arg, POSITIVE) for index in indices]
+            return multiply([algebra.test(REDUCERS[Sum].law(algebra, indices, strays), NULL), *filled])
+        if isinstance(expr, Expect):
+            drawn = Translator(self.derivatives, algebra, self.draw + 1)
+            strays = 1 - drawn._on_axes(expr.args[0], values)
+            return algebra.test(expected(algebra, strays, [drawn._drawn(n) for n in self.theory.noise]), NULL)
+        if isinstance(expr, Diff):
+            return self._on_axes(self.derivatives.expanded(expr), values)
+        return multiply(self._on_axes(arg, values) for arg in expr.args[: 1 if isinstance(expr, Surrogate) else None])
 
     def _leaf(self, expr: Expr) -> Poly:
         expr = evaluated(expr) if isinstance(expr, Literal) else expr

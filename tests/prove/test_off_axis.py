@@ -1,0 +1,90 @@
+"""Generated code reads NaN off an axis, and no real number behaves like that in a test."""
+
+import numpy as np
+import pytest
+
+import gradproof as gp
+from gradproof.symbolic.algebra.identities import attempt
+from gradproof.symbolic.algebra.theory import theory_of
+from gradproof.symbolic.parse import parse_claim
+from tests.prove.cases import formula
+
+HEAD = "input x[N]\nindex t[N] in N\n"
+AHEAD = "h[i in N] = where(i < 9, x[i + 1], 0)\n"
+DEEP = AHEAD + "h0[i] = h[i]\n" + "".join(f"h{n + 1}[i] = h{n}[i] + x[i]\n" for n in range(25))
+
+# Definitions, and an expression that is 1 for all real entries.
+ALWAYS_ONE = {
+    "square": ("", "where(x[i + 1]^2 >= 0, 1, 0)"),
+    "opposites": ("", "where(x[i + 1] > x[i], 1, 0) + where(x[i + 1] <= x[i], 1, 0)"),
+    "equal": ("", "where(x[i + 1] == 0, 1, 0) + where(x[i + 1]^2 > 0, 1, 0)"),
+    "function": ("", "where(max(x[i + 1], 0) >= 0, 1, 0)"),
+    "branch": ("", "where(where(x[i] > 0, x[i + 1]^2, 0) >= 0, 1, 0)"),
+    "index": ("", "where(t[i + 1] > 0, 1, 0) + where(t[i + 1] <= 0, 1, 0)"),
+    "delta": ("", "delta(t[i + 1], 0) + where(t[i + 1] > 0, 1, 0) + where(t[i + 1] < 0, 1, 0)"),
+    "subscript": ("", "where(x[t[i + 1]]^2 >= 0, 1, 0)"),
+    "sum": ("", "where(sum(k, (x[k] * x[i + 1])^2) >= 0, 1, 0)"),
+    "off a definition": ("h[i] = 2 * x[i]\n", "where(h[i + 1]^2 >= 0, 1, 0)"),
+    "in a definition": (AHEAD, "where(h[i]^2 >= 0, 1, 0)"),
+    "in a far definition": (DEEP, "where(h25[i]^2 >= 0, 1, 0)"),
+}
+
+
+def derived(case, guard):
+    definitions, one = ALWAYS_ONE[case]
+    return gp.derive(f"{HEAD}{definitions}output y[i] = where({guard}, {one}, 0) * x[i]")
+
+
+@pytest.mark.parametrize("case", ALWAYS_ONE)
+def test_a_test_of_a_read_off_its_axis_proves_nothing(case):
+    derivation = derived(case, "i < 9")
+    assert derivation.forward(np.ones(3), np.zeros(3, int)).tolist() == [1, 1, 0]
+    assert derivation.prove("y[i] = where(i < 9, x[i], 0)").status == "undecided"
+
+
+@pytest.mark.parametrize("case", ALWAYS_ONE)
+def test_the_same_test_under_a_guard_is_proved(case):
+    proof = derived(case, "i + 1 < N").prove("y[i] = where(i + 1 < N, x[i], 0)")
+    assert (proof.status, proof.assumes) == ("proved", ())
+
+
+@pytest.mark.parametrize(
+    ("guard", "status"), [("i < 9", "undecided"), ("i + 1 < N", "proved"), ("i + 2 < N", "proved")]
+)
+@pytest.mark.parametrize(
+    "claim", ["y[i] + z[i] = where({}, 1, 0)", "sum(i, y[i] + z[i]) = sum(i in N, where({}, 1, 0))"]
+)
+def test_opposite_tests_cover_all_cases_only_on_the_axis(claim, guard, status):
+    derivation = gp.derive(
+        f"input x[N]\noutput y[i] = where({guard}, where(x[i + 1] > x[i], 1, 0), 0)\n"
+        f"output z[i] = where({guard}, where(x[i + 1] <= x[i], 1, 0), 0)"
+    )
+    assert derivation.prove(claim.format(guard)).status == status
+
+
+def test_a_read_that_cancels_is_not_taken_for_nan():
+    derivation = gp.derive("input x[N]\noutput y[i] = where(i < 9, where(x[i + 1] - x[i + 1] < 1, x[i], 0), 0)")
+    assert derivation.forward(np.ones(3)).tolist() == [1, 1, 1]
+    assert not derivation.prove("y[i] = where(i < 9, where(i + 1 < N, x[i], 0), 0)")
+
+
+def test_the_gradient_of_a_guarded_test_is_proved():
+    derivation = gp.derive("input x[N]\noutput y[i in N] = where(i + 1 < N, max(x[i + 1], 0), 0)")
+    assert derivation.prove("dx[j] = where(j > 0, dy[j - 1] * (1 + sign(x[j])) / 2, 0)")
+
+
+def test_a_guard_inside_a_tested_sum_is_enough():
+    derivation = gp.derive(
+        "input w[K], x[T]\nh[t in T] = sum(k, where(t >= k, w[k] * x[t - k], 0))\n"
+        "output y[t] = where(h[t] > 0, h[t], 0)"
+    )
+    assert derivation.prove("y[t] = max(h[t], 0)")
+
+
+@pytest.mark.parametrize(("row", "proved"), [("i", True), ("i + 1", False)])
+def test_no_term_attains_an_extreme_that_is_read_off_its_axis(row, proved):
+    """Of the algebra alone: in `prove`, the search finds no point for the second."""
+    ties = f"sum(j, where(a[{row}, j] == amax(k, a[{row}, k]), 1, 0))"
+    read = formula(f"input a[N, K]\noutput y[i in N] = where(i < 9, where({ties} > 0, 1, 0), 0)")
+    claim = parse_claim("y[i] = where(i < 9, 1, 0)", read)
+    assert attempt(theory_of(read), *claim.written, 30_000).proved == proved
