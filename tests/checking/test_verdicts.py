@@ -391,3 +391,10 @@ def test_a_term_that_rounds_away_in_a_tail_is_no_fault_at_second_order():
         [-7.700493757825858, -28.536849427477534, -6.77105630526358, 48.23186670052875], dtype=torch.float64
     )
     assert gp.check(gp.derive("gelu").apply, x, order=2, probes=[], seed=1).passed
+
+
+def test_large_terms_in_a_logarithm_do_not_hide_a_small_factor():
+    x = randn(5, 6).detach()
+    x[0] = 10_000
+    layers = (lambda x: x.logcumsumexp(0), scaled(lambda x: x.logcumsumexp(0), 1.001))
+    assert [verdict(each, x.requires_grad_()) for each in layers] == ["pass", "fail"]

@@ -173,11 +173,16 @@ class Entries:
         error = {"rounding": Term(size, max(precision.outright, converged, self.subject.approx)), "floor": Term(faint)}
         seen = {name: each.of(index, pooled) for name, each in self._deviations.items() if each.count}
         units = {
-            "cancellation": max(precision.unit, converged / policy.SAMPLE_FACTOR),
+            "cancellation": precision.unit,
             "conditioning": precision.unit,
             "float8": precision.operand_eps / 4,  # Each operand is disturbed twice: as an argument, and as it is used.
         }
         error |= {name: Term(seen[name], policy.SAMPLE_FACTOR * units[name]) for name in units if name in seen}
+        if "cancellation" in seen and converged > error["cancellation"].factor:
+            # A solver's error is relative to the result, so terms far above that do not count, unless it is all error.
+            terms = seen["cancellation"]
+            most = math.inf if (size.abs() <= terms * converged).all() else policy.SAMPLE_FACTOR * peak(size)
+            error["convergence"] = Term(terms.clamp(max=most), converged)
         if "conditioning" in seen and self.own.chose_coarser[index]:
             # The forward pass shows that the problem does not force this loss, so it may not be amplified far.
             most = policy.CHOSEN_UNITS * self._cap(index) * weight / error["conditioning"].factor
