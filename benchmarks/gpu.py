@@ -28,6 +28,7 @@ from tests.corpus import faults, unseen
 from tests.corpus.verdicts import verdict
 
 ROOT = Path(__file__).parents[1]
+CASES = [*faults.CASES, *unseen.CASES]
 SIZES = (32, 256, 1024)
 ROUNDS = 5
 
@@ -43,7 +44,7 @@ def gate(project, device, out):
 def corpus(device, out):
     """`check` on the labelled layers. A failed twin, or a passed fault that shows on the example, fails the step."""
     tally, mistakes = Counter(), {}
-    for case in [*faults.CASES, *unseen.CASES]:
+    for case in CASES:
         if case.name in faults.DORMANT or (case.wrong and case.kind.startswith("dormant")):
             continue
         got = verdict(replace(case, args=partial(moved, case.args, device)))
@@ -95,14 +96,15 @@ STEPS = {
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("steps", nargs="*", metavar="STEP", help=f"any of {', '.join(STEPS)}; default: all")
-    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    present = getattr(torch.accelerator.current_accelerator(), "type", None)
+    parser.add_argument("--device", choices=sorted({"cuda", "cpu", present or "cpu"}), default="cuda")
     parser.add_argument("--out", type=Path, metavar="FOLDER", help="default: reports/measured/DEVICE")
     options = parser.parse_args(argv)
     if unknown := set(options.steps) - set(STEPS):
         parser.error(f"there is no step {min(unknown)}; the steps are {', '.join(STEPS)}")
     device = options.device
     if not is_present(device):
-        print(f"not run: torch {torch.__version__} sees no CUDA device. Nothing was written.", file=sys.stderr)
+        print(f"not run: torch {torch.__version__} sees no {device} device. Nothing was written.", file=sys.stderr)
         return Status.UNSURE
 
     out = (options.out or ROOT / "reports" / "measured" / device).resolve()

@@ -234,6 +234,6 @@ def tanh(fault: str) -> Layer:
         def backward(ctx: Any, dy: Tensor) -> Tensor:
             (x,) = ctx.saved_tensors
             bound = x.numel() - 1 if fault else x.numel()
-            return dy / x.cosh().square() * (torch.arange(x.numel()) < bound).view(x.shape)
+            return dy / x.cosh().square() * (torch.arange(x.numel(), device=x.device) < bound).view(x.shape)
 
     return Tanh

@@ -117,8 +117,8 @@ def attention(fault: str) -> Layer:
 def rotate(x: Tensor, direction: int) -> Tensor:
     """Turn feature pairs by angles that grow with the row number."""
     first, second = x.chunk(2, 1)
-    speeds = 0.1 ** torch.arange(first.shape[1], dtype=x.dtype)
-    angle = direction * torch.arange(len(x), dtype=x.dtype)[:, None] * speeds
+    speeds = 0.1 ** torch.arange(first.shape[1], dtype=x.dtype, device=x.device)
+    angle = direction * torch.arange(len(x), dtype=x.dtype, device=x.device)[:, None] * speeds
     return torch.cat([first * angle.cos() - second * angle.sin(), first * angle.sin() + second * angle.cos()], 1)
 
 

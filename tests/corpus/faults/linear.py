@@ -191,7 +191,7 @@ def row_product(fault: str) -> Layer:
             (x,) = ctx.saved_tensors
             if fault:
                 return (dy * x.prod(1))[:, None] / x
-            others = torch.where(torch.eye(x.shape[1], dtype=torch.bool), 1.0, x[:, None])
+            others = torch.where(torch.eye(x.shape[1], dtype=torch.bool, device=x.device), 1.0, x[:, None])
             return dy[:, None] * others.prod(2)
 
     return RowProduct

@@ -92,12 +92,12 @@ def dropout(fault: str) -> Layer:
     class Dropout(Function):
         @staticmethod
         def forward(ctx: Any, x: Tensor) -> Tensor:
-            ctx.keep = torch.rand(x.shape) >= rate
+            ctx.keep = torch.rand(x.shape, device=x.device) >= rate
             return x * ctx.keep / (1 - rate)
 
         @staticmethod
         def backward(ctx: Any, dy: Tensor) -> Tensor:
-            keep = torch.rand(dy.shape) >= rate if fault else ctx.keep
+            keep = torch.rand(dy.shape, device=dy.device) >= rate if fault else ctx.keep
             return dy * keep / (1 - rate)
 
     return Dropout
