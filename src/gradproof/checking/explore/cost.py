@@ -2,23 +2,15 @@
 
 import itertools
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from gradproof.checking.explore.draw import Draw
 from gradproof.checking.explore.sizes import nearest
-from gradproof.checking.explore.sources import Outside
 from gradproof.checking.explore.trials import Runner
 from gradproof.checking.explore.values import Array
-from gradproof.checking.layers.base import LayerError
-from gradproof.checking.layers.pytorch.against import reference_for
-from gradproof.checking.layers.pytorch.operators import OperatorMode
-from gradproof.checking.layers.pytorch.state import isolated
-from gradproof.errors import UsageError
+from gradproof.checking.layers.pytorch.operators import OperatorMode, tensors_among
 
 LIMIT = np.array([1025**2, 6000])
 """The most that is spent unasked: a square of scores past a block of 1024, or a short loop of 500 steps."""
@@ -36,21 +28,18 @@ class _Counter(OperatorMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         self.operators += 1
-        if isinstance(result, Tensor) and not getattr(func, "is_view", False):
-            self.entries = max(self.entries, result.numel())
+        if not getattr(func, "is_view", False):
+            self.entries = max([self.entries, *(x.numel() for x in tensors_among(result, args))])
         return result
 
 
 def count(runner: Runner, draw: Draw) -> Array | None:
     """The entries of the largest tensor in a forward and backward pass, and its operators; None if it is refused."""
-    options, counter = runner.options, _Counter()
-    with suppress(LayerError, Outside, UsageError), runner.space.call(draw) as call:
-        for each in [call] if options.against is None else [call, reference_for(call, options.against)]:
-            with isolated(options.seed, each), counter:
-                run = each.forward()
-                run.backward([torch.ones_like(y) for y in run.outputs])
-        return np.array([max(counter.entries, *(x.numel() for x in call.given)), counter.operators], float)
-    return None
+    caller, counter = runner.caller, _Counter()
+    for look in [caller.layer] if runner.options.against is None else [caller.layer, caller.truth]:
+        if (glance := look(draw, counter)) is None or glance.error:
+            return None
+    return np.array([counter.entries, counter.operators], float)
 
 
 class CostModel:

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from gradproof.checking.explore.caller import Caller
 from gradproof.checking.explore.draw import BATCH, Draw
 from gradproof.checking.explore.sources import Outside
 from gradproof.checking.explore.spaces import Space
 from gradproof.checking.explore.values import EXTREME
-from gradproof.checking.judge import Report, judge
+from gradproof.checking.judge import Report
 from gradproof.checking.options import Options
 from gradproof.errors import UsageError
 from gradproof.results import FORWARD, Result
@@ -59,6 +60,7 @@ class Runner:
 
     def __init__(self, space: Space, options: Options, deadline: float | None, tick: Callable[[Trial], None]) -> None:
         self.space, self.maker, self.options, self.deadline, self.tick = space, space.maker, options, deadline, tick
+        self.caller = Caller(space, options)
         self.trials: list[Trial] = []
         """Those of the search itself: not of shrinking."""
         self.batch_axes: int | None = None
@@ -94,8 +96,9 @@ class Runner:
     def report(self, draw: Draw, probed: bool, reseed: int = 0) -> Iterator[Report]:
         samples = self.options.samples if draw == self.space.example else NOISE_SAMPLES
         probes = self.options.probes if probed else []
-        with self.space.call(draw) as call:
-            yield judge(call, replace(self.options, samples=samples, probes=probes, seed=self.options.seed + reseed))
+        with self.caller.call(draw) as call:
+            options = replace(self.options, samples=samples, probes=probes, seed=self.options.seed + reseed)
+            yield self.caller.judge(call, options)
 
     def _run(self, draw: Draw, probed: bool, reseed: int = 0) -> Trial:
         try:
