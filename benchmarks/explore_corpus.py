@@ -3,8 +3,8 @@
     python -m benchmarks.explore_corpus faults --seeds 3
     python -m benchmarks.explore_corpus mutants
 
-`faults`, `unseen`, `unseen2` and `dormant` are pairs of a faulty layer and its twin. `mutants` drops, doubles and
-negates each term of each gradient in the catalogue, and also scores the diagnosis.
+`mutants` drops, doubles and negates each term of each gradient in the catalogue, and also scores the diagnosis. The
+other sets are pairs of a faulty layer and its twin.
 """
 
 import argparse
@@ -24,6 +24,7 @@ CORPORA = {
     "faults": "tests.corpus.faults",
     "unseen": "tests.corpus.unseen",
     "unseen2": "tests.corpus.unseen2",
+    "reported": "tests.corpus.reported",
     "dormant": "tests.explore.dormant",
 }
 

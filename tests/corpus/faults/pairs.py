@@ -20,13 +20,15 @@ Grads = tuple[Tensor | None, ...]
 CASES: list[Case] = []
 
 
-def pair(name: str, *, wrong: tuple[int, ...], why: str, **shared: Any) -> Callable[[Factory], Factory]:
+def pair(
+    name: str, *, wrong: tuple[int, ...], why: str, cases: list[Case] = CASES, **shared: Any
+) -> Callable[[Factory], Factory]:
     """Register the layer "<layer>/<fault>" and its correct twin."""
 
     def register(factory: Factory) -> Factory:
         faulty, fixed = factory(name.partition("/")[2]), factory("")
-        CASES.append(Case(name, faulty.apply, wrong=wrong, why=why, **shared))
-        CASES.append(Case(f"{name}/fixed", fixed.apply, why="The fault is removed.", **shared))
+        cases.append(Case(name, faulty.apply, wrong=wrong, why=why, **shared))
+        cases.append(Case(f"{name}/fixed", fixed.apply, why="The fault is removed.", **shared))
         return factory
 
     return register

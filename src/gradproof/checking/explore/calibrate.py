@@ -3,8 +3,11 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeVar
 
+from gradproof.checking.explore.caller import alike
 from gradproof.checking.explore.draw import BATCH, Draw
+from gradproof.checking.explore.segments import FLAT, Segments
 from gradproof.checking.explore.sizes import SMALL_SIZES, nearest
 from gradproof.checking.explore.sources import RESAMPLED, SCALED, SHAKEN, Floats, Permutation, Source
 from gradproof.checking.explore.trials import FAILED, MISMATCH, NOT_FINITE, OUTSIDE, PASSED, Runner, Trial
@@ -21,7 +24,10 @@ MAX_SINGLED_OUT = 6
 """Tensors past this many are varied together, as the parameters of a large module are."""
 
 
-def groups(sources: Sequence[Source]) -> list[list[Source]]:
+S = TypeVar("S", bound=Source)
+
+
+def groups(sources: Sequence[S]) -> list[list[S]]:
     singles, rest = sources[:MAX_SINGLED_OUT], list(sources[MAX_SINGLED_OUT:])
     return [[source] for source in singles] + [rest] * bool(rest)
 
@@ -66,6 +72,7 @@ def calibrate(runner: Runner, start: Draw) -> tuple[Draw, set[str]]:
     """The base draw, of ordinary values at well-conditioned sizes, and the tensors that must stay like the example."""
     maker, start = runner.maker, replace(start, seed=runner.first_seed)
     if runner.space.example:
+        start = replace(start, regions=_flat_batches(runner, start))
         start = cut_down(runner, start.with_sizes(maker.ordinary.sizes), MODEST)
     base, held = start.with_kinds(maker.ordinary.kinds), set[str]()
     if not _takes_any_sign(runner, base, maker.sources):
@@ -75,6 +82,22 @@ def calibrate(runner: Runner, start: Draw) -> tuple[Draw, set[str]]:
         shaken = base.with_kinds({source.name: SHAKEN for source in maker.sources if isinstance(source, Floats)})
         base = shaken if runner.search(shaken, probed=True).outcome == PASSED else base
     return _repeats_allowed(runner, base), held
+
+
+def _flat_batches(runner: Runner, example: Draw) -> dict[str, str]:
+    """Beside a batch of one row, offsets may cut each row or run through all of them.
+
+    If they cut each, two equal rows get equal gradients.
+    """
+    found = {}
+    for source in runner.maker.sources:
+        if isinstance(source, Segments) and source.batch:
+            doubled = example.with_sizes({source.batch.name: 2})
+            glance = runner.caller.truth(doubled) if runner.caller.layer(doubled) else None
+            rows = [g for g in glance.gradients.values() if g.shape[:2] == (2, source.example[-1])] if glance else []
+            if not rows or not all(alike(*pair) for pair in rows):
+                found[source.name] = FLAT
+    return found
 
 
 def _repeats_allowed(runner: Runner, base: Draw) -> Draw:

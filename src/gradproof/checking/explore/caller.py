@@ -17,7 +17,7 @@ from gradproof.checking.layers.pytorch.against import reference_for
 from gradproof.checking.layers.pytorch.call import Call
 from gradproof.checking.layers.pytorch.prepare import LayerCall
 from gradproof.checking.layers.pytorch.state import isolated
-from gradproof.checking.numerics.tensors import Tensors
+from gradproof.checking.numerics.tensors import Tensors, identical
 from gradproof.checking.options import Options
 from gradproof.errors import UsageError
 
@@ -34,7 +34,7 @@ class Glance(NamedTuple):
 
     def equals(self, other: "Glance") -> bool:
         ours, theirs = ([*each.outputs, *each.gradients.values()] for each in (self, other))
-        return len(ours) == len(theirs) and all(map(alike, ours, theirs))
+        return [x.shape for x in ours] == [x.shape for x in theirs] and all(map(identical, ours, theirs))
 
 
 def alike(a: Tensor, b: Tensor) -> bool:

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -18,6 +19,21 @@ MIN_WITNESSES = 2
 LONG = 67
 CLOSE = 1.25
 """A threshold is given as a number only if the failures start within this factor of it."""
+FURTHER = (*range(1, 17), 23, 37, 50, 67, 100, 129, 257)
+"""Before a condition is printed, those of these sizes at which it predicts a pass are tried."""
+PERIODS = (8, 16, 32, 64, 128)
+"""So are those this far from the failure, where one that repeats with a block would show again."""
+JOINT_TESTS, JOINT_TRIES = 10, 100
+"""Then this many sets of sizes with all axes changed at once, picked from this many."""
+AFFORDABLE = 2**16
+"""A prediction is tested on tensors of this many entries, or on a few times those of the failure."""
+
+Sizes = Mapping[str, int]
+
+
+class Clause(NamedTuple):
+    text: str
+    holds: Callable[[Sizes], bool]
 
 
 class Condition(NamedTuple):
@@ -49,7 +65,7 @@ def _values(shrinker: Shrinker, plain: Draw) -> list[str]:
     # At other sizes, the example's values would be tiled, and their passing would say little.
     if not special and example and plain.sizes == example.sizes:
         phrases = {name: sources[name].change for name in shrinker.needed_changes(plain)}
-    clauses = []
+    clauses = [f"{name} is {value}" for name, value in plain.switches.items()]
     for phrase in dict.fromkeys(phrases.values()):
         *first, last = (name for name, each in phrases.items() if each == phrase)
         clauses.append(f"each of {', '.join(first)} and {last} {phrase}" if first else f"{last} {phrase}")
@@ -57,21 +73,45 @@ def _values(shrinker: Shrinker, plain: Draw) -> list[str]:
 
 
 def _sizes(shrinker: Shrinker, plain: Draw) -> list[str]:
+    """Each clause is a claim that there is no failure without it, and stays only if a search for one finds none."""
+    clauses = _fitted(shrinker, plain)
+    for clause in clauses:
+        predicted = (sizes for sizes in _joint_sizes(shrinker, plain) if not clause.holds(sizes))
+        _refuted(shrinker, plain, itertools.islice(predicted, JOINT_TESTS))
+    texts = [clause.text for clause in clauses if all(clause.holds(draw.sizes) for draw in shrinker.failures)]
+    return texts + [f"... is {plain.batch_axes} axes"] * (plain.batch_axes != shrinker.base.batch_axes)
+
+
+def _joint_sizes(shrinker: Shrinker, plain: Draw) -> Iterator[Sizes]:
+    choose, axes = random.Random(plain.seed).choice, shrinker.maker.axes
+    for _ in range(JOINT_TRIES):
+        near = {name: [own, own + 1, choose(FURTHER), choose(FURTHER) + LONG] for name, own in plain.sizes.items()}
+        yield {name: nearest(axes[name], choose(sizes)) for name, sizes in near.items()}
+
+
+def _refuted(shrinker: Shrinker, plain: Draw, predicted: Iterable[Sizes]) -> Draw | None:
+    """A failure at some of the sizes at which a pass was predicted."""
+    most = max(AFFORDABLE, 4 * shrinker.maker.largest(plain))
+    draws = (draw for draw in map(plain.with_sizes, predicted) if shrinker.maker.largest(draw) <= most)
+    return next(filter(None, (shrinker.failing(draw, seeds=1) for draw in draws)), None)
+
+
+def _fitted(shrinker: Shrinker, plain: Draw) -> list[Clause]:
     axes = [_Axis(shrinker, plain, name) for name in plain.sizes]
-    clauses = [axis.clause() for axis in axes]
-    if plain.batch_axes != shrinker.base.batch_axes:
-        clauses.append(f"... is {plain.batch_axes} axes")
+    clauses = list(filter(None, (axis.clause() for axis in axes)))
     # Where one axis can make up for another, it is the number of entries that counts.
     if any(axis.is_traded for axis in axes):
         names = [axis.name for axis in axes if axis.is_traded or not all(axis.fails.values())]
-        passes = [draw for draw in shrinker.passes if draw.kinds == plain.kinds]
-        most = max((math.prod(draw.sizes[name] for name in names) for draw in passes), default=0)
-        least = min(math.prod(draw.sizes[name] for name in names) for draw in shrinker.failures)
-        if len(names) > 1 and most < least <= CLOSE * most:
-            return [f"{'*'.join(names)} is above {most}"]
+
+        def entries(sizes: Sizes) -> int:
+            return math.prod(sizes[name] for name in names)
+
+        most = max((entries(draw.sizes) for draw in shrinker.passes if draw.kinds == plain.kinds), default=0)
+        if len(names) > 1 and most < min(entries(draw.sizes) for draw in shrinker.failures) <= CLOSE * most:
+            return [Clause(f"{'*'.join(names)} is above {most}", lambda sizes: entries(sizes) > most)]
     # "N is above H" and "H is below N" are one clause.
-    distinct = {frozenset(clause.replace(" below ", " above ").split()): clause for clause in reversed(clauses)}
-    return [clause for clause in reversed(distinct.values()) if clause]
+    distinct = {frozenset(each.text.replace(" below ", " above ").split()): each for each in reversed(clauses)}
+    return list(reversed(distinct.values()))
 
 
 class _Axis:
@@ -93,11 +133,11 @@ class _Axis:
                 if (fails := self.shrinker.fails(self.plain.with_sizes({self.name: size}))) is not None:
                     self.fails[size] = fails
 
-    def clause(self) -> str:
+    def clause(self) -> Clause | None:
         own = self.own
         self.observe(1, 2, own + 1, *self.others.values(), 64)
         if all(self.fails.values()):
-            return ""
+            return None
         self.observe(*SIZES, own - 1, 2 * own - 2, 2 * own - 1, 2 * own)
         nearby = [size for size in range(1, max(2 * own, 64) + 2) if size in self.options]
         for _ in range(MAX_TESTS):
@@ -105,13 +145,30 @@ class _Axis:
             # Try a size on which the simplest condition and its rivals disagree.
             untried = [size for size in nearby if size not in self.tried]
             if not (telling := [size for size in untried if len({each.holds(size) for each in fitting}) > 1]):
-                if best := next((each for each in fitting if self._is_borne_out(each)), None):
-                    return best.text
-                break
-            self.observe(telling[len(telling) // 2])
+                if not (best := next((each for each in fitting if self._is_borne_out(each)), None)):
+                    break
+                if self._predicts(best.holds):
+                    return Clause(best.text, partial(self._holds, best))
+            else:
+                self.observe(telling[len(telling) // 2])
         first = min(draw.sizes[self.name] for draw in self.shrinker.failures)
         is_large = sum(size < first for size in self.fails) >= len(SIZES)
-        return f"{self.label} is large (the least seen is {first})" if is_large else ""
+        if is_large and self._predicts(first.__le__):
+            return Clause(f"{self.label} is large (the least seen is {first})", lambda sizes: sizes[self.name] >= first)
+        return None
+
+    def _holds(self, condition: Condition, sizes: Sizes) -> bool:
+        shift = self.others[other] - sizes[other] if (other := condition.other) else 0
+        return condition.holds(sizes[self.name] + shift)
+
+    def _predicts(self, holds: Callable[[int], bool]) -> bool:
+        """Whether it is right about the sizes that it was not fitted to. One at which it is wrong joins the others."""
+        wanted = (*FURTHER, *(self.own + period for period in PERIODS))
+        untried = [size for size in wanted if size in self.options and size not in self.tried and not holds(size)]
+        if found := _refuted(self.shrinker, self.plain, ({self.name: size} for size in untried)):
+            self.tried.add(size := found.sizes[self.name])
+            self.fails[size] = True
+        return not found
 
     def _fits(self, condition: Condition) -> bool:
         # At size 1 many faults vanish, whatever their condition.
@@ -155,8 +212,8 @@ def _candidates(name: str, fails: Mapping[int, bool], others: Mapping[str, int])
         yield Condition(f"{name} is below {edge}", edge.__gt__)
     for floor, modulus in itertools.product(dict.fromkeys((0, below, low - 1)), MODULI):
         start = f"{name} is above {floor} and" if floor else f"{name} is"
-        texts = [f"{how} a multiple of {modulus}".lstrip() for how in ("not", "", "one more than")]
-        rests = (range(1, modulus), range(1), range(1, 2))
+        texts = [f"{how} a multiple of {modulus}".lstrip() for how in ("not", "", "one more than", "one less than")]
+        rests = (range(1, modulus), range(1), range(1, 2), range(modulus - 1, modulus))
         for text, rest in zip(("odd", "even") if modulus == 2 else texts, rests, strict=False):
             yield Condition(f"{start} {text}", partial(_leaves, floor, modulus, rest))
     yield Condition(f"{name} is not a power of two", lambda size: size.bit_count() != 1)

@@ -19,6 +19,9 @@ GIVEN = "given"
 """The kind of value that is the example's own."""
 SEEDS = range(2**12)
 
+Position = bool | int | list[int]
+"""The value of a flag or an axis argument."""
+
 
 @dataclass(frozen=True)
 class Draw:
@@ -30,12 +33,17 @@ class Draw:
     seed: int = 0
     batch_axes: int = 1
     """How many axes `...` stands for. `sizes` has the length of the last."""
+    switches: Mapping[str, Position] = field(default_factory=dict)
+    """The flags and axis arguments that are not as the user gave them."""
 
     def with_sizes(self, sizes: Mapping[str, int]) -> "Draw":
         return replace(self, sizes={**self.sizes, **sizes})
 
     def with_kinds(self, kinds: Mapping[str, str]) -> "Draw":
         return replace(self, kinds={**self.kinds, **kinds})
+
+    def with_switches(self, switches: Mapping[str, Position]) -> "Draw":
+        return replace(self, switches=dict(switches))
 
     def reseeded(self, step: int) -> "Draw":
         return replace(self, seed=self.seed + step)
@@ -54,6 +62,11 @@ class Draw:
         batch = (*OUTER_BATCH[: self.batch_axes - 1], self.sizes[BATCH]) if self.batch_axes else ()
         return {**self.sizes, BATCH: batch}
 
+    @property
+    def changes(self) -> list[str]:
+        """The switches, as they are written in a call."""
+        return [f"{name}={value}" for name, value in self.switches.items()]
+
     def __str__(self) -> str:
         return ", ".join(f"{name}={size}" for name, size in self.lengths.items())
 
@@ -69,7 +82,7 @@ class Draw:
         try:
             draw = cls(**json.loads(token))
             numbers = [draw.seed, draw.batch_axes, *draw.sizes.values()]
-            names = [*draw.kinds.values(), *draw.regions.values()]
+            names = [*draw.kinds.values(), *draw.regions.values(), *draw.switches.keys()]
             if all(type(n) is int and n >= 0 for n in numbers) and all(isinstance(name, str) for name in names):
                 return draw
         except (ValueError, TypeError, AttributeError):

@@ -16,9 +16,11 @@ from gradproof.checking.diagnose.api import Diagnosis
 from gradproof.checking.explore.conditions import conditions
 from gradproof.checking.explore.draw import Draw
 from gradproof.checking.explore.search import Search
+from gradproof.checking.explore.segments import FLAT
 from gradproof.checking.explore.shrink import Shrinker
 from gradproof.checking.explore.sources import RANGE, Outside
 from gradproof.checking.explore.spaces import Setting, Space
+from gradproof.checking.explore.switches import Switches
 from gradproof.checking.explore.trials import Runner
 from gradproof.checking.explore.values import REGIONS
 from gradproof.checking.layers.pytorch.prepare import LayerCall, name_of
@@ -86,11 +88,11 @@ def replayed(runners: Sequence[Runner], draw: Draw) -> Outcome:
     problem = "replay is of another call: its sizes or tensors are not those of this one"
     for runner in runners:
         maker = runner.maker
-        known = {each.name: {*each.kinds, *(each.fallbacks if each.is_example else ())} for each in maker.sources}
+        known = {each.name: each.every_kind for each in maker.sources}
         fits = draw.sizes.keys() == maker.axes.keys() and draw.kinds.keys() == known.keys()
         if not fits or any(kind not in known[name] for name, kind in draw.kinds.items()):
             continue
-        if not {*draw.regions.values()} <= {*REGIONS, RANGE}:
+        if not {*draw.regions.values()} <= {*REGIONS, RANGE, FLAT} or not Switches(runner.caller, draw).allows(draw):
             continue
         try:
             with runner.report(draw, probed=True) as report:

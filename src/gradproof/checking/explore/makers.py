@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from gradproof.checking.explore.draw import Draw
+from gradproof.checking.explore.roles import sources_for
 from gradproof.checking.explore.sizes import (
     FEW_OPTIONS,
     MAX_ELEMENTS,
@@ -21,7 +22,7 @@ from gradproof.checking.explore.sizes import (
     shapes_at,
     small_sizes,
 )
-from gradproof.checking.explore.sources import Floats, Labels, Limits, Noise, Outside, Shape, Source, source_for
+from gradproof.checking.explore.sources import Floats, Labels, Limits, Noise, Outside, Shape, Source
 from gradproof.checking.explore.values import REGIONS, Array
 from gradproof.checking.layers.pytorch.prepare import LayerCall, argument_names
 from gradproof.checking.numerics.tensors import CPU, Tensors, is_inexact
@@ -60,7 +61,7 @@ class Maker:
     def make(self, draw: Draw) -> Tensors:
         shapes = self._shapes_within_limit(draw)
         if self.rules is None:
-            return [source.make(draw, shape, Limits()) for source, shape in zip(self.sources, shapes, strict=True)]
+            return [source.make(draw, shapes[k], _beside(shapes, k)) for k, source in enumerate(self.sources)]
         is_ordinary = draw.kinds == self.ordinary.kinds
         for attempt in range(RESEEDS + REPAIRS * is_ordinary):
             trial = replace(draw, seed=draw.seed + (attempt << 32))
@@ -71,6 +72,11 @@ class Maker:
             if self.rules.admits(tensors):
                 return tensors
         raise Outside(f"no values were found that meet the assumptions of {self.rules.formula.name}")
+
+
+def _beside(shapes: Sequence[Shape], position: int) -> Limits:
+    others = {length for k, shape in enumerate(shapes) if k != position for length in shape}
+    return Limits(sorted(others or shapes[position]))
 
 
 class Rules:
@@ -85,12 +91,12 @@ class Rules:
         scalars: list[tuple[str, float]] = []
         # Scalars go first, since the bounds and kinks of the others may depend on them.
         for k in sorted(range(len(sources)), key=lambda k: bool(shapes[k])):
-            limits, has_domain = Limits(), k in self.names and isinstance(sources[k], Floats)
+            limits, has_domain = _beside(shapes, k), k in self.names and isinstance(sources[k], Floats)
             if has_domain:
                 # Only some kinds use kinks, and placing those that depend on a scalar takes algebra.
                 needs_scalars = strict or "kinks" in draw.kinds[sources[k].name]
                 domain = self._domain(self.names[k], tuple(scalars) if needs_scalars else ())
-                limits = Limits((domain.low, domain.high), domain.kinks, strict)
+                limits = Limits(limits.lengths, (domain.low, domain.high), domain.kinks, strict)
             made[k] = sources[k].make(draw, shapes[k], limits)
             if has_domain and not shapes[k] and made[k].isfinite():
                 scalars.append((self.names[k], made[k].item()))
@@ -185,8 +191,7 @@ def after_example(call: LayerCall, shapes: str | None, sizes: Mapping[str, Any] 
         if slots[k].captured and any(length.name for length in found):
             raise UsageError(f"{slots[k].name} is a parameter of the module, so its shape cannot vary")
         lengths[k] = found
-    others = [[length for each in lengths if each is not own for length in each] for own in lengths]
-    sources = [source_for(slot, lengths[k], others[k], given.sizes) for k, slot in enumerate(slots)]
+    sources = sources_for(slots, lengths, given.sizes)
     maker = Maker(sources, allowed_sizes(given.names, sizes), lambda draw: shapes_at(lengths, draw.sizes))
     maker.ordinary = maker.ordinary.with_sizes(given.sizes)
     return maker

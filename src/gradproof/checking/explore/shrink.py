@@ -11,7 +11,7 @@ from gradproof.results import FORWARD
 
 SEEDS = 3
 """A smaller tensor may lack the one bad value by chance, so a draw counts as passing only with this many seeds."""
-MAX_CHECKS, MAX_FAILURES = 400, 64
+MAX_CHECKS, MAX_FAILURES = 600, 64
 """Past either, the failure is reported as far as it has been narrowed. A failing check costs many passing ones."""
 
 
@@ -31,10 +31,10 @@ class Shrinker:
     def is_spent(self) -> bool:
         return self.runner.is_late or len(self.checked) >= MAX_CHECKS or len(self.failures) > MAX_FAILURES
 
-    def failing(self, draw: Draw, needed: Faults = frozenset()) -> Draw | None:
+    def failing(self, draw: Draw, needed: Faults = frozenset(), seeds: int = SEEDS) -> Draw | None:
         """The draw, perhaps reseeded, if it fails with all `needed` faults."""
         clean = []
-        for step in range(0 if self.is_spent else SEEDS):
+        for step in range(0 if self.is_spent else seeds):
             trial = self.runner.attempt(draw.reseeded(step), self.probed)
             self.checked.add(trial.draw.token)
             if trial.faults & self.failure.faults and trial.faults >= needed:
@@ -43,7 +43,7 @@ class Shrinker:
             clean.append(trial.outcome == PASSED and not self._vanishes(trial))
             if trial.error:
                 break
-        if clean and all(clean):
+        if len(clean) == SEEDS and all(clean):
             self.passes.append(draw)
         return None
 
@@ -67,6 +67,8 @@ class Shrinker:
         draw = self.failure.draw
         if draw == self.runner.space.example and not draw.sizes:
             return draw
+        for name in draw.switches:
+            draw = self.failing(draw.with_switches({k: v for k, v in draw.switches.items() if k != name})) or draw
         draw = self.failing(draw.with_kinds(self.base.kinds)) or draw
         for name, kind in self.base.kinds.items():
             if draw.kinds[name] != kind:

@@ -10,9 +10,20 @@ import torch
 from torch import Tensor
 
 from gradproof.checking.explore.draw import GIVEN, Draw
-from gradproof.checking.explore.sizes import Length
-from gradproof.checking.explore.values import ANYWHERE, KINDS, REGIONS, USUAL_KINKS, Array, Bounds, Canvas, fold
-from gradproof.checking.layers.pytorch.call import Slot
+from gradproof.checking.explore.values import (
+    ANYWHERE,
+    EVERY_KIND,
+    GATES,
+    GATES_BY_REGION,
+    KINDS,
+    MASKS,
+    REGIONS,
+    USUAL_KINKS,
+    Array,
+    Bounds,
+    Canvas,
+    fold,
+)
 from gradproof.checking.numerics.tensors import CPU, as_real, is_inexact
 
 Shape = tuple[int, ...]
@@ -26,8 +37,10 @@ class Outside(Exception):
 
 @dataclass(frozen=True)
 class Limits:
-    """What a formula says of an argument's entries."""
+    """What the rest of the call, and a formula, say of an argument's entries."""
 
+    lengths: Sequence[int] = ()
+    """Of the axes that it may hold positions on."""
     bounds: Bounds = ANYWHERE
     kinks: Sequence[float] = ()
     strict: bool = False
@@ -41,16 +54,26 @@ class Source:
     """The first is the ordinary one."""
     fallbacks: Sequence[str] = (GIVEN,)
     """With an example, the kinds that are not swept, but used where the layer takes no others."""
+    extras: Sequence[str] = ()
+    """The kinds that are tried only where they may mean something to the layer."""
+    fringe: Sequence[str] = ()
+    """The kinds that a correct layer may not have been written for."""
     phrases: Mapping[str, str] = {}
     is_discrete = True
+    follows_sizes = False
+    """Whether even the example's values change with the axes of other tensors."""
 
     def __init__(self, name: str, like: Tensor, is_example: bool = True) -> None:
         self.name, self.like, self.is_example = name, like.detach(), is_example
         """Without an example, `like` gives only the dtype and the device."""
 
+    @property
+    def every_kind(self) -> set[str]:
+        return {*self.kinds, *self.extras, *(self.fallbacks if self.is_example else ())}
+
     def make(self, draw: Draw, shape: Shape, limits: Limits) -> Tensor:
         like, kind = self.like, draw.kinds[self.name]
-        if kind == GIVEN and shape == like.shape:
+        if kind == GIVEN and shape == like.shape and not self.follows_sizes:
             return like.detach()
         values = torch.zeros(shape)
         if math.prod(shape):
@@ -89,7 +112,9 @@ class Source:
 class Floats(Source):
     is_discrete = False
     fallbacks = (SCALED, GIVEN)
-    phrases = {name: kind.phrase for name, kind in KINDS.items()}  # noqa: RUF012
+    extras = (*GATES, *MASKS)
+    fringe = tuple(MASKS)
+    phrases = {name: kind.phrase for name, kind in EVERY_KIND.items()}  # noqa: RUF012
 
     def __init__(self, name: str, like: Tensor, is_example: bool = True, is_parameter: bool = False) -> None:
         super().__init__(name, like, is_example)
@@ -109,6 +134,14 @@ class Floats(Source):
         found = [name for name, (a, b) in REGIONS.items() if a <= low <= high <= b]
         return [*found, RANGE] if low < high else found
 
+    @property
+    def gates(self) -> list[str]:
+        """The kinds that would hold it open if it were a gate with values like the example's."""
+        if self.like.is_complex():
+            return []
+        region = next((name for name in ("from 0 to 1", "negative", "positive") if name in self.regions), "")
+        return list(GATES_BY_REGION[region] if self.is_example else GATES)
+
     def values(self, kind: str, shape: Shape, rng: np.random.Generator, draw: Draw, limits: Limits) -> Array:
         if kind in (GIVEN, SCALED):  # One factor for all entries keeps signs, order and symmetry.
             return self.given(shape) * (1 if kind == GIVEN else rng.uniform(0.5, 1))
@@ -118,13 +151,14 @@ class Floats(Source):
         bounds = (low, high) if low <= high else limits.bounds
         ends = [end for end in bounds if math.isfinite(end)]
         real_shape, eps = (*shape, *[2] * self.like.is_complex()), torch.finfo(self.like.dtype).eps
-        canvas = Canvas(rng, np.random.default_rng(draw.seed), shape, eps, [*limits.kinks, *ends] or USUAL_KINKS)
+        kinks = [*limits.kinks, *ends] or USUAL_KINKS
+        canvas = Canvas(rng, np.random.default_rng(draw.seed), shape, eps, kinks, limits.lengths)
         if kind == SHAKEN:
             values = self.given(shape) + self.spread / 2 * rng.standard_normal(real_shape)
         else:
-            values = KINDS[kind].make(canvas)
+            values = EVERY_KIND[kind].make(canvas)
             if self.like.is_complex():
-                values = np.stack([values, np.where(values == 0, 0, KINDS[kind].make(canvas))], -1)
+                values = np.stack([values, np.where(values == 0, 0, EVERY_KIND[kind].make(canvas))], -1)
         values = fold(values, bounds)
         if limits.strict and ends:
             rounded = torch.tensor(values).to(as_real(self.like).dtype).double().numpy()
@@ -181,45 +215,3 @@ class Permutation(Source):
         if kind == RESAMPLED:
             return rng.integers(self.like.shape[-1], size=shape)
         return (self.given(shape) if kind == GIVEN else rng.random(shape)).argsort(kind="stable").argsort()
-
-
-def _is_permutation(tensor: Tensor) -> bool:
-    """Whether each row holds every position once."""
-    if not tensor.ndim or tensor.shape[-1] < 2:
-        return False
-    return bool((tensor.long().sort().values == torch.arange(tensor.shape[-1], device=tensor.device)).all())
-
-
-def _is_float_mask(tensor: Tensor) -> bool:
-    """Whether the tensor switches between two whole or infinite values, as masks and labels do."""
-    if not tensor.is_floating_point() or tensor.numel() <= 2:
-        return False
-    distinct = tensor.detach().to(CPU).double().unique()
-    return len(distinct) == 2 and torch.equal(distinct, distinct.round())
-
-
-def source_for(slot: Slot, own: Sequence[Length], others: Sequence[Length], sizes: Mapping[str, int]) -> Source:
-    """For a tensor of the example, given its axes and those of the other tensors, and the example's sizes."""
-    tensor = slot.tensor.detach()
-    if tensor.layout != torch.strided or tensor.is_quantized or (is_inexact(tensor) and tensor.element_size() < 2):
-        return Source(slot.name, tensor)
-    if tensor.dtype == torch.bool:
-        return Booleans(slot.name, tensor)
-    if is_inexact(tensor) and (slot.varies or not _is_float_mask(tensor)):
-        return Floats(slot.name, tensor, is_parameter=slot.captured)
-    pool = tensor.to(CPU, torch.float64 if is_inexact(tensor) else torch.int64).reshape(-1).numpy()
-    if is_inexact(tensor) or not pool.size:
-        return Labels(slot.name, tensor, lambda _: pool)
-    if _is_permutation(tensor) and any(length.at(sizes) == tensor.shape[-1] for length in others):
-        return Permutation(slot.name, tensor)
-    # It may index any axis that is long enough, and a kernel may not check that it stays inside. Its own axes are
-    # the least likely. A value equal to the length is a count.
-    top = pool.max()
-    bounds = [length for length in others if length.at(sizes) >= top]
-    bounds = [length for length in bounds if not length.name or length not in own] or bounds
-
-    def inside(draw: Draw) -> Array:
-        ends = [length.at(draw.sizes) + (length.at(sizes) == top) for length in bounds]
-        return pool[pool < min(ends, default=math.inf)]
-
-    return Labels(slot.name, tensor, inside)

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -13,11 +14,12 @@ from torch import Tensor, nn
 
 from gradproof.checking.explore.draw import GIVEN, Draw
 from gradproof.checking.explore.makers import Maker, Rules, after_example, after_formula, after_shapes
+from gradproof.checking.explore.segments import Segments
 from gradproof.checking.explore.sizes import allowed_sizes, nearest
 from gradproof.checking.explore.sources import Outside
 from gradproof.checking.layers.pytorch.against import inputs_of, reference_for
 from gradproof.checking.layers.pytorch.call import tensors_in
-from gradproof.checking.layers.pytorch.prepare import LayerCall, prepare
+from gradproof.checking.layers.pytorch.prepare import LayerCall, argument_names, prepare
 from gradproof.checking.layers.pytorch.state import State, isolated
 from gradproof.checking.numerics.tensors import is_inexact
 from gradproof.errors import UsageError
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 
 KERNEL_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 """With no example to go by, the first of these that the layer takes is used."""
+LONGEST = re.compile(r"max.*(len|seq)", re.I)
 VARIADIC = (inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL)
 
 
@@ -42,6 +45,19 @@ class Request:
     sizes: Mapping[str, Any] | None
     inputs: Callable[..., Any] | None
     formula: "Derivation | None"
+
+    def named(self, args: Sequence[Any]) -> dict[str, Any]:
+        """The arguments by name, the positional ones first."""
+        return dict(zip(argument_names(self.layer, len(args)), args, strict=True)) | dict(self.kwargs or {})
+
+    def changed(self, args: Sequence[Any], changes: Mapping[str, Any]) -> LayerCall:
+        """The call with other values of the named arguments."""
+        if not changes:
+            return self.prepare(args)
+        named = self.named(args)
+        named |= {name: tuple(new) if isinstance(named.get(name), tuple) else new for name, new in changes.items()}
+        items = list(named.items())
+        return replace(self, kwargs=dict(items[len(args) :])).prepare([value for _, value in items[: len(args)]])
 
     def prepare(self, args: Sequence[Any]) -> LayerCall:
         names = [argument.name for argument in self.formula.arguments] if self.formula else ()
@@ -136,7 +152,16 @@ class ExampleSpace(Space):
         args, kwargs = self.template.arguments.fill(tensors)
         wrt = [x for x, slot in zip(tensors, self.template.slots, strict=True) if slot.varies]
         with _holding([(slot.tensor, x) for slot, x in pairs if slot.captured]):
-            yield replace(self.request, kwargs=kwargs, wrt=wrt).prepare(args)
+            request = replace(self.request, kwargs=kwargs, wrt=wrt)
+            yield request.changed(args, {**self._longest(draw, tensors), **draw.switches})
+
+    def _longest(self, draw: Draw, tensors: Sequence[Tensor]) -> dict[str, int]:
+        """A kernel for packed sequences is told how long the longest may be, and that has to stay true."""
+        pairs = zip(self.maker.sources, tensors, strict=True)
+        if not (found := [source.longest(x, draw.sizes) for source, x in pairs if isinstance(source, Segments)]):
+            return {}
+        named = self.request.named(self.request.args).items()
+        return {name: max(value, *found) for name, value in named if type(value) is int and LONGEST.search(name)}
 
 
 class DescribedSpace(Space):
@@ -160,7 +185,7 @@ class DescribedSpace(Space):
         pairs = zip(self.maker.sources, tensors[:passed], strict=False)
         args = [x.requires_grad_(source.name not in self.constant) for source, x in pairs]
         with _holding(list(zip(self.parameters, tensors[passed:], strict=True))):
-            yield self.request.prepare(args)
+            yield self.request.changed(args, draw.switches)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from gradproof.results import Finding, Result
 MIN_PASSES, MIN_SHARE = 8, 0.2
 """A search clears a layer only if this many of its draws, and this share of them, could be judged."""
 MAX_DETAIL = 160
+UNJUDGED = "no such draw could be judged"
 
 
 def summarise(searches: Sequence[Search], max_examples: int | None) -> Result:
@@ -79,10 +80,12 @@ def _gaps(search: Search) -> dict[str, str]:
     for name in search.start.sizes if passed else ():
         judged = {draw.sizes[name] for draw in passed}
         if len(judged) == 1 and any(trial.draw.sizes[name] not in judged for trial in trials):
-            gaps[f"{name} other than {judged.pop()}"] = "no such draw could be judged"
+            gaps[f"{name} other than {judged.pop()}"] = UNJUDGED
     refused = {trial.draw.batch_axes for trial in trials if trial.outcome == REFUSED}
     if passed and (ranks := sorted(refused - {draw.batch_axes for draw in passed})):
         gaps[f"... as {' or '.join(map(str, ranks))} axes"] = "the layer raises there, or computes something else"
+    cleared = {each for draw in passed for each in draw.changes}
+    gaps |= {each: UNJUDGED for trial in trials for each in trial.draw.changes if each not in cleared}
     if search.runner.space.example and trials[0].outcome != PASSED:
         gaps["the example itself"] = trials[0].detail
     return gaps

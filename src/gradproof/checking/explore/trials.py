@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from gradproof.checking.explore.caller import Caller
 from gradproof.checking.explore.draw import BATCH, Draw
+from gradproof.checking.explore.fringe import excuse, narrowed
 from gradproof.checking.explore.sources import Outside
 from gradproof.checking.explore.spaces import Space
 from gradproof.checking.explore.values import EXTREME
@@ -18,6 +19,7 @@ from gradproof.results import FORWARD, Result
 
 PASSED, FAILED, REFUSED, NOT_FINITE, WEAK = "passed", "failed", "refused", "not finite", "weak evidence"
 OUTSIDE, MISMATCH, UNCONFIRMED = "outside the domain", "refused by against", "unconfirmed"
+UNMEANT = "perhaps not meant"
 SEEDS_PER_RUN = 100_003
 """Runs with different seeds share no draw."""
 NOISE_SAMPLES = 256
@@ -43,7 +45,7 @@ class Trial:
     @property
     def is_taken(self) -> bool:
         """Whether the arguments are in the layer's domain."""
-        return self.outcome not in (REFUSED, NOT_FINITE, OUTSIDE, MISMATCH)
+        return self.outcome not in (REFUSED, NOT_FINITE, OUTSIDE, MISMATCH, UNMEANT)
 
     @property
     def faults(self) -> Faults:
@@ -96,9 +98,9 @@ class Runner:
     def report(self, draw: Draw, probed: bool, reseed: int = 0) -> Iterator[Report]:
         samples = self.options.samples if draw == self.space.example else NOISE_SAMPLES
         probes = self.options.probes if probed else []
+        options = replace(self.options, samples=samples, probes=probes, seed=self.options.seed + reseed)
         with self.caller.call(draw) as call:
-            options = replace(self.options, samples=samples, probes=probes, seed=self.options.seed + reseed)
-            yield self.caller.judge(call, options)
+            yield self.caller.judge(call, narrowed(options, draw))
 
     def _run(self, draw: Draw, probed: bool, reseed: int = 0) -> Trial:
         try:
@@ -110,6 +112,8 @@ class Runner:
             return Trial(draw, MISMATCH, detail=str(mismatch), error=mismatch)
         outcome = {"pass": PASSED, "fail": FAILED}.get(result.verdict) or result.cause or WEAK
         detail = next((found.detail for found in result.findings.values() if found.verdict == result.verdict), "")
+        if outcome == FAILED and (why := excuse(self.caller, draw, result, error)):
+            outcome, detail = UNMEANT, why
         trial = Trial(draw, outcome, result, detail, error)
         is_other_rank = self.batch_axes not in (None, draw.batch_axes)
         return replace(trial, outcome=REFUSED) if is_other_rank and self.is_other_layer(trial) else trial

@@ -38,6 +38,8 @@ class Canvas:
     eps: float
     """Of the dtype that the values are rounded to."""
     kinks: Sequence[float]
+    lengths: Sequence[int]
+    """Of the axes that the values may be positions on."""
 
     def normal(self) -> Array:
         return np.asarray(self.rng.standard_normal(self.shape))
@@ -76,6 +78,24 @@ def _beside_kinks(c: Canvas) -> Array:
     return c.sprinkle(kinks + np.maximum(abs(kinks), 1) * max(2.0**-8, 2 * c.eps) * np.sign(c.normal()), 0.75)
 
 
+def _borders(c: Canvas) -> Array:
+    return c.sprinkle(c.among([0, *(length - step for length in c.lengths for step in (1, 0))]), 0.9)
+
+
+def _masked(c: Canvas, hidden: Array) -> Array:
+    """Ordinary values, but -inf where `hidden`. Each line along each axis keeps a finite entry."""
+    hidden = np.array(np.broadcast_to(hidden, c.shape))
+    for axis in (axis for axis, length in enumerate(c.shape) if length > 1):
+        np.moveaxis(hidden, axis, -1)[..., -1] &= ~hidden.all(axis)
+    return np.where(hidden, -np.inf, c.normal())
+
+
+def _masked_start(c: Canvas) -> Array:
+    """As left padding gives, and an online softmax meets as a first block with no finite entry."""
+    length = c.shape[-1] if c.shape else 1
+    return _masked(c, np.arange(length) < length * 2 // 3)
+
+
 class Kind(NamedTuple):
     phrase: str
     """Completes "when x ..."."""
@@ -105,7 +125,33 @@ KINDS = {
     "tiny": Kind("is tiny (about 1e-6)", lambda c: 1e-6 * c.normal()),
     "beside kinks": Kind("has values just beside kinks or round numbers", _beside_kinks),
     "positive": Kind("is positive throughout", lambda c: abs(c.normal())),
+    "borders": Kind("has whole numbers at the ends of an axis", _borders),
 }
+LEAK = 2.0**-8
+"""What an open gate lets go at each step, so that a scan remembers for some hundreds of them."""
+GATES = {
+    "just below 1": Kind("is just below 1", lambda c: 1 - LEAK * abs(c.normal())),
+    "just below 0": Kind("is just below 0", lambda c: -LEAK * abs(c.normal())),
+    "just above 0": Kind("is just above 0", lambda c: LEAK * abs(c.normal())),
+    "saturated": Kind("is about 6", lambda c: c.normal() / 2 - math.log(LEAK)),
+    "saturated below": Kind("is about -6", lambda c: c.normal() / 2 + math.log(LEAK)),
+}
+"""An open gate as a factor, its logarithm, its complement or a step size, and as logits. For long axes."""
+GATES_BY_REGION = {
+    "from 0 to 1": ("just below 1", "just above 0"),
+    "negative": ("just below 0", "saturated below"),
+    "positive": ("just above 0", "saturated"),
+    "": ("saturated", "saturated below"),
+}
+MASKS = {
+    "masked": Kind("has entries of -inf", lambda c: _masked(c, c.common.random(c.shape) < SPECIAL_SHARE)),
+    "masked once": Kind("has an entry of -inf", lambda c: _masked(c, (at := c.common.random(c.shape)) == at.min())),
+    "masked start": Kind("starts its rows with -inf", _masked_start),
+}
+"""For logits."""
+SHIFTED = "shifted"
+"""Ordinary values plus a constant, by which logits are known."""
+EVERY_KIND = KINDS | GATES | MASKS | {SHIFTED: Kind("is about -3", lambda c: c.normal() - 3)}
 EXTREME = ("huge", "offset", "far below")
 """One tensor at a time gets these. Two multiply to values at which sound algorithms have no digits left."""
 

@@ -1,0 +1,116 @@
+"""Draws that a correct layer may not have been written for: -inf, empty segments, slack, other flags and axes.
+
+They are tried, but a failure there counts only if the layer and the truth both show that they take the draw.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from gradproof.checking.explore.caller import Caller, Glance, alike
+from gradproof.checking.explore.draw import Draw
+from gradproof.checking.explore.segments import SLACK
+from gradproof.checking.explore.sources import Floats, Source
+from gradproof.checking.explore.switches import ABOUT_GRADIENT, Switches
+from gradproof.checking.explore.values import MASKS, SHIFTED
+from gradproof.checking.layers.pytorch.operators import OperatorMode, poison, traits
+from gradproof.checking.numerics.tensors import all_finite
+from gradproof.checking.options import Options
+from gradproof.results import FORWARD, Result
+
+NAMES_LOGITS = re.compile(r"logit|score|log_?p", re.I)
+
+
+def masked(draw: Draw) -> list[str]:
+    """The tensors that have -inf put in."""
+    return [name for name, kind in draw.kinds.items() if kind in MASKS]
+
+
+def narrowed(options: Options, draw: Draw) -> Options:
+    """A flag may waive what the probes ask, as `inplace` does. At -inf, only the first derivative is customary."""
+    if any(isinstance(value, bool) for value in draw.switches.values()):
+        options = replace(options, probes=[])
+    return replace(options, order=1, jvp=False, probes=[]) if masked(draw) else options
+
+
+def logits(caller: Caller, base: Draw, sources: Sequence[Source]) -> Iterator[str]:
+    """The tensors for which -inf means "left out": their gradient depends on them, but only on their differences."""
+
+    def gradient(name: str, kind: str) -> Any:
+        glance = caller.truth(replace(base.with_kinds({name: kind}), regions={**base.regions, name: ""}))
+        return glance.gradients.get(name) if glance else None
+
+    for source in sources:
+        name, is_real = source.name, isinstance(source, Floats) and not source.like.is_complex()
+        if not is_real or base.regions.get(name, "negative") != "negative":
+            continue
+        if NAMES_LOGITS.search(name):
+            yield name
+        elif (usual := gradient(name, "ordinary")) is not None and usual.ndim:
+            others = (gradient(name, kind) for kind in (SHIFTED, "wide"))
+            same = (other is not None and alike(usual, other) for other in others)
+            if next(same) and not next(same):
+                yield name
+
+
+class _Poisoning(OperatorMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func.namespace == "aten":
+            poison(traits(func), result)
+        return result
+
+
+def _has_values(glance: Glance | None) -> bool:
+    """Outputs of -inf are in order: they are the log-probabilities of what is left out."""
+    return glance is not None and all(all_finite(y.to_dense().clamp(min=0)) for y in glance.outputs)
+
+
+def complaint(caller: Caller, draw: Draw) -> str:
+    """What shows that these values are not for this layer, if anything."""
+    if not _has_values(caller.layer(draw, _Poisoning())):
+        return "the forward pass is not finite"
+    if caller.options.against is not None:
+        truth = caller.truth(draw)
+        if not (truth and _has_values(truth) and not truth.error and all(map(all_finite, truth.gradients.values()))):
+            return "the reference or its gradient is not finite"
+    return ""
+
+
+def excuse(caller: Caller, draw: Draw, result: Result, error: Exception | None) -> str:
+    """Why a failure says nothing against the layer, if that is so."""
+    wrong = {key for key, finding in result.findings.items() if finding.verdict == "fail"}
+    sources = [source for source in caller.space.maker.sources if draw.kinds[source.name] in source.fringe]
+    if sources:
+        why = complaint(caller, draw) or _of_values(caller, draw, wrong, error)
+        if why:
+            return f"when {sources[0].name} {sources[0].phrase(draw.kinds[sources[0].name])}, {why}"
+    if draw.switches and (why := _of_switches(caller, draw, wrong, error)):
+        return f"with {', '.join(draw.changes)}, {why}"
+    return ""
+
+
+def _of_values(caller: Caller, draw: Draw, wrong: set[str], error: Exception | None) -> str:
+    if SLACK in draw.kinds.values() and (error or FORWARD in wrong):
+        return "the layer raises or gives other values, so it may ask that the offsets cover the data"
+    # Autograd too gives NaN for the temperature of masked logits, so only a reference can ask for better.
+    if masked(draw) and caller.options.against is None and wrong.isdisjoint(masked(draw)):
+        return f"the gradient of {min(wrong)} meets 0 times infinity"
+    return ""
+
+
+def _of_switches(caller: Caller, draw: Draw, wrong: set[str], error: Exception | None) -> str:
+    if isinstance(error, AssertionError):
+        return f"the backward pass asserts: {error}"
+    if caller.options.against is None:
+        return ""
+    if (truth := caller.truth(draw)) is None:
+        return "the reference raises"
+    known = Switches(caller, draw).all
+    for name in (name for name in draw.switches if known[name].is_flag):
+        if FORWARD in wrong or ABOUT_GRADIENT.search(known[name].label):
+            usual = caller.truth(draw.with_switches({key: v for key, v in draw.switches.items() if key != name}))
+            if usual is not None and usual.equals(truth):
+                return f"the layer differs from the reference, which ignores {name}"
+    return ""
