@@ -4,7 +4,6 @@ import functools
 from pathlib import Path
 
 import hypothesis
-import numpy as np
 from hypothesis import strategies as st
 
 import gradproof as gp
@@ -36,10 +35,9 @@ def against_differences(name, module, arguments, seed):
     """A surrogate's gradient is not the forward's own, so there the differences are those of `relaxed`."""
     point = [argument.numpy(force=True) for argument in arguments]
     forward = formula(name).relaxed(*point) if formula(name).surrogate_inputs else None
-    if forward:  # A gradient that is zero throughout is tried again at moved values, where `relaxed` does not hold.
-        gradients = formula(name).backward(np.ones_like(forward(*point)), *point)
-        hypothesis.assume(all(map(np.any, gradients if isinstance(gradients, tuple) else [gradients])))
-    return gp.check(as_layer(name, module, forward), *arguments, kwargs=CONSTANTS.get(name), seed=seed, probes=[])
+    waive = {"moved_values": "`relaxed` holds at one point"} if forward else {}
+    options = {"kwargs": CONSTANTS.get(name), "seed": seed, "probes": [], "waive": waive}
+    return gp.check(as_layer(name, module, forward), *arguments, **options)
 
 
 def hold(truth, name, module, device="cpu"):

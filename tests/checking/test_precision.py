@@ -191,3 +191,10 @@ def test_a_reference_that_cancels_is_no_sharper_than_its_rounding():
     for seed in range(3):
         layer = pointwise(lambda x: x.sigmoid() * (1 - x.sigmoid()), curvature)
         gp.check(layer, randn(20, 50, seed=seed) / 1e6, against=lambda x: x.sigmoid() * (1 - x.sigmoid()), seed=seed)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
+@pytest.mark.parametrize(("factor", "expected"), [(1, "pass"), (0, "fail"), (2, "fail")])
+def test_a_small_loss_that_is_packed_into_the_output_is_judged(dtype, factor, expected):
+    penalty = scaled(lambda x: 0.01 * x.square().mean(), factor)
+    assert verdict(lambda x: torch.cat([x.sin().flatten(), penalty(x)[None]]), randn(48, 48, dtype=dtype)) == expected

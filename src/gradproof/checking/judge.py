@@ -19,7 +19,6 @@ from gradproof.checking.probes import PROBES
 from gradproof.checking.probes.base import Baseline, JudgeAt, is_refusal
 from gradproof.checking.start import Start, begin, reference_truth
 from gradproof.checking.truth.entries import Truth
-from gradproof.checking.truth.kinks import labels
 from gradproof.checking.verdicts.gradients import Gradients
 from gradproof.checking.verdicts.means import judge_means
 from gradproof.checking.verdicts.sources import DIFFERENCES, earned_replay, judge_forward
@@ -28,6 +27,8 @@ from gradproof.errors import UsageError
 from gradproof.results import Result, Verdict
 
 SECOND_ORDER = " (order 2)"
+MOVED_VALUES = "moved_values"
+"""It is part of the rule for a pass, so it runs whatever the probes. But it can be waived like one."""
 
 
 @dataclass
@@ -97,7 +98,7 @@ class Report:
 
 def judge(call: LayerCall, options: Options) -> Report:
     """Judge the call at its values. Raises only `UsageError` and `FormulaError`."""
-    for name in (*(options.probes or ()), *options.waive):
+    for name in (*(options.probes or ()), *options.waive.keys() - {MOVED_VALUES}):
         if name not in PROBES:
             raise UsageError(f"there is no probe {name!r}; the probes are {', '.join(PROBES)}")
     started = time.perf_counter()
@@ -129,7 +130,7 @@ def _judge(report: Report) -> None:
     if is_open and (report.failures or varies or not all(map(all_finite, first.gradients))):
         return
     judge_at: JudgeAt = partial(_judge_at, report, truth) if is_exact else lambda *_: {}
-    if not is_open:
+    if not is_open and MOVED_VALUES not in options.waive:
         _away_from_zero(report, start, judge_at)
     if not report.failures:
         _probe(report, Baseline(start, judge_at, report.not_checked))
@@ -224,7 +225,9 @@ def _second_order(report: Report, first: Start, truth: Truth | None) -> None:
         raise LayerError("backward", error.error) from error.error
     start.subject.precisions.update(first.subject.precisions)
     true = [truth.layer.evaluate("gradient", first.claim.cotangents)] if truth else []
-    start.subject.effective.update(set(range(len(first.subject.names))) - labels(first.claim.gradients, *true))
+    start.subject.effective.update(
+        set(range(len(first.subject.names))) - first.subject.labels(first.claim.gradients, *true)
+    )
     if truth and report.reference:
         second = [
             TorchLayer(backward_of(call).widened(report.reference.point[0].dtype))

@@ -100,6 +100,17 @@ class Subject:
         for kept in used if len(used) > 1 else ():
             yield [wide(y).new_tensor(k == kept) for k, y in enumerate(self.outputs)]
 
+    def ends(self) -> Iterator[Tensors]:
+        """Weights that keep the first and last entry of each output. A loss that is packed there drowns in half
+        precision."""
+        sizes = [y.numel() for y, used in zip(self.outputs, self.used, strict=True) if used]
+        is_affordable = self.largest <= policy.SMALL_CALL or any(y.ndim == 1 for y in self.outputs)
+        if self.precision.is_coarse and max(sizes) > 2 and is_affordable:
+            weights = [wide(y.new_zeros(y.shape)) for y in self.outputs]
+            for weight in weights:
+                weight.view(-1)[:: max(weight.numel() - 1, 1)] = 1
+            yield weights
+
     def loss_scaled(self, claim: Claim) -> "Subject":
         """With cotangents so large that float16 holds the gradients, as training in it makes them."""
         size = 1.0 if self.precision == DOUBLE else max(peak(finite(gradient)) for gradient in claim.gradients)
@@ -111,6 +122,11 @@ class Subject:
         self.precisions.add(narrowest)
         most = min(policy.LOSS_SCALE, *(torch.finfo(y.dtype).max / policy.OVERFLOW_ROOM for y in self.outputs))
         return replace(self, scale=2.0 ** math.floor(math.log2(min(1 / size, most))))
+
+    def labels(self, *gradients: Tensors) -> frozenset[int]:
+        """The variables with no effect in any of these. The layer may test one for equality, so it must not move."""
+        by_variable = enumerate(zip(*gradients, strict=True))
+        return frozenset(k for k, each in by_variable if not any(map(torch.Tensor.any, each))) - self.effective
 
     def label(self, index: int) -> str:
         name = self.names[index]

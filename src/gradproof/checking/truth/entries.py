@@ -179,29 +179,31 @@ class Entries:
         }
         error |= {name: Term(seen[name], policy.SAMPLE_FACTOR * units[name]) for name in units if name in seen}
         if "cancellation" in seen and converged > error["cancellation"].factor:
-            # A solver's error is relative to the result, so terms far above that do not count, unless it is all error.
+            # A solver's error is relative to the result, so terms far above that do not count.
             terms = seen["cancellation"]
-            most = math.inf if (size.abs() <= terms * converged).all() else policy.SAMPLE_FACTOR * peak(size)
+            most = _limit(policy.SAMPLE_FACTOR * peak(size), size, terms * converged)
             error["convergence"] = Term(terms.clamp(max=most), converged)
         if "conditioning" in seen and self.own.chose_coarser[index]:
             # The forward pass shows that the problem does not force this loss, so it may not be amplified far.
             most = policy.CHOSEN_UNITS * self._cap(index) * weight / error["conditioning"].factor
             error["conditioning"] = error["conditioning"]._replace(size=seen["conditioning"].clamp(max=most))
-        null, cap = None, None
-        if "cancellation" in seen:
-            # Amplified rounding shows a zero only in a truth that is finer than the layer.
-            theirs = self.truths_precisions[index]
-            noise = seen.get("conditioning" if theirs.eps < precision.eps else "", seen["cancellation"])
-            null = Term(noise, policy.SAMPLE_FACTOR * theirs.unit)
+        cap = None
         if "own rounding" in seen:
             # It is capped, so that an unstable algorithm cannot excuse itself.
             terms = wide(seen.get("cancellation", faint * 0)) * (policy.SAMPLE_FACTOR * precision.unit)
-            # A result that is all cancellation has no size to go by.
-            cap = terms.clamp_(min=math.inf if (size.abs() <= terms).all() else self._cap(index) * weight)
+            cap = terms.clamp_(min=_limit(self._cap(index) * weight, size, terms))
             error["own rounding"] = Term(torch.minimum(wide(seen["own rounding"]) * policy.SAMPLE_FACTOR, cap))
             # Forward mode leaves no record to show its own rounding.
             faint = torch.maximum(cap if self.kind == "tangent" else error["own rounding"].size, faint)
-        return Estimate(value, value, error, faint, null, samples, cap)
+        return Estimate(value, value, error, faint, self._null(index, seen), samples, cap)
+
+    def _null(self, index: int, seen: dict[str, Tensor]) -> Term | None:
+        if "cancellation" not in seen:
+            return None
+        # Amplified rounding shows a zero only in a truth that is finer than the layer.
+        theirs = self.truths_precisions[index]
+        noise = seen.get("conditioning" if theirs.eps < self.precision(index).eps else "", seen["cancellation"])
+        return Term(noise, policy.SAMPLE_FACTOR * theirs.unit)
 
     def _underflow(self, index: int) -> float:
         """What the result's dtype forces; and what a format on the way does, unless that would swallow the result."""
@@ -229,3 +231,8 @@ class Entries:
                 if estimate.samples >= policy.FEW_SAMPLES:
                     break
         return self.estimate(index)
+
+
+def _limit(most: float, result: Tensor, noise: Tensor) -> float:
+    """A limit that comes from the size of a result. One that is all cancellation has no size to go by."""
+    return math.inf if (result.abs() <= noise).all() else most

@@ -70,7 +70,7 @@ class Neighbours:
         # The value at a jump is as defined, and so is a surrogate's slope.
         self._still = truth.fixed if entries.kind != "forward" else frozenset(range(len(self.layer.point)))
         if entries.kind == "gradient":
-            self._still |= labels(entries.own.results, values) - entries.subject.effective
+            self._still |= entries.subject.labels(entries.own.results, values)
         self._directions = _tie_keeping(self.layer.point, self.draws) if entries.kind == "gradient" else []
         self._slopes = Bracket(values[0].new_zeros(len(self._directions)))
         self._rounds = 0
@@ -158,11 +158,6 @@ class Neighbours:
             kinks = math.sqrt(sum(int((each.low < each.high).sum()) for each in ranges))
             yield self._slopes.around(start, list(map(self.along_ties, self._others)), kinks)
             self._visit()
-
-
-def labels(*gradients: Tensors) -> frozenset[int]:
-    """The variables with no effect in any of these. The layer may test one for equality, so it must not move."""
-    return frozenset(k for k, each in enumerate(zip(*gradients, strict=True)) if not any(map(Tensor.any, each)))
 
 
 def _tie_keeping(point: Tensors, draws: Draws) -> list[Tensors]:

@@ -99,6 +99,9 @@ class Gradients:
             readings = {k: readings[k] if found[k].passed else gravest(readings[k], found[k]) for k in indices}
             if any(reading.failed for reading in readings.values()):
                 break
+        for weights in self.subject.ends() if all(reading.passed for reading in readings.values()) else ():
+            comparison = self._comparison(truth, quick, self.subject.claim(self.subject.cotangents(weights=weights)))
+            readings |= {k: found for k in indices if (found := self._once(comparison, k)).failed}
         self.truths |= dict.fromkeys(indices, truth)
         return readings
 
@@ -112,12 +115,18 @@ class Gradients:
                 break
         return {each.index: each.reading for each in progress}
 
+    def _comparison(self, truth: Truth, quick: Quick | None, claim: Claim) -> Comparison:
+        if truth.is_twin:
+            return TwinComparison(self.subject, truth, claim, quick)
+        return Comparison(Entries(self.subject, truth, "gradient", claim.cotangents, claim.gradients))
+
+    def _once(self, comparison: Comparison, index: int) -> Reading:
+        progress = Progress(self.subject, index, is_of_all_outputs=False)
+        return progress.judge(comparison, Budget(0))
+
     def _advance(self, progress: list[Progress], truth: Truth, quick: Quick | None, claim: Claim) -> bool:
         """Returns whether no further cotangent is needed."""
-        if truth.is_twin:
-            comparison: Comparison = TwinComparison(self.subject, truth, claim, quick)
-        else:
-            comparison = Comparison(Entries(self.subject, truth, "gradient", claim.cotangents, claim.gradients))
+        comparison = self._comparison(truth, quick, claim)
         for each in progress:
             each.advance(comparison, self._budget)
         for each in progress if any(each.reading.failed for each in progress) else ():

@@ -31,7 +31,7 @@ class Progress:
 
     def advance(self, comparison: Comparison, budget: Budget) -> None:
         before = self._left
-        self._readings.append(reading := self._judge(comparison, budget))
+        self._readings.append(reading := self.judge(comparison, budget))
         taken, fewest = len(self._readings), 1
         if self._is_of_all_outputs and comparison.entries.precision(self.index).is_coarse:
             # One cotangent can hide a small term or a wrong entry in such rounding.
@@ -41,7 +41,7 @@ class Progress:
         if is_hopeless or taken == policy.MOST_COTANGENTS or (is_stuck and taken >= fewest):
             self.finish(comparison)
 
-    def _judge(self, comparison: Comparison, budget: Budget) -> Reading:
+    def judge(self, comparison: Comparison, budget: Budget) -> Reading:
         blur = 0.0
         if isinstance(comparison, TwinComparison):
             found = comparison.confirm(self.index, self._unconfirmed or self._unseen, budget)

@@ -21,7 +21,7 @@ from gradproof.checking.subject import Claim, Subject
 from gradproof.checking.truth.arithmetic import Quantity, copies
 from gradproof.checking.truth.differences import Differences
 from gradproof.checking.truth.entries import Entries, Truth
-from gradproof.checking.truth.kinks import both_sides, labels, reaches
+from gradproof.checking.truth.kinks import both_sides, reaches
 from gradproof.checking.verdicts.comparison import Comparison
 from gradproof.checking.verdicts.quick import Quick
 from gradproof.checking.verdicts.survey import Budget, Refuted, Survey
@@ -34,7 +34,7 @@ class TwinComparison(Comparison):
         self._cleared = quick.clear(Claim(claim.cotangents, centre), range(len(centre))) if quick else {}
         # Never the gradient at the point itself: the side that it takes of a kink is part of the claim.
         self._sides = self._around(subject.draws, frozenset())
-        if still := labels(claim.gradients, *self._sides) - subject.effective:
+        if still := subject.labels(claim.gradients, *self._sides):
             truth, self._sides = replace(truth, fixed=still), self._around(subject.draws, still)
         values = [torch.stack(each).nanmean(0) for each in zip(*self._sides, strict=True)] or centre
         super().__init__(Entries(subject, truth, "gradient", claim.cotangents, claim.gradients, values))
