@@ -26,6 +26,7 @@ CORPORA = {
     "unseen2": "tests.corpus.unseen2",
     "reported": "tests.corpus.reported",
     "dormant": "tests.explore.dormant",
+    "woken": "tests.explore.woken",
 }
 
 

@@ -4,6 +4,7 @@ Each backward pass takes `wrong`, which says whether to include the fault. The c
 authors write them, with no more care for rounding than is usual.
 """
 
+import functools
 import math
 
 import torch
@@ -15,23 +16,27 @@ from tests.corpus.case import Case
 CASES = []
 
 
-def function(forward, backward):
-    """A layer that computes half-precision arguments in float32. `backward` takes the cotangent, then the arguments."""
+def function(forward, backward, named=False):
+    """A layer that computes half-precision arguments in float32. `backward` takes the cotangent, then the arguments.
 
-    def widened(tensors):
-        return [x.float() if x.dtype in (float16, bfloat16) else x for x in tensors]
+    If it is `named`, its arguments have the names of those of `forward`.
+    """
+
+    def widened(args):
+        return [x.float() if getattr(x, "dtype", None) in (float16, bfloat16) else x for x in args]
 
     class Layer(torch.autograd.Function):
         @staticmethod
         def forward(ctx, *args):
-            ctx.save_for_backward(*args)
+            ctx.others = {k: x for k, x in enumerate(args) if not torch.is_tensor(x)}
+            ctx.save_for_backward(*(x if torch.is_tensor(x) else None for x in args))
             return forward(*widened(args)).to(args[0].dtype)
 
         @staticmethod
         def backward(ctx, dy):
-            return backward(*widened([dy, *ctx.saved_tensors]))
+            return backward(*widened([dy, *(ctx.others.get(k, x) for k, x in enumerate(ctx.saved_tensors))]))
 
-    return Layer.apply
+    return functools.wraps(forward)(lambda *args: Layer.apply(*args)) if named else Layer.apply
 
 
 def randn(*shape, dtype=float64):

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from gradproof.checking.explore.draw import Draw
 from gradproof.checking.explore.guard import Guard, may_compile
-from gradproof.checking.explore.sources import Outside
 from gradproof.checking.explore.spaces import Space
 from gradproof.checking.judge import Report, judge
 from gradproof.checking.layers.base import LayerError
@@ -19,7 +18,6 @@ from gradproof.checking.layers.pytorch.prepare import LayerCall
 from gradproof.checking.layers.pytorch.state import isolated
 from gradproof.checking.numerics.tensors import Tensors, identical
 from gradproof.checking.options import Options
-from gradproof.errors import UsageError
 
 ALIKE = 1 / 16
 """Glances that differ by less than this share of their peak are alike. It is above the rounding of bfloat16."""
@@ -88,7 +86,7 @@ class Caller:
         return self._glance(draw, self.options.against, within)
 
     def _glance(self, draw: Draw, against: Any, within: AbstractContextManager[Any] | None) -> Glance | None:
-        with suppress(LayerError, Outside, UsageError), self.call(draw) as call:
+        with suppress(Exception), self.call(draw) as call:
             return self._once(call if against is None else reference_for(call, against), within or nullcontext())
         return None
 

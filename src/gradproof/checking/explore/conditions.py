@@ -46,12 +46,15 @@ class Condition(NamedTuple):
 def conditions(shrinker: Shrinker, plain: Draw) -> list[str]:
     """Lines for the message; none if the failure is there at all ordinary sizes and values."""
     values, sizes = _values(shrinker, plain), _sizes(shrinker, plain)
+    given = [*(f"{name} is {value}" for name, value in plain.switches.items()), *values]
     if shrinker.is_spent:  # Half of a condition on the sizes could mislead.
         sizes = []
-    parts = [f"only when {' and '.join(sizes)}"] * bool(sizes) + [f"when {' and '.join(values)}"] * bool(values)
+    parts = [f"only when {' and '.join(sizes)}"] * bool(sizes) + [f"when {' and '.join(given)}"] * bool(given)
     lines = [f"fails {', and '.join(parts)}"] if parts else []
     if values and not shrinker.maker.rules:
         lines.append("(if the layer is not meant for such values, state its domain with inputs=)")
+    elif plain.switches:
+        lines.append("(if the layer is not meant for that, fix the argument in a lambda or with functools.partial)")
     return lines
 
 
@@ -65,7 +68,7 @@ def _values(shrinker: Shrinker, plain: Draw) -> list[str]:
     # At other sizes, the example's values would be tiled, and their passing would say little.
     if not special and example and plain.sizes == example.sizes:
         phrases = {name: sources[name].change for name in shrinker.needed_changes(plain)}
-    clauses = [f"{name} is {value}" for name, value in plain.switches.items()]
+    clauses = []
     for phrase in dict.fromkeys(phrases.values()):
         *first, last = (name for name, each in phrases.items() if each == phrase)
         clauses.append(f"each of {', '.join(first)} and {last} {phrase}" if first else f"{last} {phrase}")
@@ -147,7 +150,8 @@ class _Axis:
             if not (telling := [size for size in untried if len({each.holds(size) for each in fitting}) > 1]):
                 if not (best := next((each for each in fitting if self._is_borne_out(each)), None)):
                     break
-                if self._predicts(best.holds):
+                self.observe(*list(filter(best.holds, untried))[:MIN_WITNESSES])
+                if self._fits(best) and self._predicts(best.holds):
                     return Clause(best.text, partial(self._holds, best))
             else:
                 self.observe(telling[len(telling) // 2])
@@ -164,8 +168,8 @@ class _Axis:
     def _predicts(self, holds: Callable[[int], bool]) -> bool:
         """Whether it is right about the sizes that it was not fitted to. One at which it is wrong joins the others."""
         wanted = (*FURTHER, *(self.own + period for period in PERIODS))
-        untried = [size for size in wanted if size in self.options and size not in self.tried and not holds(size)]
-        if found := _refuted(self.shrinker, self.plain, ({self.name: size} for size in untried)):
+        untried = [size for size in wanted if size in self.options and size not in self.tried]
+        if found := _refuted(self.shrinker, self.plain, ({self.name: size} for size in untried if not holds(size))):
             self.tried.add(size := found.sizes[self.name])
             self.fails[size] = True
         return not found

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
 from gradproof.checking.explore.caller import Caller, Glance, alike
 from gradproof.checking.explore.draw import Draw
 from gradproof.checking.explore.segments import SLACK
@@ -37,9 +39,11 @@ def narrowed(options: Options, draw: Draw) -> Options:
 def logits(caller: Caller, base: Draw, sources: Sequence[Source]) -> Iterator[str]:
     """The tensors for which -inf means "left out": their gradient depends on them, but only on their differences."""
 
-    def gradient(name: str, kind: str) -> Any:
+    def gradients(name: str, kind: str) -> list[Tensor]:
+        """Its own, or if it has none those of the others."""
         glance = caller.truth(replace(base.with_kinds({name: kind}), regions={**base.regions, name: ""}))
-        return glance.gradients.get(name) if glance else None
+        found = glance.gradients if glance else {}
+        return [found[name]] if name in found else list(found.values())
 
     for source in sources:
         name, is_real = source.name, isinstance(source, Floats) and not source.like.is_complex()
@@ -47,9 +51,9 @@ def logits(caller: Caller, base: Draw, sources: Sequence[Source]) -> Iterator[st
             continue
         if NAMES_LOGITS.search(name):
             yield name
-        elif (usual := gradient(name, "ordinary")) is not None and usual.ndim:
-            others = (gradient(name, kind) for kind in (SHIFTED, "wide"))
-            same = (other is not None and alike(usual, other) for other in others)
+        elif usual := gradients(name, "ordinary"):
+            others = (gradients(name, kind) for kind in (SHIFTED, "wide"))
+            same = (len(other) == len(usual) and all(map(alike, usual, other)) for other in others)
             if next(same) and not next(same):
                 yield name
 

@@ -64,7 +64,7 @@ class Segments(Source):
             return self.form.spelt(self.example * (total // self.example[-1]))
         # Two tensors that cut axes of one length, as for queries and keys, cut them alike.
         rng = np.random.default_rng(draw.seed)
-        filled = count - (max(count // 3, 1) if kind == EMPTY and count > 1 else 0)
+        filled = min(count - max(count // 3, 1), total) if kind == EMPTY and count > 1 else count
         if not 0 < filled <= total - (kind == SLACK):
             raise Outside(f"{self.name} cannot cut {total} entries into {count} segments")
         end = int(rng.integers(max(filled, total // 2), total)) if kind == SLACK else total

@@ -90,7 +90,10 @@ class Setting:
     def convert_layer(self, layer: Any) -> Any:
         if self == Setting() or (module := _module_of(layer)) is None:
             return layer
-        twin = copy.deepcopy(module).to(device=self.device, dtype=self.dtype)
+        try:
+            twin = copy.deepcopy(module).to(device=self.device, dtype=self.dtype)
+        except Exception as error:
+            raise UsageError(f"dtypes= and devices= copy the module, which raised {error!r:.160}") from error
         return twin if module is layer else getattr(twin, layer.__name__)
 
 
@@ -205,7 +208,10 @@ class FactorySpace(Space):
         super().__init__(request, setting)
         if not callable(request.inputs):
             raise UsageError("inputs must be a function from sizes to arguments: inputs=lambda N: torch.randn(N)")
-        self.factory, signature = request.inputs, inspect.signature(request.inputs)
+        try:
+            self.factory, signature = request.inputs, inspect.signature(request.inputs)
+        except ValueError:
+            raise UsageError("inputs must name its sizes: inputs=lambda N: torch.randn(N)") from None
         named = [each for each in signature.parameters.values() if each.kind not in VARIADIC]
         needed = [each.name for each in named if each.default is each.empty]
         defaults: dict[str, Any] = {"dtype": torch.get_default_dtype(), "device": torch.get_default_device()}

@@ -25,13 +25,15 @@ def _made(maker: Maker, max_size: int, finish: Callable[[list[Tensor]], T]) -> s
     if type(max_size) is not int or max_size < 1:
         raise UsageError(f"max_size must be a positive integer, not {max_size!r}")
     axes = {name: range(1, max_size + 1) if options is ANY_SIZE else options for name, options in maker.axes.items()}
+    # Only a search can find out whether a layer is meant for the fringe.
+    kinds = {each.name: [kind for kind in each.kinds if kind not in each.fringe] for each in maker.sources}
 
     @st.composite
     def arguments(draw: st.DrawFn) -> T:
         def choose(options: Sequence[Any]) -> Any:
             return draw(st.sampled_from(options))
 
-        chosen = maker.ordinary.varied(choose, axes, {source.name: source.kinds for source in maker.sources})
+        chosen = maker.ordinary.varied(choose, axes, kinds)
         if BATCH in axes:
             chosen = replace(chosen, batch_axes=choose(range(MAX_BATCH_AXES + 1)))
         try:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from gradproof.checking.explore.draw import BATCH, Draw
 from gradproof.checking.explore.search import Search
-from gradproof.checking.explore.trials import PASSED, REFUSED, WEAK, Trial
+from gradproof.checking.explore.trials import BROKEN, PASSED, REFUSED, WEAK, Trial
 from gradproof.checking.layers.pytorch.prepare import name_of
 from gradproof.results import Finding, Result
 
@@ -95,7 +95,8 @@ def _doubt(search: Search, max_examples: int | None) -> Result | None:
     """The inconclusive result, if too few draws could be judged."""
     trials, passes = search.runner.trials, len(_passed(search.runner.trials))
     needed = min(MIN_PASSES, math.ceil(max_examples / 2)) if max_examples else MIN_PASSES
-    if not search.obstacle and passes >= max(needed, MIN_SHARE * len(trials)):
+    broken = next((trial for trial in trials if trial.outcome == BROKEN), None)
+    if not (search.obstacle or broken) and passes >= max(needed, MIN_SHARE * len(trials)):
         return None
     undecided = [trial for trial in trials if trial.outcome != PASSED]
     usual = Counter(trial.outcome for trial in undecided).most_common(1)
@@ -106,8 +107,11 @@ def _doubt(search: Search, max_examples: int | None) -> Result | None:
     detail = f"only {passes} of {len(trials)} draws could be judged; {advice}"
     if witness.outcome == WEAK:
         detail += f"\nmostly {witness.outcome}: {witness.detail}"
+    summary = "too few draws could be judged"
+    if broken:
+        summary, detail = BROKEN, f"this is a fault of gradproof's, at the draw {broken.draw.token}"
     some = witness.result or next((trial.result for trial in trials if trial.result), None)
     some = some or Result(name_of(search.runner.space.request.layer), "nothing", "", "", "inconclusive")
     cause = some.cause or "weak evidence"
-    finding = Finding("draws", "inconclusive", detail, "too few draws could be judged", cause)
+    finding = Finding("draws", "inconclusive", detail, summary, cause)
     return replace(some, verdict="inconclusive", cause=cause, findings={"draws": finding}, margin=None, resolution=None)

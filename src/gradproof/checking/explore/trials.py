@@ -14,12 +14,15 @@ from gradproof.checking.explore.spaces import Space
 from gradproof.checking.explore.values import EXTREME
 from gradproof.checking.judge import Report
 from gradproof.checking.options import Options
-from gradproof.errors import UsageError
+from gradproof.errors import FormulaError, UsageError
 from gradproof.results import FORWARD, Result
 
 PASSED, FAILED, REFUSED, NOT_FINITE, WEAK = "passed", "failed", "refused", "not finite", "weak evidence"
 OUTSIDE, MISMATCH, UNCONFIRMED = "outside the domain", "refused by against", "unconfirmed"
 UNMEANT = "perhaps not meant"
+"""It fails, but `fringe` finds that it may not have been written for the draw."""
+BROKEN = "the check itself raised"
+"""It may have been on its way to a failure, so the other draws cannot clear the layer."""
 SEEDS_PER_RUN = 100_003
 """Runs with different seeds share no draw."""
 NOISE_SAMPLES = 256
@@ -110,6 +113,10 @@ class Runner:
             return Trial(draw, OUTSIDE, detail=str(outside), error=outside)
         except UsageError as mismatch:
             return Trial(draw, MISMATCH, detail=str(mismatch), error=mismatch)
+        except FormulaError:
+            raise
+        except Exception as fault:
+            return Trial(draw, BROKEN, detail=f"{type(fault).__name__}: {fault}", error=fault)
         outcome = {"pass": PASSED, "fail": FAILED}.get(result.verdict) or result.cause or WEAK
         detail = next((found.detail for found in result.findings.values() if found.verdict == result.verdict), "")
         if outcome == FAILED and (why := excuse(self.caller, draw, result, error)):
