@@ -235,4 +235,4 @@ class Entries:
 
 def _limit(most: float, result: Tensor, noise: Tensor) -> float:
     """A limit that comes from the size of a result. One that is all cancellation has no size to go by."""
-    return math.inf if (result.abs() <= noise).all() else most
+    return math.inf if most > torch.finfo(noise.dtype).max or (result.abs() <= noise).all() else most
