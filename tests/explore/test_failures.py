@@ -33,6 +33,19 @@ def test_a_failure_is_shrunk_and_its_condition_told(test, condition, sizes):
     assert sizes in (None, tuple(result.sizes.values()))
 
 
+@pytest.mark.parametrize(
+    ("test", "shapes", "lines"),
+    [
+        (lambda n, h: n % 4 == 3, "N _", ["fails only when N is one less than a multiple of 4"]),
+        (lambda n, h: n in (1, 11), "N _", []),
+        (lambda n, h: n == 1 or h == 2, "N H", []),
+    ],
+)
+def test_a_condition_is_printed_only_if_its_predictions_hold(test, shapes, lines):
+    result = failure(doubled_when(test), torch.ones(8, 4, dtype=torch.float64), shapes=shapes, probes=[])
+    assert [note for note in result.notes if note.startswith("fails")] == lines
+
+
 def test_a_failure_at_all_sizes_has_no_condition():
     result = failure(doubled_when(lambda n, h: True), randn(3, 4), shapes="N H")
     assert not any(note.startswith("fails") for note in result.notes)

@@ -19,9 +19,12 @@ from gradproof.checking.explore.values import MASKS, SHIFTED
 from gradproof.checking.layers.pytorch.operators import OperatorMode, poison, traits
 from gradproof.checking.numerics.tensors import all_finite
 from gradproof.checking.options import Options
+from gradproof.checking.probes import PROBES
 from gradproof.results import FORWARD, Result
 
 NAMES_LOGITS = re.compile(r"logit|score|log_?p", re.I)
+IN_PLACE = ("mutation", "backward_twice")
+"""The probes that a flag such as `inplace` is meant to break."""
 
 
 def masked(draw: Draw) -> list[str]:
@@ -30,9 +33,9 @@ def masked(draw: Draw) -> list[str]:
 
 
 def narrowed(options: Options, draw: Draw) -> Options:
-    """A flag may waive what the probes ask, as `inplace` does. At -inf, only the first derivative is customary."""
+    """What may be asked of the layer at this draw. At -inf, that is only the plain first derivative."""
     if any(isinstance(value, bool) for value in draw.switches.values()):
-        options = replace(options, probes=[])
+        options = replace(options, probes=[name for name in PROBES if options.runs(name) and name not in IN_PLACE])
     return replace(options, order=1, jvp=False, probes=[]) if masked(draw) else options
 
 

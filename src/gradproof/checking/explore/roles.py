@@ -10,16 +10,14 @@ from torch import Tensor
 
 from gradproof.checking.explore.draw import Draw
 from gradproof.checking.explore.segments import COUNTS, ENDS, OFFSETS, STARTS, Form, Lengths, Segments
-from gradproof.checking.explore.sizes import Length
+from gradproof.checking.explore.sizes import Dimensions, Length, extent
 from gradproof.checking.explore.sources import Booleans, Floats, Labels, Permutation, Source
 from gradproof.checking.explore.values import Array
 from gradproof.checking.layers.pytorch.call import Slot
 from gradproof.checking.numerics.tensors import CPU, is_inexact
 
-Dimensions = Sequence[Length]
-
 # A few small integers can be read in several ways. Where they can, the usual names decide.
-NAMES_EDGES = re.compile(r"off(set|s)|cu_|ptr|start|bound|splits", re.I)
+NAMES_EDGES = re.compile(r"off(set|s)|^cu(_|m|$)|ptr|start|bound|splits|cuts|edges", re.I)
 NAMES_LENGTHS = re.compile(r"len|size|count", re.I)
 NAMES_INDEX = re.compile(r"index|indices|idx|ids?$|target|label", re.I)
 
@@ -43,7 +41,7 @@ def sources_for(slots: Sequence[Slot], shapes: Sequence[Dimensions], sizes: Mapp
     """For the tensors of an example, given their axes and the example's sizes."""
     sources: list[Source] = []
     for k, slot in enumerate(slots):
-        taken = [source.axes for source in sources if isinstance(source, Segments)]
+        taken = [source.spans[0] for source in sources if isinstance(source, Segments)]
         sources.append(_source(slot, shapes[k], [*shapes[:k], *shapes[k + 1 :]], sizes, taken))
     return sources
 
@@ -61,7 +59,8 @@ def _source(
     pool = tensor.to(CPU, torch.float64 if is_inexact(tensor) else torch.int64).reshape(-1).numpy()
     if is_inexact(tensor) or not pool.size:
         return Labels(slot.name, tensor, lambda _: pool)
-    if tensor.ndim == 1 and pool.min() >= 0 and not slot.captured and not NAMES_INDEX.search(slot.name):
+    is_index = NAMES_INDEX.search(slot.name) and not NAMES_EDGES.search(slot.name)
+    if tensor.ndim == 1 and pool.min() >= 0 and not (slot.captured or is_index):
         if segments := _segments(slot, pool, own[0], others, sizes, taken):
             return segments
         filled = [axis for shape in others for axis in shape if axis.at(sizes) == pool.max()]
@@ -74,7 +73,7 @@ def _source(
 def _readings(name: str, values: Array) -> Iterator[tuple[Form, int]]:
     """The ways in which the values could cut an axis, each with the length that they would cover."""
     steps, is_named = np.diff(values), bool(NAMES_EDGES.search(name))
-    if len(steps) and steps.min() >= 0 and (is_named or (steps.min() > 0 and steps.max() > 1)):
+    if len(steps) and steps.min() >= 0 and (is_named or steps.max() > 1):
         yield ENDS if values[0] else OFFSETS, int(values[-1])
         if is_named and not values[0]:
             yield STARTS, int(values[-1])
@@ -90,24 +89,25 @@ def _segments(
     sizes: Mapping[str, int],
     taken: Sequence[Dimensions],
 ) -> Segments | None:
-    """None unless the values cut an axis. `taken` are the axes that earlier tensors cut."""
+    """None unless the values cut a span: an axis, or the leading two. Earlier tensors cut those that are `taken`."""
     is_named = NAMES_EDGES.search(slot.name) or NAMES_LENGTHS.search(slot.name)
     # A tensor with a row for each of the values is not packed by them.
     packed = [shape for shape in others if shape and shape[0] != own]
+    leading: dict[Dimensions, Length | None] = {}  # Each with the batch of one row that stands before it.
+    for first, *rest in packed:
+        if rest and first.at(sizes) == 1:
+            leading.setdefault((rest[0],), first if first.name else None)
+        else:
+            leading |= {(first,): None, (first, *rest[:1]): None}
+    inner = [(axis,) for shape in packed for axis in shape[1:]]
     for form, covered in _readings(slot.name, values):
-        found: list[tuple[Dimensions, Length | None, int]] = []
-        for shape in packed:
-            has_one_row = shape[0].at(sizes) == 1 and len(shape) > 1
-            batch = shape[0] if has_one_row and shape[0].name else None
-            leading = [(shape[1:2], batch)] if has_one_row else [(shape[:1], None), (shape[:2], None)]
-            rest = [([axis], None) for axis in shape[1:]] if form == OFFSETS or is_named else []
-            for axes, beside in leading + rest:
-                total = math.prod(axis.at(sizes) for axis in axes)
-                if total == covered > 0 or (form == STARTS and total > covered):
-                    found.append((axes, beside, total))
-        if found:
-            axes, beside, total = min(found, key=lambda each: form != STARTS and each[0] in taken)
-            return Segments(slot.name, slot.tensor, form, axes, beside, total)
+        if form == STARTS:  # They do not say where they end, so they stay inside all that they might cut.
+            spans = [span for span in leading if extent(span, sizes) > covered]
+        else:
+            spans = [*leading, *(inner if form == OFFSETS or is_named else ())]
+            spans = sorted((span for span in spans if extent(span, sizes) == covered > 0), key=taken.__contains__)[:1]
+        if spans:
+            return Segments(slot.name, slot.tensor, form, spans, leading.get(spans[0]), sizes)
     return None
 
 

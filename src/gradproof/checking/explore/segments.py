@@ -1,6 +1,5 @@
 """Integer tensors that cut an axis of another tensor: the offsets of packed sequences, and lengths."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -8,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from gradproof.checking.explore.draw import GIVEN, Draw
-from gradproof.checking.explore.sizes import Length
+from gradproof.checking.explore.sizes import Dimensions, Length, extent
 from gradproof.checking.explore.sources import Limits, Outside, Shape, Source
 from gradproof.checking.explore.values import Array
 
@@ -37,7 +36,7 @@ COUNTS = Form(lacks_first=True, is_differenced=True)
 
 
 class Segments(Source):
-    """Cuts the product of the `axes`, and in the region `FLAT` of the `batch` too."""
+    """Cuts the shortest of the `spans`; in the region `FLAT`, all its rows of the `batch` laid end to end."""
 
     phrases = {  # noqa: RUF012
         UNEVEN: "has uneven segments",
@@ -49,16 +48,25 @@ class Segments(Source):
     follows_sizes = True
 
     def __init__(
-        self, name: str, like: Tensor, form: Form, axes: Sequence[Length], batch: Length | None, total: int
+        self,
+        name: str,
+        like: Tensor,
+        form: Form,
+        spans: Sequence[Dimensions],
+        batch: Length | None,
+        sizes: Mapping[str, int],
     ) -> None:
         super().__init__(name, like)
-        self.form, self.axes, self.batch = form, axes, batch
+        self.form, self.spans, self.batch = form, spans, batch
         self.kinds = [kind for kind in self.phrases if kind != SLACK or not form.lacks_last]
-        self.example = form.edges(self.given(tuple(like.shape)), total)
+        self.example = form.edges(self.given(tuple(like.shape)), self._total(Draw(sizes)))
+
+    def _total(self, draw: Draw) -> int:
+        rows = self.batch.at(draw.sizes) if self.batch and draw.regions.get(self.name) == FLAT else 1
+        return rows * min(extent(span, draw.sizes) for span in self.spans)
 
     def values(self, kind: str, shape: Shape, rng: np.random.Generator, draw: Draw, limits: Limits) -> Array:
-        axes = [*self.axes, self.batch] if self.batch and draw.regions.get(self.name) == FLAT else self.axes
-        total = math.prod(length.at(draw.sizes) for length in axes)
+        total = self._total(draw)
         count = shape[0] - 1 + self.form.lacks_first + self.form.lacks_last
         if kind == GIVEN and count == len(self.example) - 1 and total % self.example[-1] == 0:
             return self.form.spelt(self.example * (total // self.example[-1]))
@@ -74,9 +82,8 @@ class Segments(Source):
         lengths = rng.permutation([*lengths, *[0] * (count - filled)])
         return self.form.spelt(np.array([0, *lengths.cumsum()]))
 
-    def longest(self, tensor: Tensor, sizes: Mapping[str, int]) -> int:
-        total = math.prod(length.at(sizes) for length in self.axes)
-        return int(np.diff(self.form.edges(np.array(tensor.tolist()), total)).max(initial=0))
+    def longest(self, tensor: Tensor, draw: Draw) -> int:
+        return int(np.diff(self.form.edges(np.array(tensor.tolist()), self._total(draw))).max(initial=0))
 
 
 class Lengths(Source):

@@ -1,6 +1,7 @@
 """Named sizes: which are allowed, which are worth trying, and how `shapes=` ties them to axes."""
 
 import bisect
+import math
 import operator
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -74,6 +75,13 @@ class Length(NamedTuple):
         return self.factor * sizes[self.name] if self.name else self.factor
 
 
+Dimensions = Sequence[Length]
+
+
+def extent(axes: Dimensions, sizes: Mapping[str, int]) -> int:
+    return math.prod(length.at(sizes) for length in axes)
+
+
 _AXIS = re.compile(r"(?:([1-9][0-9]*)\*)?([^\W\d]\w*)")
 
 
@@ -121,5 +129,5 @@ class Shapes:
         return lengths
 
 
-def shapes_at(lengths: Sequence[Sequence[Length]], sizes: Mapping[str, int]) -> list[tuple[int, ...]]:
+def shapes_at(lengths: Sequence[Dimensions], sizes: Mapping[str, int]) -> list[tuple[int, ...]]:
     return [tuple(length.at(sizes) for length in each) for each in lengths]

@@ -161,7 +161,7 @@ class ExampleSpace(Space):
     def _longest(self, draw: Draw, tensors: Sequence[Tensor]) -> dict[str, int]:
         """A kernel for packed sequences is told how long the longest may be, and that has to stay true."""
         pairs = zip(self.maker.sources, tensors, strict=True)
-        if not (found := [source.longest(x, draw.sizes) for source, x in pairs if isinstance(source, Segments)]):
+        if not (found := [source.longest(x, draw) for source, x in pairs if isinstance(source, Segments)]):
             return {}
         named = self.request.named(self.request.args).items()
         return {name: max(value, *found) for name, value in named if type(value) is int and LONGEST.search(name)}

@@ -1,0 +1,185 @@
+"""Flags, axes, offsets, lengths, masks and gates: what is varied, what is found, and what is no failure."""
+
+from functools import partial
+from itertools import pairwise
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import gradproof as gp
+from gradproof.checking.explore import api, caller, plan
+from tests.corpus import reported
+from tests.explore import woken
+from tests.explore.dormant import function, randn
+from tests.explore.test_failures import failure, pasted
+
+
+@pytest.fixture(autouse=True)
+def short_plan(monkeypatch):
+    """Leaves out the sweep of sizes and the random draws, which other tests cover."""
+    torch.manual_seed(0)
+    monkeypatch.setattr(plan.Plan, "_along", lambda *_: [])
+    monkeypatch.setattr(plan.Plan, "random", lambda *_: [])
+
+
+def verdict(case):
+    """That of the search, without the time that it takes to describe a failure."""
+
+    def found(*_):
+        raise StopIteration
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(api, "describe", found)
+        try:
+            return gp.explore(case.fn, *case.args(), shapes=case.shapes, against=case.against).verdict
+        except StopIteration:
+            return "fail"
+
+
+@pytest.mark.parametrize("case", [*woken.CASES, *reported.CASES], ids=lambda case: case.name)
+def test_the_fault_is_found_and_its_twin_passes(case):
+    assert verdict(case) == ("fail" if case.wrong else "pass")
+
+
+def doubled_by(flag_or_axis):
+    """A sine whose gradient is doubled at one value of its second argument."""
+    return function(
+        lambda x, option: x.sin(), lambda dy, x, option: (dy * x.cos() * (1 + (option is flag_or_axis)), None)
+    )
+
+
+@pytest.mark.parametrize(("given", "faulty", "name"), [(False, True, "fused"), (1, -2, "dim")])
+@pytest.mark.parametrize("length", [2, 20])
+def test_a_failure_names_the_argument_and_is_reproduced(given, faulty, name, length):
+    def layer(x, other, **keywords):
+        return doubled_by(faulty)(x, keywords[name])
+
+    x, options = randn(2, length), {name: given}
+    with pytest.raises(gp.GradientError) as first:
+        gp.explore(layer, x, True, kwargs=options, probes=[])
+    assert f"fails when {name} is {faulty}" in first.value.result.notes
+    with pytest.raises(gp.GradientError) as again:
+        eval(pasted(first.value.result))
+    assert again.value.result.findings == first.value.result.findings
+
+
+def test_a_default_varies_only_if_the_reference_declares_it_and_no_partial_fixes_it():
+    def layer(x, fused=False):
+        return doubled_by(True)(x, fused)
+
+    def plain(x, fused=False):
+        return x.sin()
+
+    assert "fails when fused is True" in failure(layer, randn(3), against=plain, probes=[]).notes
+    assert gp.explore(layer, randn(3), probes=[]).passed
+    assert gp.explore(partial(layer, fused=False), randn(3), against=plain, probes=[]).passed
+
+
+def halved(x, half):
+    return x / (1 + half)
+
+
+def only_last(x, dim):
+    if dim != -1:
+        raise ValueError("dim must be -1")
+    return x.softmax(dim)
+
+
+def asserting(dy, x, causal):
+    assert not causal, "causal is to come"
+    return dy * x.cos(), None
+
+
+@pytest.mark.parametrize(
+    ("layer", "option", "against", "said"),
+    [
+        (halved, False, lambda x: x * 1, "half other than False: the reference does not take it"),
+        (halved, False, lambda x, half: x * 1, "the reference, which ignores half"),
+        (lambda x, dim: x.softmax(dim), 1, lambda x, dim: x.softmax(1), "dim other than 1: the reference ignores it"),
+        (only_last, -1, None, "dim=1 or 0 or -2: the layer or the reference refuses it"),
+        (function(lambda x, causal: x.sin(), asserting), False, None, "causal is to come"),
+        (lambda x, stop_grad: x * (x.detach() if stop_grad else x), False, None, "may ask for another gradient"),
+    ],
+)
+def test_an_argument_that_the_truth_or_the_layer_does_not_take_is_no_failure(layer, option, against, said):
+    assert said in str(gp.explore(layer, randn(2, 3), option, against=against, probes=[]))
+
+
+def test_a_number_that_is_no_axis_stays():
+    seen = set()
+
+    def layer(x, *numbers):
+        seen.add(numbers)
+        return x.pow(numbers[0]).cumsum(numbers[1])
+
+    gp.explore(layer, randn(2, 3, 2), 2, 0, probes=[], max_examples=30)
+    assert seen == {(2, axis) for axis in range(-3, 3)}
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        function(
+            lambda x, t: x.relu().square() * t, lambda dy, x, t: (2 * dy * x * (x > 0) * t, (dy * x.relu() ** 2).sum())
+        ),
+        lambda logits, t: (logits / t.exp()).softmax(1),
+    ],
+    ids=["no logits", "a temperature"],
+)
+def test_nan_at_minus_infinity_is_no_failure_where_nothing_promises_better(layer):
+    assert gp.explore(layer, randn(3, 4), randn(), probes=[]).passed
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "edges"),
+    [
+        ("arg", [0, 3, 8], lambda t, n: t),
+        ("arg", [3, 8], lambda t, n: [0, *t]),
+        ("arg", [5, 3], lambda t, n: [0, t[0], sum(t)]),
+        ("offsets", [0, 3], lambda t, n: [*t, n]),
+    ],
+    ids=["offsets", "ends", "counts", "starts"],
+)
+def test_segments_keep_their_form_and_the_stated_longest_stays_true(name, values, edges):
+    seen = []
+
+    def layer(x, max_seqlen, **given):
+        cuts = edges(given[name].tolist(), len(x))
+        seen.append(([b - a for a, b in pairwise(cuts)], len(x), max_seqlen))
+        return x.sin()
+
+    gp.explore(layer, randn(8, 3), 5, kwargs={name: torch.tensor(values)}, shapes="T 3", probes=[])
+    assert all(min(lengths) >= 0 and sum(lengths) <= total and max(lengths) <= most for lengths, total, most in seen)
+    assert any(0 in lengths for lengths, _, _ in seen) and any(sum(lengths) > 256 for lengths, _, _ in seen)
+
+
+def test_offsets_that_each_row_shares_stay_within_a_row():
+    batches = set()
+
+    def layer(x, offsets):
+        batches.add((len(x), offsets[-1].item() <= x.shape[1]))
+        return torch.cat([x[:, a:b].cumsum(1) for a, b in pairwise(offsets.tolist())], 1)
+
+    gp.explore(layer, randn(1, 8), torch.tensor([0, 3, 8]), shapes="B T", probes=[])
+    assert all(is_within for _, is_within in batches) and max(batches)[0] > 2
+
+
+def test_a_layer_that_needs_the_offsets_to_cover_the_data_is_not_failed_for_slack():
+    def forward(x, offsets):
+        return torch.cat([x[a:b].sin() for a, b in pairwise(offsets.tolist())])
+
+    layer = function(forward, lambda dy, x, offsets: (dy * x.cos(), None), named=True)
+    assert "may ask that the offsets cover" in str(gp.explore(layer, randn(8), torch.tensor([0, 3, 8]), probes=[]))
+
+
+def test_a_replay_with_an_argument_that_does_not_vary_is_refused():
+    with pytest.raises(gp.UsageError, match="of another call"):
+        gp.explore(F.softmax, randn(3), 0, replay='{"kinds":{"input":"ordinary"},"switches":{"dim":7}}')
+
+
+def test_an_error_in_the_check_itself_leaves_no_verdict(monkeypatch):
+    judge = caller.judge
+    monkeypatch.setattr(caller, "judge", lambda call, options: judge(call, options) if call.given[0].all() else 1 / 0)
+    with pytest.raises(gp.Inconclusive, match="the check itself raised"):
+        gp.explore(torch.sin, randn(3), probes=[])
