@@ -1,5 +1,7 @@
 """The exceptions that users see."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from gradproof.results import Result
@@ -35,6 +37,19 @@ class FormulaError(ValueError):
             excerpt = "".join(c if c.isprintable() else " " for c in place.text[start : start + 110])
             lines += [f"    {excerpt.rstrip()}", f"    {' ' * (place.column - 1 - start)}^"]
         return "\n".join([*lines, self.hint] if self.hint else lines)
+
+
+@contextmanager
+def explained(layer: str) -> Iterator[None]:
+    """Something unforeseen that stops gradproof's own code is no verdict on the layer."""
+    try:
+        yield
+    except (UsageError, FormulaError):
+        raise
+    except Exception as error:
+        first_line = str(error).strip().partition("\n")[0][:200]
+        stopped = f"its own code stopped with {type(error).__name__}: {first_line}"
+        raise UsageError(f"gradproof cannot check {layer} with these arguments: {stopped}") from error
 
 
 class _NotPassed(AssertionError):

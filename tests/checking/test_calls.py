@@ -5,6 +5,7 @@ import pickle
 import random
 import subprocess
 import sys
+import weakref
 from dataclasses import dataclass
 
 import numpy as np
@@ -119,7 +120,7 @@ def test_wrt_takes_names_positions_and_tensors():
     assert verdict(layer, x, w) == "fail"
     for wrt in (["w"], [1], [w]):
         assert list(gp.check(layer, x, w, wrt=wrt).findings) == ["w"]
-    assert list(gp.check(layer, x, w.clone().requires_grad_()).findings) == ["w"]
+    assert list(gp.check(layer, x, w.clone().requires_grad_()).findings) == ["w", "held"]
     assert gp.check(layer, x, w, wrt=[held]).resolution < 1e-4
 
 
@@ -245,7 +246,8 @@ def test_gradients_that_the_default_leaves_out_are_listed():
     assert list(gp.check(lambda x, w: x * w, x, w).not_checked) == ["the gradient of w"]
     assert not gp.check(lambda x, w: x * w, x, w, wrt=["x"]).not_checked
     module = nn.Linear(3, 2).double()
-    assert list(gp.check(lambda x: module(x), x).not_checked) == ["the gradient of bias, weight"]
+    held = weakref.ref(module)
+    assert list(gp.check(lambda x: held()(x), x).not_checked) == ["the gradient of a tensor[2, 3], a tensor[2]"]
     assert not gp.check(module, x).not_checked
     assert list(gp.check(lambda a, b: a * b, x, x).not_checked) == ["the gradients of a and b apart"]
 

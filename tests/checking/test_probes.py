@@ -60,7 +60,7 @@ def test_a_refusal_is_not_checked_and_a_crash_is_a_failure():
         return dy * x.cos()
 
     result = gp.check(custom(lambda x: x.view(-1).sin().view(x.shape), strict), randn(4, 6))
-    assert set(result.not_checked) == {"input_layout", "grad_output_layout"}
+    assert set(result.not_checked) == {"input_layout", "grad_output_layout", "large_offsets"}
     careless = custom(torch.sin, lambda dy, x: dy.view(-1).view(x.shape) * x.cos())
     with pytest.raises(gp.GradientError, match="backward pass raises under the grad_output_layout probe"):
         gp.check(careless, randn(4, 6))

@@ -6,9 +6,8 @@ from typing import Any
 from gradproof import settings
 from gradproof.checking.diagnose.api import Diagnosis
 from gradproof.checking.judge import Report, judge
-from gradproof.checking.layers.pytorch.against import as_formula, inputs_of
+from gradproof.checking.layers.pytorch.against import as_formula, prepare_against
 from gradproof.checking.layers.pytorch.omissions import advice, left_out
-from gradproof.checking.layers.pytorch.prepare import prepare
 from gradproof.checking.options import Options
 from gradproof.errors import GradientError, Inconclusive, UsageError
 from gradproof.results import Result, publish
@@ -42,10 +41,7 @@ def check(
     formula = as_formula(against, kwargs)
     seed = settings.active.seed if seed is None else seed
     options = Options(formula or against, seed, order, jvp, probes, {} if waive is None else waive, approx or 0.0)
-    names = [argument.name for argument in formula.arguments] if formula else ()
-    call = prepare(layer, args, kwargs, wrt, names)
-    if formula and wrt is None and not all(slot.tensor.requires_grad for slot in call.variables):
-        call = prepare(layer, args, kwargs, inputs_of(call, formula), names)
+    call = prepare_against(options.against, formula, layer, args, kwargs, wrt)
     report = judge(call, options)
     if wrt is None and report.start:
         report.not_checked |= left_out(call, report.start.run, report.reference)

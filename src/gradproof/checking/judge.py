@@ -1,6 +1,7 @@
 """The whole check as a function from a prepared call to a report. It does not raise a verdict, diagnose or publish."""
 
 import time
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,21 +13,25 @@ from gradproof.checking.layers.pytorch.adapter import TorchLayer
 from gradproof.checking.layers.pytorch.against import ReferenceCall, reference_for
 from gradproof.checking.layers.pytorch.call import Call, GradientCall
 from gradproof.checking.layers.pytorch.prepare import LayerCall
+from gradproof.checking.layers.pytorch.refusals import is_refusal
 from gradproof.checking.layers.pytorch.state import isolated
-from gradproof.checking.numerics.tensors import Tensors, all_finite, dtype_name, magnitudes, moved
+from gradproof.checking.layers.pytorch.symmetry import has_symmetric_gradient, reads_one_triangle, symmetrised
+from gradproof.checking.numerics.tensors import all_finite, dtype_name, magnitudes, moved
 from gradproof.checking.options import Options
 from gradproof.checking.probes import PROBES
-from gradproof.checking.probes.base import Baseline, JudgeAt, is_refusal
-from gradproof.checking.start import Start, begin, reference_truth
+from gradproof.checking.probes.base import Baseline, JudgeCall
+from gradproof.checking.start import Start, begin, begin_as_needed, reference_truth
 from gradproof.checking.truth.entries import Truth
 from gradproof.checking.verdicts.gradients import Gradients
 from gradproof.checking.verdicts.means import judge_means
 from gradproof.checking.verdicts.sources import DIFFERENCES, earned_replay, judge_forward
 from gradproof.checking.verdicts.tangents import judge_tangents
-from gradproof.errors import UsageError
+from gradproof.errors import UsageError, explained
 from gradproof.results import Result, Verdict
 
 SECOND_ORDER = " (order 2)"
+EARLY = ("first_call",)
+"""These probes run before any truth is sought, since what they find would make the layer look unrepeatable."""
 MOVED_VALUES = "moved_values"
 """It is part of the rule for a pass, so it runs whatever the probes. But it can be waived like one."""
 
@@ -48,6 +53,8 @@ class Report:
     """What the layer raised, if that decided the verdict."""
     probes: list[str] = field(default_factory=list)
     not_checked: dict[str, str] = field(default_factory=dict)
+    symmetric: set[int] = field(default_factory=set)
+    """The variables that were judged as symmetric matrices."""
     seconds: float = 0.0
 
     @property
@@ -81,6 +88,7 @@ class Report:
             probes=self.probes,
             not_checked=self.not_checked,
             waived=dict(self.options.waive),
+            notes=[messages.symmetrised(self.call.variables[k].name) for k in sorted(self.symmetric)],
             seed=self.options.seed,
             seconds=self.seconds,
         )
@@ -102,8 +110,9 @@ def judge(call: LayerCall, options: Options) -> Report:
         if name not in PROBES:
             raise UsageError(f"there is no probe {name!r}; the probes are {', '.join(PROBES)}")
     started = time.perf_counter()
-    report = Report(call, options, None if options.against is None else reference_for(call, options.against))
-    with report.resumed():
+    with explained(call.name):
+        report = Report(call, options, None if options.against is None else reference_for(call, options.against))
+    with explained(call.name), report.resumed():
         try:
             _judge(report)
         except LayerError as error:
@@ -115,7 +124,11 @@ def judge(call: LayerCall, options: Options) -> Report:
 def _judge(report: Report) -> None:
     options, reference = report.options, report.reference
     names = reference.formula.outputs if reference and reference.formula else ()
-    start = report.start = begin(report.call, options, names, options.runs("backward_twice"), options.runs("mutation"))
+    begun = partial(begin, report.call, options, names, options.runs("backward_twice"), options.runs("mutation"))
+    start = report.start = begin_as_needed(report.call, begun)
+    _probe(report, Baseline(start, lambda *_: {}, report.not_checked, options.waive), EARLY)
+    if report.readings:
+        return
     subject, first = start.subject, start.claim
     for index, used in enumerate(subject.used):
         if not used:
@@ -124,16 +137,22 @@ def _judge(report: Report) -> None:
         report.not_checked["infinite outputs"] = "they have no derivative"
     truth = reference_truth(start, reference) if reference else None
     is_exact = _first_order(report, start, truth)
+    if report.failures and not reference and _on_symmetric_matrices(report, start):
+        return
     # A gradient that is not finite, or never the same, has nothing for a probe to agree with.
     is_open = not all(reading.passed for reading in report.readings.values())
     varies = any(reading.finding.cause == "not repeatable" for reading in report.readings.values())
     if is_open and (report.failures or varies or not all(map(all_finite, first.gradients))):
         return
-    judge_at: JudgeAt = partial(_judge_at, report, truth) if is_exact else lambda *_: {}
+    judge_call: JudgeCall = partial(_judge_call, report, truth) if is_exact else lambda *_: {}
     if not is_open and MOVED_VALUES not in options.waive:
-        _away_from_zero(report, start, judge_at)
+        _away_from_zero(report, start, judge_call)
     if not report.failures:
-        _probe(report, Baseline(start, judge_at, report.not_checked))
+        _probe(
+            report,
+            Baseline(start, judge_call, report.not_checked, options.waive),
+            [name for name in PROBES if name not in EARLY],
+        )
     if is_open or report.failures:
         return
     truth = truth if is_exact else None
@@ -169,15 +188,30 @@ def _first_order(report: Report, start: Start, truth: Truth | None) -> bool:
     return True
 
 
-def _judge_at(report: Report, truth: Truth | None, point: Tensors, indices: list[int]) -> dict[int, Reading]:
-    """The readings of some gradients at other values; none if the layer or the reference does not take those."""
-    with suppress(LayerError):
-        start = begin(report.call.at(point), report.options)
-        return Gradients(start.subject, start.claim, truth and truth.at(point)).judge(indices)
-    return {}
+def _on_symmetric_matrices(report: Report, start: Start) -> bool:
+    """Where a symmetric gradient fails because the layer reads one triangle, judge it again as a function of
+    symmetric matrices. Returns whether that was done."""
+    call, subject = report.call, start.subject
+    indices = [
+        k
+        for k, slot in enumerate(call.variables)
+        if report.readings[slot.name].failed and not (slot.captured or k in report.symmetric)
+        if reads_one_triangle(call, k, subject.outputs)
+        and has_symmetric_gradient(call, k, start.claim.cotangents, subject.outputs)
+    ]
+    if indices:
+        report.symmetric.update(indices)
+        report.call, report.readings, report.probes = symmetrised(call, indices), {}, []
+        _judge(report)
+    return bool(indices)
 
 
-def _away_from_zero(report: Report, start: Start, judge_at: JudgeAt) -> None:
+def _judge_call(report: Report, truth: Truth | None, call: Call, indices: Sequence[int]) -> dict[int, Reading]:
+    start = begin(call, report.options)
+    return Gradients(start.subject, start.claim, truth and truth.at(call.point)).judge(indices)
+
+
+def _away_from_zero(report: Report, start: Start, judge_call: JudgeCall) -> None:
     """A gradient that is zero here may only be hidden, as by the zero-initialised half of an adapter."""
     subject, point = start.subject, start.subject.layer.point
     passes = [k for k, name in enumerate(subject.names) if report.readings[name].finding.resolution is None]
@@ -186,19 +220,20 @@ def _away_from_zero(report: Report, start: Start, judge_at: JudgeAt) -> None:
     # First only the arguments that are zero move, since other values of the rest may leave the domain.
     for moving in dict.fromkeys([tuple(not x.any() for x in point), (True,) * len(point)]):
         steps = [magnitudes(x) * subject.draws.spread(x) * 2 * each for x, each in zip(point, moving, strict=True)]
-        for k, reading in judge_at(list(map(moved, point, steps)), zero).items() if zero and any(moving) else ():
+        found = {}
+        with suppress(LayerError):
+            found = judge_call(start.call.at(list(map(moved, point, steps))), zero) if zero and any(moving) else {}
+        for k, reading in found.items():
             if reading.failed or reading.finding.resolution:
                 report.add([messages.at_moved_values(reading) if reading.failed else reading])
                 zero.remove(k)
     report.add([messages.stays_zero(report.readings[subject.names[k]]) for k in zero])
 
 
-def _probe(report: Report, baseline: Baseline) -> None:
-    for name, probe in PROBES.items():
-        if not report.options.runs(name):
-            continue
+def _probe(report: Report, baseline: Baseline, names: Sequence[str]) -> None:
+    for name in filter(report.options.runs, names):
         try:
-            failures = list(probe(baseline))
+            failures = list(PROBES[name](baseline))
         except LayerError as error:
             if not is_refusal(error.error):
                 report.raised(error, name)

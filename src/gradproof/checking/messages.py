@@ -159,6 +159,10 @@ def changed_shape() -> Reading:
     return Reading(FORWARD, Finding(FORWARD, "fail", "the outputs change shape"))
 
 
+def symmetrised(name: str) -> str:
+    return f"{name} is symmetric and the layer reads one triangle of it, so the truth is the symmetrised gradient"
+
+
 def only_means(draws: int, resolution: float) -> str:
     how = f"to a relative error of {resolution:.1g}" if resolution < 1 else "but is too small to show a wrong factor"
     return f"the layer draws its own noise; the mean of {draws} draws was compared {how}, with false alarms below 1e-6"

@@ -1,7 +1,10 @@
 """The first pass through a PyTorch call, from which the verdict and the probes start."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
@@ -9,7 +12,9 @@ from torch.autograd.function import BackwardCFunction
 from gradproof.checking.layers.base import LayerError
 from gradproof.checking.layers.pytorch.adapter import TorchLayer
 from gradproof.checking.layers.pytorch.against import ReferenceCall
-from gradproof.checking.layers.pytorch.call import Call, Pass
+from gradproof.checking.layers.pytorch.call import Call
+from gradproof.checking.layers.pytorch.passes import Pass
+from gradproof.checking.layers.pytorch.training import is_hand_written
 from gradproof.checking.numerics.tensors import Cotangents, Draws, Tensors, all_finite, as_real, identical
 from gradproof.checking.options import Options
 from gradproof.checking.subject import Claim, Subject
@@ -27,6 +32,13 @@ class Start:
     """What a second backward pass through the first graph gave, before any other call could disturb it."""
     writes: bool
     """Whether the pass was seen to change an argument or a cotangent."""
+    accumulated: set[int]
+    """The variables whose gradient it added to `.grad` or `main_grad` itself."""
+
+    @cached_property
+    def hand_written(self) -> list[Any]:
+        """The nodes of the graph that are not torch's own."""
+        return list(filter(is_hand_written, self.run.nodes))
 
     def detached(self, reference: ReferenceCall) -> list[int]:
         """The outputs that only the reference differentiates, unless an `autograd.Function` may have declared so."""
@@ -38,6 +50,34 @@ class Start:
         return [k for k, y in enumerate(reference.graph().native) if y.requires_grad and not self.subject.used[k]]
 
 
+def begin_as_needed(call: Call, begun: Callable[[], Start]) -> Start:
+    """Begin, and see whether the layer needs a whole training step, or all its state put back for each pass."""
+    try:
+        start = begun()
+    except LayerError as error:
+        if error.stage == "forward" or not (found := _as_step(call, begun)):
+            raise
+        start = found
+    if any(call.variables[k].captured for k in start.subject.missing) and not call.as_step:
+        found = _as_step(call, begun)
+        call.as_step = bool(found and found.subject.missing < start.subject.missing)
+        start = found if found and call.as_step else start
+    if call.state.snapshot and call.state.snapshot.has_changed():
+        with suppress(LayerError):
+            if all(map(identical, call.forward().outputs, start.subject.outputs)):
+                return start
+        call.state.rewinds_all = True
+    return start
+
+
+def _as_step(call: Call, begun: Callable[[], Start]) -> Start | None:
+    call.as_step = True
+    with suppress(LayerError):
+        return begun()
+    call.as_step = False
+    return None
+
+
 def begin(
     call: Call,
     options: Options,
@@ -47,6 +87,7 @@ def begin(
     uses_all: bool = False,
 ) -> Start:
     """With `twice` and `watch`, the pass also gathers what two of the probes need."""
+    call.takes_leaves = True
     run = call.forward()
     call.takes_leaves = [x._version for x in run.fed] == run.versions
     outputs = [y.clone() for y in run.outputs]
@@ -78,6 +119,7 @@ def _backward(call: Call, run: Pass, subject: Subject, twice: bool, watch: bool)
         gradients = run.backward(cotangents)
     gradients = [g.detach().clone() for g in gradients]
     subject.missing.update(run.missing)
+    accumulated = run.accumulated
     writes = watch and _writes(call, run, cotangents)
     if twice and second is None:
         try:
@@ -87,7 +129,7 @@ def _backward(call: Call, run: Pass, subject: Subject, twice: bool, watch: bool)
         else:
             call.reusable = all(map(identical, second, gradients))
             second = gradients if call.reusable else [g.clone() for g in second]
-    return Start(call, run, subject, Claim(cotangents, gradients), second, writes)
+    return Start(call, run, subject, Claim(cotangents, gradients), second, writes, accumulated)
 
 
 def _writes(call: Call, run: Pass, cotangents: Cotangents) -> bool:

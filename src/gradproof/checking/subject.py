@@ -101,11 +101,10 @@ class Subject:
             yield [wide(y).new_tensor(k == kept) for k, y in enumerate(self.outputs)]
 
     def ends(self) -> Iterator[Tensors]:
-        """Weights that keep the first and last entry of each output. A loss that is packed there drowns in half
-        precision."""
+        """Weights that keep the two ends of each output: a loss that is packed there drowns in the rest."""
         sizes = [y.numel() for y, used in zip(self.outputs, self.used, strict=True) if used]
-        is_affordable = self.largest <= policy.SMALL_CALL or any(y.ndim == 1 for y in self.outputs)
-        if self.precision.is_coarse and max(sizes) > 2 and is_affordable:
+        is_flat = any(y.ndim == 1 for y in self.outputs)
+        if max(sizes) > 2 and (is_flat or (self.precision.is_coarse and self.largest <= policy.SMALL_CALL)):
             weights = [wide(y.new_zeros(y.shape)) for y in self.outputs]
             for weight in weights:
                 weight.view(-1)[:: max(weight.numel() - 1, 1)] = 1

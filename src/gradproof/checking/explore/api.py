@@ -20,7 +20,7 @@ from gradproof.checking.explore.summary import summarise
 from gradproof.checking.explore.trials import Runner
 from gradproof.checking.explore.watch import watching
 from gradproof.checking.layers.pytorch.against import as_formula
-from gradproof.checking.layers.pytorch.prepare import name_of
+from gradproof.checking.layers.pytorch.names import name_of
 from gradproof.checking.options import Options
 from gradproof.errors import UsageError
 from gradproof.results import Result
@@ -73,7 +73,7 @@ def explore(
         formula, shapes = as_formula(shapes, kwargs), None
         if formula is None or args or inputs:
             raise UsageError('shapes must be text, such as "N H, H", or with no other arguments a Derivation')
-    request = Request(layer, args, kwargs, wrt, shapes, sizes, inputs, formula)
+    request = Request(layer, args, kwargs, wrt, shapes, sizes, inputs, formula, options.against)
     _require_positive("max_examples", max_examples, (int,))
     _require_positive("seconds", seconds, (int, float))
     pairs = itertools.product(_listed("devices", devices, _device), _listed("dtypes", dtypes, _dtype))

@@ -21,7 +21,8 @@ from gradproof.checking.explore.sources import RANGE, Outside
 from gradproof.checking.explore.spaces import Setting, Space
 from gradproof.checking.explore.trials import Runner
 from gradproof.checking.explore.values import REGIONS
-from gradproof.checking.layers.pytorch.prepare import LayerCall, name_of
+from gradproof.checking.layers.pytorch.names import name_of
+from gradproof.checking.layers.pytorch.prepare import LayerCall
 from gradproof.errors import UsageError
 from gradproof.results import Result
 

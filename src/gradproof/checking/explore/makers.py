@@ -23,7 +23,8 @@ from gradproof.checking.explore.sizes import (
 )
 from gradproof.checking.explore.sources import Floats, Labels, Limits, Noise, Outside, Shape, Source, source_for
 from gradproof.checking.explore.values import REGIONS, Array
-from gradproof.checking.layers.pytorch.prepare import LayerCall, argument_names
+from gradproof.checking.layers.pytorch.names import argument_names
+from gradproof.checking.layers.pytorch.prepare import LayerCall
 from gradproof.checking.numerics.tensors import CPU, Tensors, is_inexact
 from gradproof.errors import UsageError
 

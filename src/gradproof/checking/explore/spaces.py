@@ -15,9 +15,10 @@ from gradproof.checking.explore.draw import GIVEN, Draw
 from gradproof.checking.explore.makers import Maker, Rules, after_example, after_formula, after_shapes
 from gradproof.checking.explore.sizes import allowed_sizes, nearest
 from gradproof.checking.explore.sources import Outside
-from gradproof.checking.layers.pytorch.against import inputs_of, reference_for
-from gradproof.checking.layers.pytorch.call import tensors_in
-from gradproof.checking.layers.pytorch.prepare import LayerCall, prepare
+from gradproof.checking.layers.pytorch.against import prepare_against, reference_for
+from gradproof.checking.layers.pytorch.nests import tensors_in
+from gradproof.checking.layers.pytorch.prepare import LayerCall
+from gradproof.checking.layers.pytorch.reach import Reach
 from gradproof.checking.layers.pytorch.state import State, isolated
 from gradproof.checking.numerics.tensors import is_inexact
 from gradproof.errors import UsageError
@@ -42,13 +43,10 @@ class Request:
     sizes: Mapping[str, Any] | None
     inputs: Callable[..., Any] | None
     formula: "Derivation | None"
+    against: Any
 
     def prepare(self, args: Sequence[Any]) -> LayerCall:
-        names = [argument.name for argument in self.formula.arguments] if self.formula else ()
-        call = prepare(self.layer, args, self.kwargs, self.wrt, names)
-        if self.formula and self.wrt is None and not all(slot.tensor.requires_grad for slot in call.variables):
-            return prepare(self.layer, args, self.kwargs, inputs_of(call, self.formula), names)
-        return call
+        return prepare_against(self.against, self.formula, self.layer, args, self.kwargs, self.wrt)
 
 
 @dataclass(frozen=True)
@@ -134,7 +132,7 @@ class ExampleSpace(Space):
         pairs = list(zip(self.template.slots, self.maker.make(draw), strict=True))
         tensors = [slot.tensor if slot.captured else x.requires_grad_(slot.varies) for slot, x in pairs]
         args, kwargs = self.template.arguments.fill(tensors)
-        wrt = [x for x, slot in zip(tensors, self.template.slots, strict=True) if slot.varies]
+        wrt = [slot.tensor if slot.captured else slot.name for slot in self.template.variables]
         with _holding([(slot.tensor, x) for slot, x in pairs if slot.captured]):
             yield replace(self.request, kwargs=kwargs, wrt=wrt).prepare(args)
 
@@ -167,7 +165,7 @@ class DescribedSpace(Space):
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Within this the global generators start from the seed; after it they are as they were."""
     device = device or torch.accelerator.current_accelerator(check_available=True)
-    generators = State([], [torch.empty(0, device=device).device])
+    generators = State(Reach(), [torch.empty(0, device=device).device])
     with isolated(seed, generators):
         generators.rewind()
         yield

@@ -2,14 +2,18 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
+import optree
 import torch
 from torch import Tensor
 
-from gradproof.checking.layers.pytorch.call import WrongShape
-from gradproof.checking.layers.pytorch.prepare import argument_names
+from gradproof.checking.layers.numpy_gradients import match
+from gradproof.checking.layers.pytorch.arguments import Arguments
+from gradproof.checking.layers.pytorch.names import accepts, argument_names
+from gradproof.checking.layers.pytorch.passes import WrongShape
 from gradproof.checking.numerics.tensors import is_inexact
 from gradproof.errors import UsageError
 
@@ -27,7 +31,8 @@ def from_numpy(
     """A layer for `check` and `explore`, from functions of NumPy arrays.
 
     `forward(*arguments)` returns the outputs. `backward(*cotangents, *arguments)` returns one gradient for each
-    floating array argument, or for each position in its attribute `gradients_for`. `jvp(*tangents, *arguments)`
+    floating array argument, or for each position in its attribute `gradients_for`. Arrays may be nested in
+    dictionaries and lists, and their gradients likewise. `jvp(*tangents, *arguments)`
     takes one tangent per gradient. `double_backward(*cotangents_of_gradients, *cotangents, *arguments)` returns one
     gradient per cotangent and then one per gradient. Keyword arguments go to all of them.
 
@@ -57,18 +62,24 @@ class NumpyLayer:
         self.__name__ = module if name == "forward" and inspect.isfunction(forward) else name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return _Forward.apply(_Use(self, args, kwargs), *args)  # type: ignore[no-untyped-call]
+        use = _Use(self, args, kwargs)
+        return _Forward.apply(use, *use.nest.leaves)  # type: ignore[no-untyped-call]
 
 
 class _Use:
     """One call of a NumPy layer: what is not a tensor, and how results map back to tensors."""
 
     def __init__(self, layer: NumpyLayer, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self.layer, self.kwargs = layer, {name: _array(value) for name, value in kwargs.items()}
+        self.layer = layer
+        self.kwargs: Any = kwargs and optree.tree_map(_array, kwargs)  # type: ignore[arg-type]
+        self.nest = Arguments(args, {}, argument_names(layer, len(args)))
+        args = self.nest.leaves
         self.args = [None if isinstance(arg, Tensor) else arg for arg in args]
         self.tensors = [k for k, arg in enumerate(args) if isinstance(arg, Tensor)]
         self.floating = [k for k in self.tensors if is_inexact(args[k])]
-        self.inputs = list(self.floating if layer.gradients_for is None else layer.gradients_for)
+        self.inputs = self.floating
+        if layer.gradients_for is not None:
+            self.inputs = [k for position in layer.gradients_for for k in self.nest.leaves_of(position)]
         self.device = args[self.tensors[0]].device if self.tensors else None
         self.kept: Any = None
         self.outputs: list[int] = []
@@ -81,7 +92,17 @@ class _Use:
     def run(self, function: Function, *values: Any) -> Any:
         # A check steps outside domains on purpose, and judges NaN itself.
         with np.errstate(all="ignore"):
-            return function(*map(_array, values), **self.kwargs)
+            arrays, count = list(map(_array, values)), len(values) - len(self.args)
+            return function(*arrays[:count], *self.nest.rebuilt(arrays[count:])[0], **self.kwargs)
+
+    def require_cache_flag(self, returned: Any) -> None:
+        """Course code returns a cache after its outputs, and takes only that back."""
+        if not isinstance(returned, tuple) or len(returned) < 2:
+            return
+        takes = partial(accepts, self.layer.backward)
+        is_no_array = isinstance(returned[-1], tuple | dict)
+        if is_no_array or (not takes([*returned, *range(self.nest.count)], self.kwargs) and takes(returned, {})):
+            raise UsageError("forward seems to return (outputs, cache); pass cache=True to from_numpy")
 
     def tensor(self, value: Any) -> Tensor | None:
         if value is None:
@@ -103,16 +124,10 @@ class _Use:
 
     def gradients(self, returned: Any, arguments: Sequence[Any]) -> list[Tensor | None]:
         """From what `backward` returned to one entry for each of `inputs`."""
-        values, count = _as_tuple(returned), len(_as_tuple(returned))
-        if count != len(self.inputs) and self.layer.gradients_for is None:
-            if count != len(arguments):
-                names = argument_names(self.layer, len(arguments))
-                raise UsageError(
-                    f"backward returned {count} gradients, but the floating arrays are "
-                    f"{', '.join(names[k] for k in self.floating)}; return one for each, or None"
-                )
-            values = tuple(values[k] for k in self.inputs)
-        return self.results("backward", values, [arguments[k] for k in self.inputs])
+        if self.layer.gradients_for is None:
+            found = match(returned, self.nest, self.floating)
+            returned = [found.get(k) for k in self.inputs]
+        return self.results("backward", returned, [arguments[k] for k in self.inputs])
 
     def by_argument(self, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
         found = dict(zip(self.inputs, gradients, strict=True))
@@ -136,6 +151,8 @@ class _Forward(torch.autograd.Function):
             if not isinstance(returned, tuple) or len(returned) < 2:
                 raise UsageError("with cache=True, forward must return (outputs, cache)")
             returned, use.kept = returned[0] if len(returned) == 2 else returned[:-1], returned[-1]
+        else:
+            use.require_cache_flag(returned)
         outputs = [use.tensor(value) for value in _as_tuple(returned)]
         use.outputs = [k for k, y in enumerate(outputs) if y is not None and is_inexact(y)]
         ctx.use, ctx.like = use, [y if y is None else torch.empty_like(y, device="meta") for y in outputs]

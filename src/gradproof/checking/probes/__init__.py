@@ -5,16 +5,23 @@ A probe is a generator of failures. To add one, write it and list it here.
 
 from collections.abc import Callable
 
+from gradproof.checking.probes.autocast import autocast
 from gradproof.checking.probes.base import Baseline, Failures
+from gradproof.checking.probes.batching import vmap
 from gradproof.checking.probes.cotangents import grad_output_scale, unused_outputs
-from gradproof.checking.probes.graphs import backward_twice, interleaved_calls, partial_grads
+from gradproof.checking.probes.first import first_call
+from gradproof.checking.probes.graphs import backward_twice, interleaved_calls, micro_batches, partial_grads
+from gradproof.checking.probes.memory import large_offsets, out_of_bounds, unwritten_memory
 from gradproof.checking.probes.strides import grad_output_layout, input_layout
 from gradproof.checking.probes.writes import mutation
 
 PROBES: dict[str, Callable[[Baseline], Failures]] = {
     probe.__name__: probe
     for probe in (
+        first_call,
+        unwritten_memory,
         mutation,
+        micro_batches,
         backward_twice,
         grad_output_layout,
         grad_output_scale,
@@ -22,5 +29,9 @@ PROBES: dict[str, Callable[[Baseline], Failures]] = {
         partial_grads,
         input_layout,
         interleaved_calls,
+        out_of_bounds,
+        large_offsets,
+        autocast,
+        vmap,
     )
 }

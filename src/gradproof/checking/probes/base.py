@@ -1,11 +1,10 @@
 """What all probes share: the plain call, and the comparison of another call with it."""
 
-import dis
 import math
 import operator
-import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +12,8 @@ from torch import Tensor
 from gradproof.checking import messages
 from gradproof.checking.evidence import Reading
 from gradproof.checking.layers.base import Kind
-from gradproof.checking.layers.pytorch.call import Pass, WrongShape
+from gradproof.checking.layers.pytorch.call import Call
+from gradproof.checking.layers.pytorch.passes import Pass
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.decide import Estimate, Term, decide
 from gradproof.checking.numerics.precision import precision_of
@@ -25,31 +25,17 @@ from gradproof.checking.verdicts.comparison import Comparison
 from gradproof.checking.verdicts.sources import itself
 
 Failures = Iterator[Reading]
-JudgeAt = Callable[[Tensors, list[int]], dict[int, Reading]]
-"""The readings of some gradients at other values, against the same truth."""
+JudgeCall = Callable[[Call, Sequence[int]], dict[int, Reading]]
+"""The readings of some gradients of the call at other values or in another mode, against the same truth."""
 Slack = Callable[[int], Tensor | None]
 """For a result, a further difference that is known to be rounding."""
-
-REFUSAL = re.compile(r"not (yet |currently )?(implemented|supported)|unsupported|(must|to) be contiguous", re.I)
-
-
-def is_refusal(error: Exception) -> bool:
-    """Whether the layer declined on purpose, with `raise` or `assert`, rather than tripped."""
-    if isinstance(error, WrongShape):
-        return False
-    if isinstance(error, NotImplementedError) or REFUSAL.search(str(error)):
-        return True
-    trace = error.__traceback__
-    while trace and trace.tb_next:
-        trace = trace.tb_next
-    return trace is not None and dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
 
 
 class Baseline:
     """The plain call."""
 
-    def __init__(self, start: Start, judge_at: JudgeAt, not_checked: dict[str, str]) -> None:
-        self.start, self.judge_at, self.not_checked = start, judge_at, not_checked
+    def __init__(self, start: Start, judge: JudgeCall, not_checked: dict[str, str], waived: Collection[str]) -> None:
+        self.start, self.judge, self.not_checked, self.waived = start, judge, not_checked, waived
         self.call, self.subject, self.outputs = start.call, start.subject, start.subject.outputs
         self.cotangents, self.gradients = start.claim.cotangents, start.claim.gradients
         self.last: Tensors = []
@@ -67,14 +53,18 @@ class Baseline:
             [j for j in items if j != k] for k in chosen if len(items) > 2
         ]
 
-    def same_pass(self, when: str, run: Pass, frozen: Collection[int] = ()) -> Failures:
-        """A comparison may call the layer again, so the backward pass is taken first."""
+    def draws_the_same(self, run: Pass) -> bool:
+        """Random numbers go by position in memory."""
+        return not self.call.state.is_random or all(map(identical, run.outputs, self.outputs))
+
+    def same_pass(self, when: str, run: Pass, frozen: Collection[int] = (), **how: Any) -> Failures:
+        """A comparison may call the layer again, so the backward pass is taken first; `how` is for that."""
         pairs = zip(run.outputs, self.outputs, strict=False)
         if len(run.outputs) != len(self.outputs) or any(y.shape != usual.shape for y, usual in pairs):
             yield messages.prefixed(messages.changed_shape(), when)
             return
         outputs = [usual if equal(y, usual) else y.clone() for y, usual in zip(run.outputs, self.outputs, strict=True)]
-        self.last = run.backward(self.cotangents)
+        self.last = run.backward(self.cotangents, **how)
         gradients = self.last if all(map(operator.is_, outputs, self.outputs)) else [g.clone() for g in self.last]
         yield from self.same(when, "forward", outputs, self.outputs)
         yield from self.same_gradients(when, gradients, frozen)

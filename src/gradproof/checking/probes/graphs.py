@@ -1,11 +1,15 @@
 """Other graphs than the usual: used twice, with frozen inputs, or beside another."""
 
+from contextlib import suppress
+
 import torch
 
 from gradproof.checking import messages
 from gradproof.checking.layers.base import LayerError
-from gradproof.checking.layers.pytorch.call import Pass
+from gradproof.checking.layers.pytorch.passes import Pass
+from gradproof.checking.layers.pytorch.training import leaves_among
 from gradproof.checking.numerics import policy
+from gradproof.checking.numerics.tensors import identical
 from gradproof.checking.probes.base import Baseline, Failures
 
 
@@ -21,11 +25,34 @@ def backward_twice(plain: Baseline) -> Failures:
 def partial_grads(plain: Baseline) -> Failures:
     """Gradients that go wrong when other inputs are frozen."""
     everything = list(range(len(plain.gradients)))
+    unseen, carriers = set[int](), set[int]()
+    if plain.start.accumulated:
+        # Reentrant code is reached only through its arguments, so it gives its weights nothing once those are frozen.
+        in_graph = set(map(id, leaves_among(plain.start.run.nodes)))
+        unseen = {k for k in plain.start.accumulated if id(plain.start.run.leaves[k]) not in in_graph}
+        carriers = set(everything) - unseen
     for kept in plain.some(everything):
         frozen = [k for k in everything if k not in kept]
         run = plain.call.forward(frozen=frozen)
         when = f"with {', '.join(plain.call.variables[k].name for k in frozen[: policy.MOST_SUBSETS])} frozen"
-        yield from plain.same_pass(when, run, frozen)
+        yield from plain.same_pass(when, run, [*frozen, *(unseen if carriers.intersection(frozen) else ())])
+
+
+def micro_batches(plain: Baseline) -> Failures:
+    """A backward pass that adds to `.grad` or `main_grad` itself, but not on top of what is there."""
+    call = plain.call
+    has_weights = any(slot.captured or isinstance(slot.tensor, torch.nn.Parameter) for slot in call.variables)
+    if not (plain.start.accumulated or (has_weights and plain.start.hand_written)) or not call.takes_leaves:
+        return
+    # The two add up to the plain cotangent.
+    first, second = ([v if v is None else v * share for v in plain.cotangents] for share in (-1, 2))
+    run = call.forward()
+    run.backward(first, micro_batch=0)
+    run = call.run(run.leaves, run.fed, follow_on=True)
+    if all(map(identical, run.outputs, plain.outputs)):
+        yield from plain.same_gradients("summed over two micro-batches", run.backward(second, micro_batch=1))
+    elif plain.start.accumulated:
+        plain.not_checked["micro_batches"] = "a second call gives other outputs"
 
 
 def interleaved_calls(plain: Baseline) -> Failures:
@@ -93,6 +120,9 @@ def _with_new_weights(plain: Baseline) -> Failures:
     point = [
         x * policy.OTHER_VALUES if slot.captured else x for slot, x in zip(call.variables, call.point, strict=True)
     ]
-    for found in plain.judge_at(point, list(range(len(point)))).values():
-        if found.failed:
-            yield messages.prefixed(found, f"after the parameters are updated to {policy.OTHER_VALUES} of their values")
+    with suppress(LayerError):
+        for found in plain.judge(call.at(point), range(len(point))).values():
+            if found.failed:
+                yield messages.prefixed(
+                    found, f"after the parameters are updated to {policy.OTHER_VALUES} of their values"
+                )

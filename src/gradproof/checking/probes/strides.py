@@ -7,19 +7,18 @@ from torch import Tensor
 
 from gradproof.checking.layers.base import LayerError
 from gradproof.checking.layers.pytorch.call import overlaps
-from gradproof.checking.layers.pytorch.layouts import Layout, layouts_of, offset_layout
+from gradproof.checking.layers.pytorch.layouts import Layout, Plan, arrange, layouts_of, offset_layout
+from gradproof.checking.layers.pytorch.refusals import is_refusal
 from gradproof.checking.numerics import policy
-from gradproof.checking.numerics.tensors import Tensors, as_native, as_real, identical
-from gradproof.checking.probes.base import Baseline, Failures, is_refusal
-
-Plan = dict[int, Layout]
+from gradproof.checking.numerics.tensors import Tensors, as_native, as_real
+from gradproof.checking.probes.base import Baseline, Failures
 
 
 def grad_output_layout(plain: Baseline) -> Failures:
     """Cotangents that are not contiguous, as slicing, transposing and `sum` send them."""
     tensors = [as_native(y, native) for y, native in zip(plain.outputs, plain.start.run.native, strict=True)]
     for plan in _plans(tensors, skip="offset" if all(plain.subject.finite) else ""):
-        gradients = plain.call.backward(plain.cotangents, partial(_arrange, plan))
+        gradients = plain.call.backward(plain.cotangents, partial(arrange, plan))
         yield from plain.same_gradients(f"with a {_describe(plan)} cotangent", gradients)
     if not all(plain.subject.finite):
         return
@@ -54,8 +53,8 @@ def input_layout(plain: Baseline) -> Failures:
     for plan in plans:
         when = "with " + ", ".join(f"{call.slots[k].name} {plan[k].name}" for k in list(plan)[: policy.MOST_SUBSETS])
         try:
-            run = call.forward(arrange=partial(_arrange, plan))
-            if call.state.is_random and not all(map(identical, run.outputs, plain.outputs)):
+            run = call.forward(arrange=partial(arrange, plan))
+            if not plain.draws_the_same(run):
                 plain.not_checked["input_layout"] = f"{when}, the layer draws other random numbers"
                 continue
             yield from plain.same_pass(when, run)
@@ -81,10 +80,6 @@ def _plans(tensors: list[Tensor | None] | Tensors, skip: str = "") -> list[Plan]
     plans = [{k: found[(turn + k) % len(found)] for k, found in options.items()} for turn in range(rounds)]
     # Kernels often have a path for arguments that share one dense layout.
     return plans + [{k: found[0] for k, found in options.items()}] * (len(options) > 1)
-
-
-def _arrange(plan: Plan, position: int, tensor: Tensor) -> Tensor:
-    return plan[position].copy(tensor) if position in plan else tensor.clone()
 
 
 def _describe(plan: Plan) -> str:

@@ -79,7 +79,7 @@ class Arithmetic:
         self._anywhere: Precision | None = None
         self._is_felt = False
 
-    def _lower(self, found: list[Precision]) -> None:
+    def lower(self, found: list[Precision]) -> None:
         if len(found) == len(self.precisions):
             self.precisions = list(map(Precision.join, self.precisions, found))
 
@@ -87,7 +87,7 @@ class Arithmetic:
         """Follow the casts on the path to each result."""
         if self._anywhere is None:
             found, self._anywhere = self.layer.precisions(self.kind, self.seeds)
-            self._lower(found)
+            self.lower(found)
             forward = coarsest(
                 DOUBLE, *self.layer.precisions("forward", ())[0], *(precision_of(x.dtype) for x in self.results)
             )
@@ -110,7 +110,7 @@ class Arithmetic:
         # Such a kernel may read any float8 tensor, and rounds at least as its outputs and cotangents show.
         used = [k for k, seed in enumerate(self.seeds) if seed is not None and seed.any()]
         around = [precision_of(self.seeds[k].dtype) for k in used]  # type: ignore[union-attr]
-        self._lower([coarsest(self._anywhere._replace(eps=0.0, underflow=0.0), *around)] * len(self.results))
+        self.lower([coarsest(self._anywhere._replace(eps=0.0, underflow=0.0), *around)] * len(self.results))
         finest = min(self.precisions)
         for candidate in [each for each in HIDDEN_FORMATS if each.eps > finest.eps and not finest.is_half]:
             # Off any ties, which would look like rounding.
@@ -123,7 +123,7 @@ class Arithmetic:
                 # A backward pass that alone is as rough as bfloat16 more likely carries a sum in it.
                 own = self._are_rough(self.quantity, candidate) if candidate.eps <= TF32.eps else []
                 rough = [is_inherited or each for each in own or [False] * len(self.results)]
-            self._lower([candidate if each else own for each, own in zip(rough, self.precisions, strict=False)])
+            self.lower([candidate if each else own for each, own in zip(rough, self.precisions, strict=False)])
 
     def _are_rough(self, quantity: Quantity, candidate: Precision) -> list[bool]:
         """Gradients are linear in their cotangents, which therefore move in place of the point."""

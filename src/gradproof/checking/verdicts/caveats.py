@@ -1,12 +1,13 @@
 """Reasons not to call a mismatch a failure. Each can make it inconclusive, and none can make it a pass."""
 
+import math
 from functools import cached_property
 
 import torch
 
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.decide import Decision, Estimate
-from gradproof.checking.numerics.tensors import all_finite, peak
+from gradproof.checking.numerics.tensors import all_finite, norm, peak
 from gradproof.checking.truth.arithmetic import Quantity
 from gradproof.checking.truth.differences import Differences
 from gradproof.checking.truth.entries import Entries
@@ -21,10 +22,15 @@ class Mismatch:
     @cached_property
     def fault(self) -> Fault | None:
         """Whether the same code is right once its rounding is taken away, or else scatters as far as it is off."""
-        if exact := self.entries.own.in_float64:
-            return "accuracy" if Decision(exact[self.index], self.decision.estimate).agrees else "mathematics"
-        scatters = (self.decision.error <= self.entries.uncapped(self.index))[self.wrong].all()
-        return None if not all_finite(self.decision.claimed) else "accuracy" if scatters else "mathematics"
+        own, decision = self.entries.own, self.decision
+        scatters = bool((decision.error <= self.entries.uncapped(self.index))[self.wrong].all())
+        if not own.in_float64:
+            return None if not all_finite(decision.claimed) else "accuracy" if scatters else "mathematics"
+        if not Decision(own.in_float64[self.index], decision.estimate).agrees:
+            return "mathematics"
+        # Given wider tensors, code may take another path, so being right there does not explain a gross error.
+        is_gross = math.inf > norm(decision.error) > policy.DOUBLED * norm(decision.expected)
+        return "accuracy" if own.replay or scatters or not is_gross else None
 
     def caveat(self) -> str | None:
         if self._overflow_is_forced():

@@ -9,7 +9,7 @@ import torch
 
 from gradproof.checking.evidence import Reading, gravest
 from gradproof.checking.layers.base import LayerError
-from gradproof.checking.messages import Wording
+from gradproof.checking.messages import Wording, prefixed
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.tensors import Tensors, all_finite, finite, identical, norm, wide
 from gradproof.checking.subject import Claim, Subject
@@ -99,9 +99,8 @@ class Gradients:
             readings = {k: readings[k] if found[k].passed else gravest(readings[k], found[k]) for k in indices}
             if any(reading.failed for reading in readings.values()):
                 break
-        for weights in self.subject.ends() if all(reading.passed for reading in readings.values()) else ():
-            comparison = self._comparison(truth, quick, self.subject.claim(self.subject.cotangents(weights=weights)))
-            readings |= {k: found for k in indices if (found := self._once(comparison, k)).failed}
+        if all(reading.passed for reading in readings.values()):
+            readings.update(self._failures_at_the_ends(truth, quick, indices))
         self.truths |= dict.fromkeys(indices, truth)
         return readings
 
@@ -120,9 +119,24 @@ class Gradients:
             return TwinComparison(self.subject, truth, claim, quick)
         return Comparison(Entries(self.subject, truth, "gradient", claim.cotangents, claim.gradients))
 
-    def _once(self, comparison: Comparison, index: int) -> Reading:
-        progress = Progress(self.subject, index, is_of_all_outputs=False)
-        return progress.judge(comparison, Budget(0))
+    def _failures_at_the_ends(
+        self, truth: Truth, quick: Quick | None, indices: list[int]
+    ) -> Iterator[tuple[int, Reading]]:
+        """So few entries show neither the format that a kernel rounds to nor the usual size of its results. So only
+        an error beyond all of its own rounding counts."""
+        subject = self.subject
+        for weights in subject.ends():
+            comparison = self._comparison(truth, quick, subject.claim(subject.cotangents(weights=weights)))
+            comparison.entries.own.lower([subject.precision] * len(subject.names))
+            for k in indices:
+                reading = Progress(subject, k, is_of_all_outputs=False).judge(comparison, Budget(0))
+                if not (found := reading.evidence) or not all_finite(found.claimed):
+                    continue
+                if (
+                    found.expected is None
+                    or ((found.claimed - found.expected).abs() > found.allowance + comparison.entries.uncapped(k)).any()
+                ):
+                    yield k, prefixed(reading, "for the first and last entry of the output alone")
 
     def _advance(self, progress: list[Progress], truth: Truth, quick: Quick | None, claim: Claim) -> bool:
         """Returns whether no further cotangent is needed."""

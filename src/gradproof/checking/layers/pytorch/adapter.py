@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from gradproof.checking.layers.base import Kind, LayerError, Noise
-from gradproof.checking.layers.pytorch.call import Call, GradientCall, tensors_in
+from gradproof.checking.layers.pytorch.call import Call, GradientCall
+from gradproof.checking.layers.pytorch.nests import tensors_in
 from gradproof.checking.layers.pytorch.noise import DISTURBERS, Results, Terms
 from gradproof.checking.layers.pytorch.operators import KINKED, ROUNDING, traits
 from gradproof.checking.layers.pytorch.record import Recorder, Tape
@@ -144,7 +145,7 @@ class Replay(TorchLayer):
 
     def __init__(self, recorded: Call, tape: Tape, as_rounded: bool) -> None:
         self._program, self._as_rounded = Program(tape), as_rounded
-        self._free = Call(recorded.name, self._running(), recorded.float64_slots(), State((), (), is_pure=True))
+        self._free = Call(recorded.name, self._running(), recorded.float64_slots(), State(None, ()))
         self._free.reusable, self._free.only_reads = True, not self._program.writes
         selecting = {traits(step.operator).name for step in tape.steps if step.selected}
         super().__init__(self._free.with_function(self._running(pinned=True)) if selecting else self._free)

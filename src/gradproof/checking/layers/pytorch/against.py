@@ -12,19 +12,21 @@ import torch
 from torch import nn
 
 from gradproof.checking.layers.pytorch.call import Call
-from gradproof.checking.layers.pytorch.prepare import LayerCall, name_of
-from gradproof.checking.layers.pytorch.state import State, reachable, without_autocast
+from gradproof.checking.layers.pytorch.names import accepts, name_of
+from gradproof.checking.layers.pytorch.prepare import LayerCall, prepare
+from gradproof.checking.layers.pytorch.reach import Reach
+from gradproof.checking.layers.pytorch.state import State, without_autocast
 from gradproof.checking.numerics.tensors import Tensors, wide_device
-from gradproof.errors import UsageError
+from gradproof.errors import UsageError, explained
 
 if TYPE_CHECKING:
     from gradproof.symbolic.derivation import Derivation
 
 
 class ReferenceCall(Call):
-    def __init__(self, name: str, function: Callable[[Tensors], Any], call: Call, holders: Sequence[object]) -> None:
+    def __init__(self, name: str, function: Callable[[Tensors], Any], call: LayerCall, holder: object) -> None:
         slots = call.float64_slots()
-        state = State(holders, (slot.tensor.device for slot in slots))
+        state = State(Reach([("", holder), *call.arguments.others()]), (slot.tensor.device for slot in slots))
         super().__init__(name, partial(without_autocast, function), slots, state)
         self.reusable = True
         self.formula: Derivation | None = None
@@ -57,6 +59,41 @@ def as_formula(against: Any, kwargs: Mapping[str, Any] | None = None) -> "Deriva
     return derive(formula, **constants) if changed else formula
 
 
+def prepare_against(
+    against: Any,
+    formula: "Derivation | None",
+    layer: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    wrt: Sequence[Any] | None,
+) -> LayerCall:
+    """`prepare`, with a default for `wrt` that the reference can serve. `formula` describes the arguments."""
+    with explained(name_of(layer)):
+        call = prepare(layer, args, kwargs, wrt, [argument.name for argument in formula.arguments] if formula else ())
+    if against is not None and call.closed_over and not _needs_closed_over(call, against):
+        names = [call.slots[k].name for k in call.closed_over]
+        if wrt is not None:
+            raise UsageError(
+                f"wrt has {names[0]}, which the layer closes over; against must take it after the arguments"
+            )
+        call = call.without(dict.fromkeys(names, "closed over by the layer, and the reference does not take it"))
+    if formula and wrt is None and not all(slot.tensor.requires_grad for slot in call.variables):
+        inputs = _inputs_of(call, formula)
+        call = call.without({slot.name: "" for slot in call.variables if slot.name not in inputs})
+    return call
+
+
+def _needs_closed_over(call: LayerCall, against: Any) -> bool:
+    """Whether the reference fits the call only with those tensors."""
+
+    def fits(held: list[int]) -> bool:
+        if formula := as_formula(against):
+            return _binding(call, formula, held) is not None
+        return not isinstance(against, nn.Module) and _spreading(call, against, held) is not None
+
+    return not fits(call.parameters) and fits(_held(call))
+
+
 def reference_for(call: LayerCall, against: Any) -> ReferenceCall:
     if formula := as_formula(against, call.arguments.fill(call.given)[1]):
         return _from_formula(call, formula)
@@ -69,51 +106,47 @@ def reference_for(call: LayerCall, against: Any) -> ReferenceCall:
     return _from_function(call, against)
 
 
+def _held(call: LayerCall) -> list[int]:
+    return [*call.parameters, *call.closed_over]
+
+
 def _passed(call: LayerCall) -> list[int]:
-    """The slots of the call's tensors, then of the module's parameters."""
-    return [*call.arguments.slot_of.values(), *call.parameters]
+    """The slots of the call's tensors, then of those that the layer holds."""
+    return [*call.arguments.slot_of.values(), *_held(call)]
 
 
 def _listed(call: LayerCall, slots: Sequence[int]) -> str:
     return ", ".join(f"{call.slots[k].name}{list(call.given[k].shape)}" for k in slots)
 
 
-def _from_function(call: LayerCall, plain: Callable[..., Any]) -> ReferenceCall:
+Spread = Callable[[Tensors], tuple[list[Any], dict[str, Any]]]
+
+
+def _spreading(call: LayerCall, plain: Callable[..., Any], held: list[int]) -> Spread | None:
+    """How a function takes the tensors of the call, followed by those in `held`."""
     arguments = call.arguments
-    keywords = arguments.fill(call.given)[1]
 
     def as_called(tensors: Tensors) -> tuple[list[Any], dict[str, Any]]:
         args, kwargs = arguments.fill(tensors)
-        return [*args, *(tensors[k] for k in call.parameters)], kwargs
+        return [*args, *(tensors[k] for k in held)], kwargs
 
     def tensors_only(tensors: Tensors) -> tuple[list[Any], dict[str, Any]]:
         slots = [slot for leaf, slot in arguments.slot_of.items() if leaf < arguments.positional_leaves]
-        return [tensors[k] for k in (*slots, *call.parameters)], arguments.fill(tensors)[1]
+        return [tensors[k] for k in (*slots, *held)], arguments.fill(tensors)[1]
 
-    spread = next(
-        (way for way in (as_called, tensors_only) if _accepts(plain, len(way(call.given)[0]), keywords)), None
-    )
-    if spread is None:
-        given = ", ".join([_listed(call, _passed(call)), *(f"{keyword}=" for keyword in keywords)])
+    return next((way for way in (as_called, tensors_only) if accepts(plain, *way(call.given))), None)
+
+
+def _from_function(call: LayerCall, plain: Callable[..., Any]) -> ReferenceCall:
+    if (spread := _spreading(call, plain, _held(call))) is None:
+        given = ", ".join([_listed(call, _passed(call)), *(f"{keyword}=" for keyword in call.arguments.keywords)])
         raise UsageError(f"{name_of(plain)} takes {inspect.signature(plain)}, but the call has ({given})")
 
     def function(tensors: Tensors) -> Any:
         args, kwargs = spread(tensors)
         return plain(*args, **kwargs)
 
-    return ReferenceCall(f"reference {name_of(plain)}", function, call, [*reachable(plain), *arguments.leaves])
-
-
-def _accepts(function: Callable[..., Any], count: int, keywords: Mapping[str, Any]) -> bool:
-    try:
-        signature = inspect.signature(function)
-    except (TypeError, ValueError):  # Built-in functions have none.
-        return True
-    try:
-        signature.bind(*range(count), **keywords)
-    except TypeError:
-        return False
-    return True
+    return ReferenceCall(f"reference {name_of(plain)}", function, call, plain)
 
 
 def _from_module(call: LayerCall, module: nn.Module) -> ReferenceCall:
@@ -138,7 +171,7 @@ def _from_module(call: LayerCall, module: nn.Module) -> ReferenceCall:
         parameters = {name: tensors[k] for name, k in slot_of.items()}
         return torch.func.functional_call(twin, parameters, tuple(args), kwargs, tie_weights=False)
 
-    return ReferenceCall(f"reference {name_of(module)}", function, call, [twin, *call.arguments.leaves])
+    return ReferenceCall(f"reference {name_of(module)}", function, call, twin)
 
 
 def _from_formula(call: LayerCall, formula: "Derivation") -> ReferenceCall:
@@ -159,19 +192,18 @@ def _from_formula(call: LayerCall, formula: "Derivation") -> ReferenceCall:
         return convention.apply(*(draw(shapes[each.name]) if value is None else value for each, value in pairs))
 
     name = "formula" if formula.name == "formula" else f"formula {formula.name}"
-    reference = ReferenceCall(name, partial(function, formula), call, [])
+    reference = ReferenceCall(name, partial(function, formula), call, None)
     reference.other_conventions = [partial(function, each) for each in formula.clip_conventions]
     reference.formula, reference.sizes = formula, {k: list(n) if isinstance(n, tuple) else n for k, n in sizes.items()}
     reference.draws_noise = len(bound) < len(formula.arguments)
     reference.formula_names = {way.slot: name for name, way in bound.items() if way.slot is not None}
-    varied = [k for k, slot in enumerate(call.slots) if slot.varies]
     reference.fixed = {
-        index for index, k in enumerate(varied) if reference.formula_names.get(k) in formula.surrogate_inputs
+        index for index, k in enumerate(call.varied) if reference.formula_names.get(k) in formula.surrogate_inputs
     }
     return reference
 
 
-def inputs_of(call: LayerCall, formula: "Derivation") -> list[str]:
+def _inputs_of(call: LayerCall, formula: "Derivation") -> list[str]:
     """The names of the call's variables that are inputs of the formula, not its data or noise."""
     inputs = {argument.name for argument in formula.arguments if argument.kind == "input"}
     slots = [source.slot for name, source in _bind(call, formula).items() if name in inputs]
@@ -189,6 +221,13 @@ class _Source:
 
 
 def _bind(call: LayerCall, formula: "Derivation") -> dict[str, _Source]:
+    if (bound := _binding(call, formula, _held(call))) is None:
+        declared, passed = ", ".join(argument.name for argument in formula.arguments), _listed(call, _passed(call))
+        raise UsageError(f"the formula {formula.name} takes ({declared}), but the call has ({passed})")
+    return bound
+
+
+def _binding(call: LayerCall, formula: "Derivation", held: list[int]) -> dict[str, _Source] | None:
     """Keywords go by name and the rest by position. Noise may be left out, and numbers stand for scalars."""
     arguments = call.arguments
     sources = {
@@ -203,13 +242,11 @@ def _bind(call: LayerCall, formula: "Derivation") -> dict[str, _Source]:
         if leaf >= arguments.positional_leaves and arguments.names[leaf] in (*declared, *formula.constants)
     }
     by_name = {name: source for name, source in by_name.items() if name in declared}
-    with_numbers = [*sources.values(), *map(_Source, call.parameters)]
+    with_numbers = [*sources.values(), *map(_Source, held)]
     noise = {argument.name for argument in formula.arguments if argument.kind == "noise"}
     tensors = [source for source in with_numbers if source.slot is not None]
     for omitted, offered in ((set(), tensors), (noise, tensors), (set(), with_numbers), (noise, with_numbers)):
         wanted = [name for name in declared if name not in by_name and name not in omitted]
         if len(wanted) == len(offered):
             return by_name | dict(zip(wanted, offered, strict=True))
-    raise UsageError(
-        f"the formula {formula.name} takes ({', '.join(declared)}), but the call has ({_listed(call, _passed(call))})"
-    )
+    return None

@@ -3,42 +3,25 @@
 import copy
 import itertools
 from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-import optree
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.autograd.graph import _engine_run_backward
 
 from gradproof.checking.layers.base import LayerError
+from gradproof.checking.layers.pytorch.nests import tensors_in
+from gradproof.checking.layers.pytorch.passes import Arrange, Pass, Within
+from gradproof.checking.layers.pytorch.snapshot import refill, set_versions
 from gradproof.checking.layers.pytorch.state import State, Undo
-from gradproof.checking.numerics.tensors import (
-    Cotangents,
-    Tensors,
-    as_native,
-    as_real,
-    is_inexact,
-    narrow,
-    wide_device,
-    widen,
-)
-
-Arrange = Callable[[int, Tensor], Tensor]
-"""Makes the copy of the tensor at a position that the layer is given, in some memory layout."""
-Within = Callable[[Tensors], AbstractContextManager[Any]]
-"""Makes a context for a backward pass from the seeds that it starts with."""
+from gradproof.checking.layers.pytorch.subclasses import give_attributes, plain
+from gradproof.checking.numerics.tensors import Cotangents, Tensors, as_native, as_real, narrow, wide_device, widen
 
 # Copies reuse addresses. Each gets a version of its own, so that a cache keyed on address and version stays valid.
 _versions = itertools.count(1 << 16, 4)
-_set_versions = torch._C._autograd._unsafe_set_version_counter
-
-
-class WrongShape(ValueError):
-    """A gradient that does not have its argument's shape. We raise it, but it is no refusal: the layer is wrong."""
 
 
 @dataclass(frozen=True)
@@ -54,68 +37,12 @@ class Slot:
     """The layer holds it itself, as a module does its parameters, so its data is swapped for each pass."""
 
 
-@dataclass
-class Pass:
-    """One forward pass, with its graph."""
+class _Marks(NamedTuple):
+    """Of a user's tensor, before any pass."""
 
-    leaves: Tensors
-    """What gradients are taken with respect to: one per variable."""
-    fed: Tensors
-    """The tensors that the layer was given: one per slot."""
-    returned: Tensors
-    """All tensors that it returned."""
-    versions: Sequence[int] = ()
-    """The version of each fed tensor before the pass."""
-
-    def __post_init__(self) -> None:
-        self.native = [y for y in self.returned if is_inexact(y)]
-        self.outputs = [as_real(y.detach()) for y in self.native]
-        """The floating outputs. They alias what the layer returned."""
-        self.sent: list[Tensor | None] = []
-        """The cotangents that the last backward pass was given."""
-        self.missing: set[int] = set()
-        """The variables for which the last backward pass gave None."""
-
-    def backward(
-        self,
-        cotangents: Cotangents,
-        *,
-        retain: bool = False,
-        create: bool = False,
-        arrange: Arrange | None = None,
-        within: Within | None = None,
-    ) -> Tensors:
-        """The gradient of each variable; zeros where there is none."""
-        self.sent, outputs, seeds = [], [], []
-        for k, (v, y) in enumerate(zip(cotangents, self.native, strict=True)):
-            is_sent = v is not None and y.requires_grad
-            self.sent.append(_send(k, as_native(narrow(v, self.outputs[k]), y), y, arrange) if is_sent else None)  # type: ignore[arg-type]
-            if (seed := self.sent[-1]) is not None:
-                outputs.append(y)
-                seeds.append(seed)
-        wanted = tuple([leaf for leaf in self.leaves if leaf.requires_grad])
-        found: Sequence[Tensor | None] = [None] * len(wanted)
-        if outputs and wanted:
-            # What `torch.autograd.grad` calls, less its checks of the seeds: they cost as much as a small pass.
-            try:
-                with within(seeds) if within else nullcontext():
-                    found = _engine_run_backward(
-                        tuple(outputs), tuple(seeds), retain or create, create, wanted, True, accumulate_grad=False
-                    )
-            except Exception as error:
-                raise LayerError("backward", error) from error
-        remaining, gradients, self.missing = iter(found), [], set()
-        for k, leaf in enumerate(self.leaves):
-            if (gradient := next(remaining) if leaf.requires_grad else None) is None:
-                self.missing.add(k)
-            gradients.append(as_real(torch.zeros_like(leaf) if gradient is None else gradient))
-        return gradients
-
-
-def _send(position: int, cotangent: Tensor, output: Tensor, arrange: Arrange | None) -> Tensor:
-    if output.layout != torch.strided:
-        return cotangent.to_sparse(layout=output.layout)
-    return arrange(position, cotangent) if arrange else cotangent.clone(memory_format=torch.contiguous_format)
+    requires_grad: bool
+    has_grad: bool
+    attributes: dict[str, Any]
 
 
 class Call:
@@ -125,12 +52,15 @@ class Call:
     def __init__(self, name: str, function: Callable[[Tensors], Any], slots: Sequence[Slot], state: State) -> None:
         self.name, self.function, self.slots, self.state = name, function, list(slots), state
         self.variables = [slot for slot in slots if slot.varies]
-        self.given = [slot.tensor.detach() for slot in slots]
+        self.varied = [position for position, slot in enumerate(slots) if slot.varies]
+        self.given = [plain(slot.tensor).detach() for slot in slots]
+        self._marks: list[_Marks] = []
         self._plain = list(map(_is_plain, self.given))
         self.point = [as_real(x) for slot, x in zip(slots, self.given, strict=True) if slot.varies]
         self.takes_leaves = False
-        """Whether the layer is known not to work in place, which autograd forbids on a leaf. Leaves are faster."""
-
+        """Whether the layer is taken not to work in place, which autograd forbids on a leaf."""
+        self.as_step = False
+        """Whether it needs all to be as in a training step: `.backward()`, and the user's `requires_grad`."""
         self.only_reads = False
         """Whether it is known to write to nothing, and so needs no copies."""
         self.reusable = False
@@ -151,6 +81,15 @@ class Call:
     def with_function(self, function: Callable[[Tensors], Any]) -> Self:
         return self._but(function=function)
 
+    def within(self, context: Callable[[], AbstractContextManager[Any]]) -> Self:
+        """The same call with its forward pass in a context."""
+
+        def function(tensors: Tensors) -> Any:
+            with context():
+                return self.function(tensors)
+
+        return self.with_function(function)
+
     def widened(self, dtype: torch.dtype) -> Self:
         """The same call with its floating tensors and buffers in at least this precision."""
         given, point = ([widen(x, dtype) for x in tensors] for tensors in (self.given, self.point))
@@ -169,10 +108,17 @@ class Call:
 
     def isolate(self, seed: int, undo: Undo) -> None:
         """Prepare for passes. `undo` gets what puts the user's tensors, modules and generators back as they were."""
-        self.state.isolate(seed, undo)
-        for slot, data in zip(self.slots, self.given, strict=True):
-            if slot.captured:
-                undo.append(partial(_hold, slot.tensor, data, slot.tensor.requires_grad, slot.tensor._version))
+        self._marks[:] = [
+            _Marks(x.requires_grad, x.is_leaf and x.grad is not None, dict(vars(x)))
+            for x in (slot.tensor for slot in self.slots)
+        ]
+        captured = [(slot.tensor, x) for slot, x in zip(self.slots, self.given, strict=True) if slot.captured]
+        for held, data in captured:
+            if not held.is_leaf:  # A leaf stands in for it, so that no pass enters the user's own graph.
+                undo.append(swap := partial(torch._C._swap_tensor_impl, held, data.clone().requires_grad_()))
+                swap()
+        self.state.isolate(seed, undo, [held for held, _ in captured])
+        undo += [partial(_hold, held, data, held.requires_grad, held._version, {}) for held, data in captured]
 
     def forward(
         self,
@@ -210,13 +156,14 @@ class Call:
         for position, slot in enumerate(self.slots):
             k, given = len(leaves), self.given[position]
             value = as_native(values[k], given) if slot.varies else given
-            wanted = slot.varies and k not in frozen
+            wanted = k not in frozen if slot.varies else self.as_step and self._marks[position].requires_grad
             if slot.captured and follow_on:
                 leaf = passed = slot.tensor
             elif self.only_reads and self._plain[position] and value.is_contiguous() and tangents is None:
                 leaf = passed = value.detach().requires_grad_(wanted)
             elif slot.captured:
-                leaf = passed = _hold(slot.tensor, _copy(value, given), wanted, next(_versions))
+                data = arrange(position, value) if arrange else _copy(value, given)
+                leaf = passed = _hold(slot.tensor, data, wanted, next(_versions), self._marks[position].attributes)
             else:
                 leaf = value
                 if wanted and not as_leaves:  # The copy is then no leaf, so the layer may work on it in place.
@@ -229,9 +176,11 @@ class Call:
                     passed = _copy(leaf, given)
                 if wanted and as_leaves:
                     leaf = passed.requires_grad_()
-                _set_versions((passed,), (next(_versions),))
+                set_versions((passed,), (next(_versions),))
             if slot.varies:
                 leaves.append(leaf)
+                if self.as_step and self._marks[position].has_grad:  # A fused backward pass may count on that.
+                    leaf.grad = torch.zeros_like(value)
                 if tangents is not None and (tangent := tangents[k]) is not None:
                     with torch.no_grad():
                         passed.copy_(forward_ad.make_dual(value, as_native(narrow(tangent, values[k]), given).clone()))
@@ -247,8 +196,7 @@ class Call:
         except Exception as error:
             raise LayerError("forward", error) from error
         self.state.observe()
-        found: list[Any] = [returned] if isinstance(returned, Tensor) else tensors_in(returned)
-        return Pass(leaves, fed, found, versions)
+        return Pass(leaves, fed, self.varied, tensors_in(returned), versions, self.as_step)
 
     def graph(self) -> Pass:
         """A pass at the point: the last one, if it can be used again."""
@@ -282,7 +230,7 @@ class GradientCall(Call):
         def function(tensors: Tensors) -> Tensors:
             slots, seeds = list(zip(inner.slots, tensors, strict=False)), iter(tensors[count:])
             fed = [x if slot.captured else _copy(x, x.detach()) for slot, x in slots]
-            run = Pass([x for slot, x in slots if slot.varies], fed, tensors_in(inner.function(fed)))
+            run = Pass([tensors[k] for k in inner.varied], fed, inner.varied, tensors_in(inner.function(fed)))
             try:
                 return run.backward([next(seeds) if each else None for each in used], create=differentiable)
             except LayerError as error:
@@ -292,24 +240,15 @@ class GradientCall(Call):
         extra = [Slot(name, v.clone(), True) for name, v in zip(names, cotangents, strict=True) if v is not None]
         super().__init__(inner.name, function, [*inner.slots, *extra], inner.state)
         self.given[:count], self.point[: len(inner.point)], self.dtype = inner.given, inner.point, inner.dtype
+        self._marks = inner._marks
 
 
-def tensors_in(nest: Any) -> Tensors:
-    """The tensors in nested containers and dataclasses; dictionaries go by sorted key."""
-    found: Tensors = []
-    for leaf in optree.tree_leaves(nest):
-        if isinstance(leaf, Tensor):
-            found.append(leaf)
-        elif isinstance(leaf, dict):
-            found += tensors_in(dict(leaf))
-        elif hasattr(leaf, "__dataclass_fields__") and not isinstance(leaf, type):
-            found += tensors_in([getattr(leaf, name) for name in leaf.__dataclass_fields__])
-    return found
-
-
-def _hold(held: Tensor, data: Tensor, requires_grad: bool, version: int) -> Tensor:
-    held.data = data
-    _set_versions((held,), (version,))
+def _hold(held: Tensor, data: Tensor, requires_grad: bool, version: int, attributes: dict[str, Any]) -> Tensor:
+    held.grad, held.data = None, data
+    set_versions((held,), (version,))
+    if attributes or vars(held):
+        refill(vars(held), {})
+        give_attributes(held, attributes)
     return held.requires_grad_(requires_grad)
 
 

@@ -1,6 +1,8 @@
 """Ways of laying the same values out in memory."""
 
 import functools
+import mmap
+import sys
 from typing import NamedTuple
 
 import torch
@@ -12,6 +14,13 @@ GAP_VALUE = 3
 """Fills the gaps of a floating layout, so that reading one shows. Integer gaps hold 0, which is a valid index."""
 OFFSET = 16
 """Entries before the first. It keeps the alignment that vectorised kernels may assume."""
+MARGIN = 4096
+"""Entries of NaN on each side: as many as the largest block that kernels load at once."""
+INT32 = 2**31
+MOST_PAGES = 2**14
+"""Each slice that is far from the others takes a page of memory."""
+NO_RESERVE = 0x4000
+"""Linux's flag for a mapping that may exceed all memory. Python names it only from 3.13."""
 DENSE = ("transposed", "channels-last", "permuted", "contiguous")
 
 
@@ -27,11 +36,42 @@ class Layout(NamedTuple):
         extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, self.strides, strict=True))
         # A kernel that ignores strides reads as many entries as the tensor has.
         length = self.offset + max(extent, tensor.numel())
-        memory = tensor.new_full((length,), GAP_VALUE if tensor.is_floating_point() else 0)
+        if self.name == "far apart":
+            memory = _untouched(tensor, length)
+        elif self.name == "beside NaN":
+            memory = tensor.new_full((length + MARGIN,), torch.nan)
+        else:
+            memory = tensor.new_full((length,), GAP_VALUE if tensor.is_floating_point() else 0)
         target = memory.as_strided(tensor.shape, self.strides, self.offset).detach()
         if self.name == "expanded":
             return _Overlapping.apply(tensor, target)  # type: ignore[no-any-return, no-untyped-call]
         return target.copy_(tensor)
+
+
+Plan = dict[int, Layout]
+"""By position."""
+
+
+def arrange(plan: Plan, position: int, tensor: Tensor) -> Tensor:
+    return plan[position].copy(tensor) if position in plan else tensor.clone()
+
+
+def _untouched(like: Tensor, length: int) -> Tensor:
+    """On the CPU this is address space only: a page becomes real when it is first used."""
+    try:
+        if not like.is_cpu:
+            return like.new_empty(length)
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | (NO_RESERVE if sys.platform == "linux" else 0)
+        pages = mmap.mmap(-1, length * like.itemsize, flags=flags)
+    except (OSError, AttributeError, torch.OutOfMemoryError) as error:
+        raise NoRoom(f"there is no room for {length * like.itemsize >> 30} GiB on {like.device}") from error
+    if hasattr(mmap, "MADV_NOHUGEPAGE"):
+        pages.madvise(mmap.MADV_NOHUGEPAGE)
+    return torch.frombuffer(pages, dtype=like.dtype)
+
+
+class NoRoom(MemoryError):
+    """For a layout."""
 
 
 class _Overlapping(torch.autograd.Function):
@@ -50,6 +90,25 @@ class _Overlapping(torch.autograd.Function):
 
 def offset_layout(tensor: Tensor) -> Layout:
     return Layout("offset", dense_strides(tensor.shape), OFFSET)
+
+
+def beside_nan(tensor: Tensor) -> Layout | None:
+    is_possible = tensor.layout == torch.strided and tensor.is_floating_point() and tensor.itemsize > 1
+    return Layout("beside NaN", dense_strides(tensor.shape), MARGIN) if is_possible else None
+
+
+def far_apart(tensor: Tensor) -> Layout | None:
+    """Each stride fits 32 bits, but the offset of the last slice of an outer axis does not.
+
+    As much lies before the tensor, so that an offset that wraps round reads zeros, and does not end the process.
+    """
+    axes = [axis for axis, size in enumerate(tensor.shape[:-1]) if 2 < size <= MOST_PAGES]
+    if not axes or tensor.layout != torch.strided or not tensor.is_floating_point() or not tensor.numel():
+        return None
+    axis = axes[0]
+    strides = list(dense_strides(tensor.shape, (axis, *(other for other in range(tensor.ndim) if other != axis))))
+    strides[axis] += -(-INT32 // (tensor.shape[axis] - 1) // MARGIN) * MARGIN
+    return Layout("far apart", tuple(strides), INT32)
 
 
 def layouts_of(tensor: Tensor) -> list[Layout]:

@@ -1,14 +1,12 @@
 """What a check leaves out that its user may take to be covered, and what to try when the layer refuses the call."""
 
-from collections.abc import Iterator
 from typing import Any
-
-from torch import Tensor
 
 from gradproof.checking.layers.base import LayerError
 from gradproof.checking.layers.pytorch.against import ReferenceCall
-from gradproof.checking.layers.pytorch.call import Pass
+from gradproof.checking.layers.pytorch.passes import Pass
 from gradproof.checking.layers.pytorch.prepare import LayerCall
+from gradproof.checking.layers.pytorch.training import leaves_among
 from gradproof.checking.numerics.tensors import is_inexact
 
 MAX_LISTED, MAX_TRIED = 5, 16
@@ -16,20 +14,25 @@ MAX_LISTED, MAX_TRIED = 5, 16
 
 def left_out(call: LayerCall, first: Pass, reference: ReferenceCall | None) -> dict[str, str]:
     """The gradients that the default of `wrt` does not cover, with reasons."""
-    found, arguments = {}, call.arguments
+    reasons, arguments = dict(call.omitted), call.arguments
     if len(call.variables) < len(call.slots):
         has_none = _without_gradient(call, reference)
-        skipped = [
-            slot.name
-            for position, slot in enumerate(call.slots)
-            if is_inexact(slot.tensor) and not (slot.varies or slot.captured or position in has_none)
-        ]
-        if skipped:
-            found[_gradient_of(skipped)] = "requires_grad is off here and on for another argument; set it, or pass wrt="
-    if held := list(_other_leaves(first)):
-        known = {id(p): name for module in reversed(call.state.modules) for name, p in module.named_parameters()}
-        names = [known.get(id(leaf), f"a tensor{list(leaf.shape)}") for leaf in held]
-        found[_gradient_of(sorted(names))] = "closed over by the layer; pass the module itself, or the tensors in wrt="
+        for position, slot in enumerate(call.slots):
+            if is_inexact(slot.tensor) and not (slot.varies or slot.captured or position in has_none):
+                reasons.setdefault(
+                    slot.name, "requires_grad is off here and on for another argument; set it, or pass wrt="
+                )
+    ours = {*map(id, first.leaves), *map(id, first.fed)}
+    for held in leaves_among(first.nodes):
+        if id(held) not in ours:
+            name = call.state.reach.names.get(id(held), f"a tensor{list(held.shape)}")
+            reasons.setdefault(
+                name, "the layer reaches it, but it cannot be varied from there; pass it, or list it in wrt="
+            )
+    found = {
+        _gradient_of(sorted(name for name in reasons if reasons[name] == why)): why
+        for why in dict.fromkeys(reasons.values())
+    }
     for leaf, position in arguments.slot_of.items():
         slot = call.slots[position]
         if slot.varies and slot.name != arguments.names[leaf]:
@@ -52,21 +55,6 @@ def _without_gradient(call: LayerCall, reference: ReferenceCall | None) -> set[i
     if (declared := getattr(call.layer, "gradients_for", None)) is not None:
         slots |= {position for leaf, position in call.arguments.slot_of.items() if leaf not in declared}
     return slots
-
-
-def _other_leaves(run: Pass) -> Iterator[Tensor]:
-    """The leaves of the pass's graph that are none of its variables."""
-    ours = set(map(id, run.leaves))
-    pending: list[Any] = [y.grad_fn for y in run.native]
-    seen = {None}
-    while pending:
-        if (node := pending.pop()) in seen:
-            continue
-        seen.add(node)
-        if edges := node.next_functions:
-            pending += [edge[0] for edge in edges]
-        elif isinstance(leaf := getattr(node, "variable", None), Tensor) and id(leaf) not in ours:
-            yield leaf
 
 
 def advice(call: LayerCall, args: tuple[Any, ...]) -> str:

@@ -115,6 +115,15 @@ class OperatorMode(TorchDispatchMode):
         with self._stances.pop():
             super().__exit__(*error)  # type: ignore[no-untyped-call]
 
+    def inside(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Run a custom op so that the operators within it are seen."""
+        operands = tensors_among(args, *kwargs.values())
+        key = getattr(torch._C.DispatchKey, operands[0].device.type.upper(), None) if operands else None
+        if key is None or any(type(x) not in (Tensor, torch.nn.Parameter) for x in operands):
+            return func(*args, **kwargs)
+        with self:
+            return func.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # The default imports the compiler, which takes seconds.

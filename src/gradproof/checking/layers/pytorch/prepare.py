@@ -1,28 +1,33 @@
 """From what the user passed to a `Call`: find the tensors, name them, and choose those whose gradient is checked."""
 
-import functools
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import optree
 import torch
 from torch import Tensor, nn
 
+from gradproof.checking.layers.pytorch.arguments import Arguments
 from gradproof.checking.layers.pytorch.call import Call, Slot
-from gradproof.checking.layers.pytorch.state import State, reachable
+from gradproof.checking.layers.pytorch.names import argument_names, name_of
+from gradproof.checking.layers.pytorch.reach import Reach
+from gradproof.checking.layers.pytorch.rehearsal import Rehearsal, has_peers, rehearse
+from gradproof.checking.layers.pytorch.state import State
+from gradproof.checking.layers.pytorch.subclasses import PLAIN, is_wrapper, plain
 from gradproof.checking.numerics.tensors import is_inexact
 from gradproof.errors import UsageError
+
+Slots = dict[int, Slot]
+"""By the identity of the user's object: a tensor passed twice is one variable."""
 
 
 class LayerCall(Call):
     """The user's own call, which also knows how its tensors were passed."""
 
-    def __init__(
-        self, layer: Callable[..., Any], arguments: "Arguments", slots: Sequence[Slot], parameters: Sequence[int]
-    ) -> None:
-        count = len(arguments.leaves)
+    def __init__(self, layer: Callable[..., Any], arguments: Arguments, found: Slots, reach: Reach) -> None:
+        slots, count = list(found.values()), len(arguments.leaves)
+        _require_checkable(slots)
         is_plain = arguments.is_flat and list(arguments.slot_of.values()) == list(range(count))
 
         def function(tensors: Sequence[Tensor]) -> Any:
@@ -31,48 +36,28 @@ class LayerCall(Call):
             args, kwargs = arguments.fill(tensors)
             return layer(*args, **kwargs)
 
-        state = State([*reachable(layer), *arguments.leaves], (slot.tensor.device for slot in slots))
-        super().__init__(name_of(layer), function, slots, state)
-        self.layer, self.arguments = layer, arguments
-        self.parameters = list(parameters)
+        super().__init__(name_of(layer), function, slots, State(reach, (x.tensor.device for x in slots)))
+        self.layer, self.arguments, self._found = layer, arguments, found
+        order = {key: position for position, key in enumerate(found)}
+        self.parameters = [order[key] for key in map(id, _parameters(layer).values()) if key in order]
         """The slots of the module's parameters, in `named_parameters()` order."""
+        self.closed_over = sorted(set(order.values()) - {*self.parameters, *arguments.slot_of.values()})
+        """The other slots that are not arguments."""
+        self.omitted: dict[str, str] = {}
+        """The tensors whose gradient a user may take to be checked, and why it is not."""
+        self.rehearsal: Rehearsal | None = None
 
-
-class Arguments:
-    """Nested positional and keyword arguments, with the tensors taken out."""
-
-    def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any], names: Sequence[str]) -> None:
-        self.count, self.keywords = len(args), list(kwargs)
-        self.leaves: list[Any] = []
-        self.names: list[str] = []
-        """The name of each leaf."""
-        self._nests: list[tuple[int, optree.PyTreeSpec | None]] = []
-        for name, value in [*zip(names, args, strict=True), *kwargs.items()]:
-            start, spec = len(self.leaves), None
-            paths: list[tuple[Any, ...]] = [()]
-            found = [value]
-            if not isinstance(value, Tensor):
-                with optree.dict_insertion_ordered(True, namespace="gradproof"):
-                    paths, found, spec = optree.tree_flatten_with_path(value, none_is_leaf=True, namespace="gradproof")
-            self.leaves += found
-            self.names += [name + "".join(f"[{step!r}]" for step in path) for path in paths]
-            self._nests.append((start, spec))
-        self.positional_leaves = self._nests[self.count][0] if kwargs else len(self.leaves)
-        self.is_flat = not kwargs and all(spec is None for _, spec in self._nests)
-        """Whether there are only positional tensors."""
-        self.slot_of: dict[int, int] = {}
-        """For each leaf that is a tensor, its slot."""
-
-    def fill(self, tensors: Sequence[Tensor]) -> tuple[list[Any], dict[str, Any]]:
-        """The arguments with these tensors, one per slot, in place of the user's."""
-        leaves = list(self.leaves)
-        for leaf, slot in self.slot_of.items():
-            leaves[leaf] = tensors[slot]
-        values = [
-            leaves[start] if spec is None else spec.unflatten(leaves[start : start + spec.num_leaves])
-            for start, spec in self._nests
-        ]
-        return values[: self.count], dict(zip(self.keywords, values[self.count :], strict=True))
+    def without(self, reasons: Mapping[str, str]) -> "LayerCall":
+        """With these names no longer variables. One with a reason is listed as not checked."""
+        found = {
+            key: replace(slot, varies=False) if slot.name in reasons else slot
+            for position, (key, slot) in enumerate(self._found.items())
+            if not (slot.name in reasons and position in self.closed_over)
+        }
+        call = LayerCall(self.layer, self.arguments, found, self.state.reach)
+        call.omitted = self.omitted | {name: why for name, why in reasons.items() if why}
+        call.rehearsal = self.rehearsal
+        return call
 
 
 def prepare(
@@ -91,109 +76,156 @@ def prepare(
         raise UsageError(f"kwargs must be a dictionary, not {_describe(kwargs)}")
     positional = argument_names(layer, len(args), names)
     arguments = Arguments(args, kwargs or {}, positional)
-    found: dict[int, tuple[str, Tensor, bool]] = {}  # By identity: a tensor passed twice is one variable.
+    found = _passed(layer, arguments)
+    reach = Reach([("self", layer), *arguments.others()])
+    held = _closed_over(reach, found)
+    if wrt is not None:
+        chosen, doubtful = _resolve_wrt(wrt, found, held, positional), set[int]()
+        found |= {key: slot for key, slot in held.items() if key in chosen}
+    else:
+        chosen, doubtful = _default_wrt(found)
+        if (declared := getattr(layer, "gradients_for", None)) is not None:
+            chosen, doubtful = chosen & {id(arg) for k, arg in enumerate(args) if k in declared}, set()
+        found |= (held := {key: slot for key, slot in held.items() if slot.tensor.requires_grad})
+        doubtful |= held.keys()
+    found = {
+        key: replace(slot, varies=True) if key in chosen or key in doubtful else slot for key, slot in found.items()
+    }
+    call = LayerCall(layer, arguments, found, reach)
+    return _rehearsed(call, {found[key].name for key in doubtful}) if doubtful or has_peers() else call
+
+
+def _parameters(layer: object) -> dict[str, nn.Parameter]:
     owner = layer if isinstance(layer, nn.Module) else getattr(layer, "__self__", None)
-    parameters = dict(owner.named_parameters()) if isinstance(owner, nn.Module) else {}
-    held = {id(parameter) for parameter in parameters.values()}
+    return dict(owner.named_parameters()) if isinstance(owner, nn.Module) else {}
+
+
+def _passed(layer: object, arguments: Arguments) -> Slots:
+    """The tensors among the arguments, and then the module's parameters."""
+    found: Slots = {}
+    parameters = _parameters(layer)
+    own = set(map(id, parameters.values()))
     for position, (name, leaf) in enumerate(zip(arguments.names, arguments.leaves, strict=True)):
-        if isinstance(leaf, Tensor) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"):
-            tensor = leaf if isinstance(leaf, Tensor) else torch.from_numpy(leaf.copy())
-            found.setdefault(id(leaf), (name, tensor, id(leaf) in held))
-            arguments.slot_of[position] = list(found).index(id(leaf))
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
+            tensor = torch.from_numpy(leaf.astype(leaf.dtype.newbyteorder("=")))
+        elif isinstance(leaf, Tensor) and _is_readable(name, leaf):
+            tensor = leaf if type(leaf) in PLAIN or id(leaf) in own else _undressed(leaf)
+        else:
+            continue
+        found.setdefault(id(leaf), Slot(name, tensor, False, id(leaf) in own))
+        arguments.slot_of[position] = list(found).index(id(leaf))
     for name, parameter in parameters.items():
-        if nn.parameter.is_lazy(parameter):
-            raise UsageError(f"the parameter {name} is not initialised yet; call the module once first")
         name = name.removeprefix("_orig_mod.")  # The wrapper of torch.compile.
-        found.setdefault(id(parameter), (f"self.{name}" if name in arguments.names else name, parameter, True))
-    chosen = _default_wrt(found) if wrt is None else _resolve_wrt(wrt, found, positional)
-    if wrt is None and (declared := getattr(layer, "gradients_for", None)) is not None:
-        with_gradient = {id(arg) for position, arg in enumerate(args) if position in declared}
-        chosen = {key for key in chosen if key in with_gradient}
-    slots = [Slot(name, tensor, key in chosen, captured) for key, (name, tensor, captured) in found.items()]
-    _require_checkable(slots)
-    order = {key: position for position, key in enumerate(found)}
-    return LayerCall(layer, arguments, slots, [order[id(parameter)] for parameter in parameters.values()])
+        if _is_readable(name, parameter):
+            found.setdefault(
+                id(parameter), Slot(f"self.{name}" if name in arguments.names else name, parameter, False, True)
+            )
+    return found
 
 
-def _default_wrt(found: dict[int, tuple[str, Tensor, bool]]) -> set[int]:
-    """The arguments that require grad, or all floating ones if none does; and the parameters that require grad."""
-    chosen = {key for key, (_, tensor, _) in found.items() if tensor.requires_grad}
-    if all(found[key][2] for key in chosen):
-        chosen |= {key for key, (_, tensor, captured) in found.items() if is_inexact(tensor) and not captured}
-    return chosen or {key for key, (_, tensor, _) in found.items() if is_inexact(tensor)}
+def _is_readable(name: str, tensor: Tensor) -> bool:
+    """A tensor that wraps others, such as a quantised weight, goes to the layer as it is."""
+    if nn.parameter.is_lazy(tensor):
+        raise UsageError(f"the parameter {name} is not initialised yet; call the module once first")
+    if is_wrapper(tensor) and tensor.requires_grad:
+        kind = type(tensor).__name__
+        raise UsageError(f"{name} is a {kind}, which wraps other tensors; pass those, and build it inside the layer")
+    return not is_wrapper(tensor)
 
 
-def _resolve_wrt(wrt: Sequence[Any], found: dict[int, tuple[str, Tensor, bool]], positional: Sequence[str]) -> set[int]:
-    """Each entry is a name, a position or the tensor itself. A tensor that the layer closes over joins `found`."""
+def _undressed(tensor: Tensor) -> Tensor:
+    values = plain(tensor).detach()
+    return (
+        nn.Parameter(values, tensor.requires_grad)
+        if isinstance(tensor, nn.Parameter)
+        else values.requires_grad_(tensor.requires_grad)
+    )
+
+
+def _closed_over(reach: Reach, found: Slots) -> Slots:
+    """The other floating tensors that the layer can reach and that could be varied."""
+    held: Slots = {}
+    taken = {slot.name for slot in found.values()}
+    for x in reach.of_type(Tensor):
+        if (
+            id(x) not in found
+            and not (nn.parameter.is_lazy(x) or is_wrapper(x) or _objection(x, True))
+            and is_inexact(x)
+        ):
+            name = reach.names[id(x)]
+            while name in taken:
+                name += "'"
+            taken.add(name)
+            held[id(x)] = Slot(name, x, False, True)
+    return held
+
+
+def _default_wrt(found: Slots) -> tuple[set[int], set[int]]:
+    """What requires grad, and all floating arguments unless one of them does. And apart from these, the floating
+    arguments beside a parameter: that it requires grad does not say that they should not."""
+    chosen = {key for key, slot in found.items() if slot.tensor.requires_grad}
+    floating = {key for key, slot in found.items() if is_inexact(slot.tensor) and not slot.captured}
+    asking = [found[key].tensor for key in chosen & floating]
+    if not asking:
+        return chosen | floating or {key for key, slot in found.items() if is_inexact(slot.tensor)}, set()
+    beside = {key for key in floating - chosen if not isinstance(found[key].tensor, nn.Parameter)}
+    is_implied = all(isinstance(x, nn.Parameter) for x in asking)
+    return chosen, {key for key in beside if is_implied and not _objection(found[key].tensor, True)}
+
+
+def _rehearsed(call: LayerCall, doubtful: Collection[str]) -> LayerCall:
+    """Of the doubtful variables, keep what is closed over if it is used, and an argument if it gets a gradient."""
+    arguments = {k for k, slot in enumerate(call.variables) if slot.name in doubtful and not slot.captured}
+    rehearsal = rehearse(call)
+    if arguments and not (rehearsal and rehearsal.gradients):  # It may refuse a gradient for some, as for statistics.
+        refused = {k for k in arguments if not ((alone := rehearse(call, arguments - {k})) and alone.gradients)}
+        rehearsal = rehearse(call, refused) or rehearsal
+    if rehearsal is None:
+        return call
+    reasons = {slot.name: "" for slot in call.variables if slot.captured and slot.name not in rehearsal.used}
+    if rehearsal.gradients is not None:
+        without = {call.variables[k].name for k in arguments} - rehearsal.gradients.keys()
+        reasons |= dict.fromkeys(sorted(without), "it gets none, and does not require grad")
+    call.rehearsal = rehearsal
+    return call.without({name: why for name, why in reasons.items() if name in doubtful})
+
+
+def _resolve_wrt(wrt: Sequence[Any], found: Slots, held: Slots, positional: Sequence[str]) -> set[int]:
+    """Each entry is a name, a position or the tensor itself. A tensor that is not known yet joins `held`."""
     chosen: set[int] = set()
     for entry in [wrt] if isinstance(wrt, str | int | Tensor | np.ndarray) else wrt:
-        if isinstance(entry, Tensor) and id(entry) not in found and entry.is_leaf:
-            found[id(entry)] = (f"wrt{len(chosen)}", entry, True)
+        if isinstance(entry, Tensor) and id(entry) not in found:
+            held.setdefault(id(entry), Slot(f"wrt{len(chosen)}", entry, False, True))
         name = positional[entry] if isinstance(entry, int) and -len(positional) <= entry < len(positional) else entry
-        keys = {
-            key
-            for key, (known, tensor, _) in found.items()
-            if is_inexact(tensor) and (key == id(entry) or (isinstance(name, str) and _is_within(known, name)))
-        }
+        known = {key: slot.name for key, slot in found.items() if is_inexact(slot.tensor)}
+        known |= {key: slot.name for key, slot in held.items() if slot.tensor.requires_grad or key == id(entry)}
+        keys = {key for key, each in known.items() if key == id(entry) or _is_within(each, name)}
         if not keys:
-            known = ", ".join(known for known, tensor, _ in found.values() if is_inexact(tensor))
-            raise UsageError(f"wrt has {_describe(entry)}, which is none of the floating tensors of the call: {known}")
+            listed = ", ".join(known.values())
+            raise UsageError(f"wrt has {_describe(entry)}, which is none of the floating tensors of the call: {listed}")
         chosen |= keys
     return chosen
 
 
-def _is_within(name: str, container: str) -> bool:
-    return name == container or name.startswith((f"{container}[", f"{container}."))
+def _is_within(name: str, container: object) -> bool:
+    return isinstance(container, str) and (name == container or name.startswith((f"{container}[", f"{container}.")))
+
+
+def _objection(tensor: Tensor, varies: bool) -> str | None:
+    if tensor.is_meta or tensor.is_nested or (varies and tensor.layout != torch.strided):
+        return "must be a dense tensor with values; convert it inside the layer"
+    if varies and tensor.element_size() < 2:
+        return f"is {tensor.dtype}, too coarse to check; pass it wider and cast in the layer"
+    return None
 
 
 def _require_checkable(slots: Sequence[Slot]) -> None:
     if not any(slot.varies for slot in slots):
         raise UsageError("there is no gradient to check: the call has no floating tensor or parameter to vary")
     for slot in slots:
-        tensor = slot.tensor
-        if tensor.is_meta or tensor.is_nested or (slot.varies and tensor.layout != torch.strided):
-            raise UsageError(f"{slot.name} must be a dense tensor with values; convert it inside the layer")
-        if slot.varies and tensor.element_size() < 2:
-            raise UsageError(f"{slot.name} is {tensor.dtype}, too coarse to check; pass it wider and cast in the layer")
+        if objection := _objection(slot.tensor, slot.varies):
+            raise UsageError(f"{slot.name} {objection}")
 
 
 def _describe(value: object) -> str:
     return repr(value) if isinstance(value, str | int | type | None) else f"a {type(value).__name__}"
-
-
-def _target(layer: Any) -> Any:
-    """What stands behind `Function.apply`, `partial` and `torch.compile`."""
-    if isinstance(layer, functools.partial):
-        return _target(layer.func)
-    if isinstance(layer, nn.Module):
-        return layer._modules.get("_orig_mod", layer)
-    owner = getattr(layer, "__self__", None)
-    return owner if isinstance(owner, type) and issubclass(owner, torch.autograd.Function) else layer
-
-
-def name_of(layer: Any) -> str:
-    target = _target(layer)
-    return str(getattr(target, "__name__", None) or getattr(target, "_name", None) or type(target).__name__)
-
-
-def argument_names(layer: Any, count: int, fallback: Sequence[str] = ()) -> list[str]:
-    """A distinct name for each of `count` positional arguments."""
-    target, skip = _target(layer), len(layer.args) if isinstance(layer, functools.partial) else 0
-    if isinstance(target, type) and issubclass(target, torch.autograd.Function):
-        skip += target.setup_context is torch.autograd.Function.setup_context
-        target = target.forward
-    elif isinstance(target, nn.Module):
-        target = target.forward
-    target = getattr(target, "_init_fn", target)  # The function of a custom op.
-    skip += inspect.ismethod(target)
-    while (inner := getattr(target, "__dict__", {}).get("__wrapped__")) is not None:
-        target = inner
-        skip += inspect.ismethod(target)
-    code = getattr(target, "__code__", None)
-    names = list(code.co_varnames[skip : code.co_argcount])[:count] if code else []
-    if (signature := getattr(target, "__signature__", None)) is not None:
-        names = [name for name, p in signature.parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD][:count]
-    for position in range(len(names), count):
-        name = fallback[position] if position < len(fallback) else "x" if count == 1 else f"arg{position}"
-        names.append(f"arg{position}" if name in names else name)
-    return names

@@ -109,7 +109,7 @@ class Recorder(OperatorMode):
         kwargs, known = kwargs or {}, traits(func)
         operands = tensors_among(args, *kwargs.values())
         if func.namespace not in ("aten", "prims"):
-            return self._enter(func, operands, args, kwargs)
+            return self.inside(func, args, kwargs)  # Its own derivative is the claim, so a replay must not use it.
         if known.name in ("detach", "lift_fresh"):
             return func(*args, **kwargs)
         step = Step(
@@ -134,14 +134,6 @@ class Recorder(OperatorMode):
         numbers = [self._new(y) for y in results]
         self.tape.steps.append(step._replace(results=numbers, rounding=rounding, selected=selected))
         return returned
-
-    def _enter(self, func: Any, operands: list[Tensor], args: Any, kwargs: Any) -> Any:
-        """Record what a custom op does inside. Its own derivative is the claim, so a replay must not use it."""
-        key = getattr(torch._C.DispatchKey, operands[0].device.type.upper(), None) if operands else None
-        if key is None or any(type(x) not in (Tensor, torch.nn.Parameter) for x in operands):
-            return func(*args, **kwargs)
-        with self:
-            return func.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
 
     def _selected(self, operands: list[Tensor]) -> list[tuple[Value, Tensor]]:
         dense = [x for x in operands if x.is_floating_point() and x.layout == torch.strided]

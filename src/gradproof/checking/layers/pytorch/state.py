@@ -1,11 +1,12 @@
-"""Everything outside its arguments that a layer reads or moves: random generators and module buffers.
+"""Everything outside its arguments that a layer reads or moves: random generators, modules and what it closes over.
 
 Each forward pass starts from the same state, and the user's state is put back at the end.
 """
 
 import functools
 import random
-from collections.abc import Callable, Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
@@ -13,34 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gradproof.checking.layers.pytorch.reach import Reach
+from gradproof.checking.layers.pytorch.snapshot import Snapshot, refill
 from gradproof.checking.numerics.tensors import CPU, widen
 
 Undo = list[Callable[[], object]]
-
-
-def reachable(layer: object, depth: int = 3) -> Iterator[object]:
-    """The layer and what it holds directly: the owner of a method, what a function closes over or names."""
-    yield layer
-    if depth == 0 or isinstance(layer, nn.Module | type | Tensor):
-        return
-    held: list[object] = []
-    if isinstance(layer, functools.partial):
-        held = [layer.func, *layer.args, *layer.keywords.values()]
-    elif (owner := getattr(layer, "__self__", None)) is not None:
-        held = [owner] if isinstance(owner, nn.Module) else []
-    elif (code := getattr(layer, "__code__", None)) is not None:
-        scope = getattr(layer, "__globals__", {})
-        held = [scope[name] for name in code.co_names if name in scope]
-        held += getattr(layer, "__defaults__", None) or ()
-        for cell in getattr(layer, "__closure__", None) or ():
-            try:
-                held.append(cell.cell_contents)
-            except ValueError:  # The variable is not assigned yet.
-                continue
-    for item in held:
-        if callable(item) or isinstance(item, _GENERATORS):
-            yield from reachable(item, depth - 1)
-
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
@@ -66,6 +44,9 @@ class Isolable(Protocol):
 def isolated(seed: int, *parts: Isolable | None) -> Iterator[None]:
     """Within this, passes may be run and autograd is on. Afterwards all is as it was."""
     undo = [torch.clear_autocast_cache, *map(_snapshot, (torch.default_generator, np.random, random))]
+    quiet = warnings.catch_warnings(action="ignore")  # The user did not make these calls.
+    quiet.__enter__()
+    undo.append(functools.partial(quiet.__exit__, None, None, None))
     try:
         for part in filter(None, parts):
             part.isolate(seed, undo)
@@ -92,38 +73,59 @@ def _first_draws(seed: int) -> tuple[float, float]:
     return np.random.RandomState(seed).random(), random.Random(seed).random()
 
 
-class State:
-    """The generators and modules that a layer can reach."""
+def _accelerators_in_use() -> set[torch.device]:
+    """A layer may move its arguments to any of them. One that is not started yet is left so."""
+    if (kind := torch.accelerator.current_accelerator()) is None:
+        return set()
+    backend = torch.get_device_module(kind)
+    if not getattr(backend, "is_initialized", backend.is_available)():
+        return set()
+    return {torch.device(kind.type, index) for index in range(backend.device_count())}
 
-    def __init__(self, holders: Iterable[object], devices: Iterable[torch.device], is_pure: bool = False) -> None:
-        """With `is_pure`, the layer is known to have no state and to draw nothing."""
-        self.is_pure = is_pure
-        holders = list(holders)
-        self.modules = [inner for held in holders if isinstance(held, nn.Module) for inner in held.modules()]
-        holders += [value for module in self.modules for value in vars(module).values()]
-        self.generators = [held for held in holders if isinstance(held, _GENERATORS)]
-        self.accelerators = [device for device in set(devices) if device.type not in ("cpu", "meta")]
+
+class State:
+    """The generators, modules and tensors that a layer can reach."""
+
+    def __init__(self, reach: Reach | None, devices: Iterable[torch.device]) -> None:
+        """Without `reach`, the layer is known to have no state and to draw nothing."""
+        self.is_pure, self.reach = reach is None, reach or Reach()
+        self.modules: list[nn.Module] = self.reach.of_type(nn.Module)
+        self.generators = self.reach.of_type(_GENERATORS)
+        self.accelerators = {device for device in devices if device.type not in ("cpu", "meta")}
         self.seed = 0
         self.passes = 0
         """How many forward passes have begun."""
         self.is_random = False
         """Whether the first forward pass drew random numbers."""
+        self.rewinds_all = False
+        """Whether each pass needs all state put back. Otherwise caches stay, so that a stale one shows."""
+        self.snapshot: Snapshot | None = None
         self._draws_outside_torch: bool | None = None
         self._rewinds: list[Callable[[], object]] = []
         self._buffers: list[tuple[nn.Module, str, Tensor | None]] = []
         self._counters: list[tuple[nn.Module, dict[str, float]]] = []
 
-    def isolate(self, seed: int, undo: Undo) -> None:
-        """Prepare for passes. `undo` gets what puts everything back."""
+    def isolate(self, seed: int, undo: Undo, captured: Sequence[Tensor] = ()) -> None:
+        """Prepare for passes. `undo` gets what puts everything back. The caller swaps the data of `captured`."""
         self.seed = seed % 2**31
         self.passes += 1  # Graphs from an earlier stay are stale.
         self._rewinds = [_snapshot(generator) for generator in self.generators]
         undo += self._rewinds
-        self._buffers, self._counters = [], []
-        for module in self.modules:
-            self._buffers += [(module, name, buffer) for name, buffer in module._buffers.items()]
-            self._counters.append((module, {name: n for name, n in vars(module).items() if type(n) in (int, float)}))
-            undo += [functools.partial(_put_back, held, dict(held)) for held in (vars(module), module._buffers)]
+        self._buffers = [(module, *named) for module in self.modules for named in module._buffers.items()]
+        self._counters = [
+            (module, {name: n for name, n in vars(module).items() if type(n) in (int, float)})
+            for module in self.modules
+        ]
+        if self.modules or self.reach.bindings or self.reach.of_type(Tensor):
+            self.snapshot = Snapshot(self.reach, {*map(id, captured), *(id(buffer) for _, _, buffer in self._buffers)})
+            undo.append(self.snapshot.restore)
+        for tensor in (*self.reach.of_type(Tensor), *captured):
+            undo.append(functools.partial(refill, vars(tensor), dict(vars(tensor))))
+            if tensor.is_leaf and not nn.parameter.is_lazy(tensor):
+                undo.append(functools.partial(setattr, tensor, "grad", tensor.grad))
+                tensor.grad = None
+        if self._draws_outside_torch is None:
+            self.accelerators |= _accelerators_in_use()
         for device in self.accelerators:
             backend = torch.get_device_module(device)
             undo.append(functools.partial(backend.set_rng_state, backend.get_rng_state(device), device))
@@ -147,6 +149,8 @@ class State:
                 restore()
         if keep_modules:
             return
+        if self.rewinds_all and self.snapshot:
+            self.snapshot.restore()
         for module, numbers in self._counters:
             vars(module).update(numbers)
         for module, name, buffer in self._buffers:
@@ -154,23 +158,19 @@ class State:
             module._buffers[name] = widen(copy, dtype) if dtype and copy is not None else copy
 
     def observe(self) -> None:
-        """After the first forward pass, note which generators it used; the others need no more seeding."""
+        """After the first forward pass, note which generators it used. Those outside torch are slow to seed."""
         if self.is_pure or self._draws_outside_torch is not None:
             return
         self._draws_outside_torch = (np.random.random(), random.random()) != _first_draws(self.seed)
-        moved = [not torch.equal(torch.get_rng_state(), _seeded(CPU, self.seed))]
-        moved += [
+        self.accelerators |= _accelerators_in_use()
+        drew = [not torch.equal(torch.get_rng_state(), _seeded(CPU, self.seed))]
+        drew += [
             not torch.equal(torch.get_device_module(device).get_rng_state(device), _seeded(device, self.seed))
             for device in self.accelerators
         ]
-        self.is_random = self._draws_outside_torch or any(moved) or bool(self.generators)
+        self.is_random = self._draws_outside_torch or any(drew) or bool(self.generators)
 
 
 @functools.lru_cache(maxsize=64)
 def _seeded(device: torch.device, seed: int) -> Tensor:
     return torch.Generator(device).manual_seed(seed).get_state()
-
-
-def _put_back(target: dict[str, Any], saved: dict[str, Any]) -> None:
-    target.clear()
-    target.update(saved)

@@ -1,0 +1,59 @@
+"""The signature of a layer: its name and those of its arguments, as its author wrote them."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def _target(layer: Any) -> Any:
+    """What stands behind `Function.apply`, `partial` and `torch.compile`."""
+    if isinstance(layer, functools.partial):
+        return _target(layer.func)
+    if isinstance(layer, nn.Module):
+        return layer._modules.get("_orig_mod", layer)
+    owner = getattr(layer, "__self__", None)
+    return owner if isinstance(owner, type) and issubclass(owner, torch.autograd.Function) else layer
+
+
+def name_of(layer: Any) -> str:
+    target = _target(layer)
+    return str(getattr(target, "__name__", None) or getattr(target, "_name", None) or type(target).__name__)
+
+
+def argument_names(layer: Any, count: int, fallback: Sequence[str] = ()) -> list[str]:
+    """A distinct name for each of `count` positional arguments."""
+    target, skip = _target(layer), len(layer.args) if isinstance(layer, functools.partial) else 0
+    if isinstance(target, type) and issubclass(target, torch.autograd.Function):
+        skip += target.setup_context is torch.autograd.Function.setup_context
+        target = target.forward
+    elif isinstance(target, nn.Module):
+        target = target.forward
+    target = getattr(target, "_init_fn", target)  # The function of a custom op.
+    skip += inspect.ismethod(target)
+    while (inner := getattr(target, "__dict__", {}).get("__wrapped__")) is not None:
+        target = inner
+        skip += inspect.ismethod(target)
+    code = getattr(target, "__code__", None)
+    names = list(code.co_varnames[skip : code.co_argcount])[:count] if code else []
+    if (signature := getattr(target, "__signature__", None)) is not None:
+        names = [name for name, p in signature.parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD][:count]
+    for position in range(len(names), count):
+        name = fallback[position] if position < len(fallback) else "x" if count == 1 else f"arg{position}"
+        names.append(f"arg{position}" if name in names else name)
+    return names
+
+
+def accepts(function: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):  # Built-in functions have none.
+        return True
+    try:
+        signature.bind(*args, **keywords)
+    except TypeError:
+        return False
+    return True

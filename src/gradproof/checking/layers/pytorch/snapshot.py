@@ -1,0 +1,97 @@
+"""The tensors and attributes that a layer can reach, as they were."""
+
+from collections import deque
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gradproof.checking.layers.pytorch.reach import Binding, Reach
+from gradproof.checking.layers.pytorch.subclasses import is_wrapper, plain
+from gradproof.checking.numerics.tensors import identical
+
+set_versions = torch._C._autograd._unsafe_set_version_counter
+_STOCK = frozenset(vars(nn.Module())) - {"_buffers"}
+
+
+class _Values:
+    """Values are compared, because kernels write without telling the version counter."""
+
+    def __init__(self, held: Tensor | np.ndarray) -> None:
+        self.held = held
+        self.memory = plain(held).detach() if isinstance(held, Tensor) else torch.from_numpy(held)
+        self.saved, self.version = self.memory.clone(), self.memory._version
+
+    def has_changed(self) -> bool:
+        return self._has_moved() or not identical(self.memory, self.saved)
+
+    def _has_moved(self) -> bool:
+        return isinstance(self.held, Tensor) and not plain(self.held).is_set_to(self.memory)
+
+    def restore(self) -> None:
+        if not identical(self.memory, self.saved):
+            self.memory.copy_(self.saved)
+        if isinstance(self.held, Tensor) and self._has_moved():
+            self.held.data = self.memory
+        set_versions((self.memory,), (self.version,))
+
+
+def _is_writable(held: Any) -> bool:
+    if isinstance(held, np.ndarray):
+        is_native = held.dtype.kind in "bifc" and held.dtype.isnative and held.dtype.char not in "gG"
+        return is_native and held.flags.writeable and held.flags.forc
+    if not isinstance(held, Tensor) or nn.parameter.is_lazy(held) or is_wrapper(held):
+        return False
+    return held.layout == torch.strided and not (held.is_meta or held.is_nested or held.is_inference())
+
+
+def _contents(container: Any) -> list[Any]:
+    return [part for item in container.items() for part in item] if isinstance(container, dict) else list(container)
+
+
+def refill(container: Any, saved: Any) -> None:
+    container.clear()
+    (container.extend if isinstance(container, list | deque) else container.update)(saved)
+
+
+class Snapshot:
+    """A module is put back whole. Any other object is if one of its tensors was replaced: what a layer only notes
+    there, such as a count of its calls, stays."""
+
+    def __init__(self, reach: Reach, copied: Collection[int]) -> None:
+        """`copied` has the identities of the tensors whose own memory the layer never gets."""
+        self._values = [_Values(each) for each in reach.objects if id(each) not in copied and _is_writable(each)]
+        self._bound = [(binding, binding.get()) for binding in reach.bindings]
+        containers: list[Any] = []
+        for own in map(vars, reach.of_type(nn.Module)):
+            containers += [own, *(own[k] for k in own.keys() - _STOCK if isinstance(own[k], dict | list | set | deque))]
+        self._containers = [(each, dict(each) if isinstance(each, dict) else list(each)) for each in containers]
+
+    def _rebound(self) -> list[tuple[Binding, Any]]:
+        changed = [(binding, was) for binding, was in self._bound if binding.get() is not was]
+        owners = {
+            id(binding.owner)
+            for binding, was in changed
+            if isinstance(binding.get(), Tensor | np.ndarray) and isinstance(was, Tensor | np.ndarray | None)
+        }
+        return [(binding, was) for binding, was in changed if id(binding.owner) in owners]
+
+    def _refilled(self) -> list[tuple[Any, Any]]:
+        return [
+            (now, was)
+            for now, was in self._containers
+            if list(map(id, _contents(now))) != list(map(id, _contents(was)))
+        ]
+
+    def has_changed(self) -> bool:
+        return bool(self._rebound() or self._refilled() or any(each.has_changed() for each in self._values))
+
+    def restore(self) -> None:
+        for values in self._values:
+            values.restore()
+        for binding, was in self._rebound():
+            binding.set(was)
+        for container, was in self._containers:
+            refill(container, was)

@@ -1,0 +1,65 @@
+"""Layers that are defined on symmetric matrices, and read one triangle of them."""
+
+import math
+from contextlib import suppress
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from gradproof.checking.layers.base import LayerError
+from gradproof.checking.layers.pytorch.call import Call
+from gradproof.checking.numerics import policy
+from gradproof.checking.numerics.precision import precision_of
+from gradproof.checking.numerics.tensors import (
+    Cotangents,
+    Tensors,
+    as_native,
+    as_real,
+    identical,
+    magnitudes,
+    moved,
+    peak,
+)
+
+C = TypeVar("C", bound=Call)
+
+
+def _is_symmetric(real: Tensor, like: Tensor, tolerance: float) -> bool:
+    """Or Hermitian."""
+    x = as_native(real, like)
+    if x.ndim < 2 or not x.shape[-1] == x.shape[-2] > 1:
+        return False
+    return peak(as_real(x - x.mH)) <= tolerance * peak(real)
+
+
+def reads_one_triangle(call: Call, index: int, outputs: Tensors) -> bool:
+    x, like = call.point[index], call.given[call.varied[index]]
+    if not _is_symmetric(x, like, precision_of(x.dtype).outright):
+        return False
+    upper = torch.ones(like.shape[-2:], dtype=torch.bool, device=x.device).triu(1)
+    unread = 0
+    for triangle in (upper, upper.T):
+        step = magnitudes(x) * (triangle[..., None] if like.is_complex() else triangle)
+        with suppress(LayerError):
+            point = [moved(each, step, policy.CLEAR_SHARE) if k == index else each for k, each in enumerate(call.point)]
+            unread += all(map(identical, call.forward(point).outputs, outputs))
+    return unread == 1
+
+
+def has_symmetric_gradient(call: Call, index: int, cotangents: Cotangents, outputs: Tensors) -> bool:
+    """Otherwise a gradient in the wrong triangle would pass. Outputs that are zero by structure get no cotangent."""
+    gradient = call.backward([v if v is None else v * (y != 0) for v, y in zip(cotangents, outputs, strict=True)])[
+        index
+    ]
+    return _is_symmetric(gradient, call.given[call.varied[index]], math.sqrt(precision_of(gradient.dtype).eps))
+
+
+def symmetrised(call: C, indices: list[int]) -> C:
+    """The call on the symmetric part of these variables."""
+    slots = [call.varied[k] for k in indices]
+
+    def function(tensors: Tensors) -> object:
+        return call.function([x / 2 + x.mH / 2 if k in slots else x for k, x in enumerate(tensors)])
+
+    return call.with_function(function)

@@ -1,0 +1,71 @@
+"""Mixed precision as training has it: the forward pass under autocast, and the backward pass outside."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from gradproof.checking import messages
+from gradproof.checking.layers.base import LayerError
+from gradproof.checking.numerics import policy
+from gradproof.checking.numerics.tensors import Tensors, dtype_name, identical, typical, wide
+from gradproof.checking.probes.base import Baseline, Failures
+
+DTYPES = (torch.bfloat16, torch.float16)
+REMEDY = "decorate it with torch.amp.custom_fwd and custom_bwd, and check it under autocast"
+
+
+@contextmanager
+def _autocast(kinds: set[str], dtype: torch.dtype | None) -> Iterator[None]:
+    with ExitStack() as stack:
+        for kind in kinds:
+            stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
+        yield
+
+
+def autocast(plain: Baseline) -> Failures:
+    """A path for mixed dtypes that is wrong, or a backward pass that assumes the dtype or the state of autocast."""
+    if not plain.start.hand_written or plain.subject.precision.name == "float64":
+        return
+    kinds = set(filter(torch.amp.is_autocast_available, {x.device.type for x in (*plain.call.given, *plain.outputs)}))
+    given = {torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
+    if given:
+        gradients = plain.call.backward(plain.cotangents, within=lambda _: _autocast(kinds, None))
+        yield from plain.same_gradients("with the backward pass outside autocast", gradients)
+    for dtype in (each for each in DTYPES if each not in given):
+        call, when = plain.call.within(partial(_autocast, kinds, dtype)), f"under autocast to {dtype_name(dtype)}"
+        try:
+            with _autocast(kinds, None):
+                run = call.forward()
+                is_unaffected = _same_dtypes(run.outputs, plain.outputs) and all(
+                    map(identical, run.outputs, plain.outputs)
+                )
+                if [y.shape for y in run.outputs] != [y.shape for y in plain.outputs]:
+                    return
+                gradients = run.backward(plain.cotangents)
+                if is_unaffected and all(map(identical, gradients, plain.gradients)):
+                    return
+                suspects = [k for k, g in enumerate(gradients) if not _is_close(g, plain.gradients[k])]
+                readings = plain.judge(call, suspects).values() if suspects else ()
+        except LayerError as error:
+            plain.not_checked["autocast"] = f"{when}, the {error}" + f"; to use it there, {REMEDY}" * (not given)
+            continue
+        for reading in readings:
+            # Nobody asked for this precision, so only wrong mathematics counts.
+            if reading.failed and reading.finding.fault != "accuracy":
+                yield messages.prefixed(reading, when)
+                return
+            if not reading.passed:
+                plain.not_checked["autocast"] = f"{when}, rounding hides whether {reading.finding.label} is right"
+
+
+def _same_dtypes(ours: Tensors, theirs: Tensors) -> bool:
+    return [y.dtype for y in ours] == [y.dtype for y in theirs]
+
+
+def _is_close(got: Tensor, expected: Tensor) -> bool:
+    """Close enough to need no truth."""
+    expected = wide(expected)
+    return bool(((wide(got) - expected).abs_() <= policy.CLEAR_SHARE * (expected.abs() + typical(expected))).all())
