@@ -7,13 +7,14 @@ from dataclasses import replace
 
 from gradproof.checking.explore.draw import BATCH, Draw
 from gradproof.checking.explore.search import Search
-from gradproof.checking.explore.trials import PASSED, REFUSED, WEAK, Trial
+from gradproof.checking.explore.trials import BROKEN, PASSED, REFUSED, WEAK, Trial
 from gradproof.checking.layers.pytorch.names import name_of
 from gradproof.results import Finding, Result
 
 MIN_PASSES, MIN_SHARE = 8, 0.2
 """A search clears a layer only if this many of its draws, and this share of them, could be judged."""
 MAX_DETAIL = 160
+UNJUDGED = "no such draw could be judged"
 
 
 def summarise(searches: Sequence[Search], max_examples: int | None) -> Result:
@@ -79,10 +80,12 @@ def _gaps(search: Search) -> dict[str, str]:
     for name in search.start.sizes if passed else ():
         judged = {draw.sizes[name] for draw in passed}
         if len(judged) == 1 and any(trial.draw.sizes[name] not in judged for trial in trials):
-            gaps[f"{name} other than {judged.pop()}"] = "no such draw could be judged"
+            gaps[f"{name} other than {judged.pop()}"] = UNJUDGED
     refused = {trial.draw.batch_axes for trial in trials if trial.outcome == REFUSED}
     if passed and (ranks := sorted(refused - {draw.batch_axes for draw in passed})):
         gaps[f"... as {' or '.join(map(str, ranks))} axes"] = "the layer raises there, or computes something else"
+    cleared = {each for draw in passed for each in draw.changes}
+    gaps |= {each: UNJUDGED for trial in trials for each in trial.draw.changes if each not in cleared}
     if search.runner.space.example and trials[0].outcome != PASSED:
         gaps["the example itself"] = trials[0].detail
     return gaps
@@ -92,7 +95,8 @@ def _doubt(search: Search, max_examples: int | None) -> Result | None:
     """The inconclusive result, if too few draws could be judged."""
     trials, passes = search.runner.trials, len(_passed(search.runner.trials))
     needed = min(MIN_PASSES, math.ceil(max_examples / 2)) if max_examples else MIN_PASSES
-    if not search.obstacle and passes >= max(needed, MIN_SHARE * len(trials)):
+    broken = next((trial for trial in trials if trial.outcome == BROKEN), None)
+    if not (search.obstacle or broken) and passes >= max(needed, MIN_SHARE * len(trials)):
         return None
     undecided = [trial for trial in trials if trial.outcome != PASSED]
     usual = Counter(trial.outcome for trial in undecided).most_common(1)
@@ -103,8 +107,11 @@ def _doubt(search: Search, max_examples: int | None) -> Result | None:
     detail = f"only {passes} of {len(trials)} draws could be judged; {advice}"
     if witness.outcome == WEAK:
         detail += f"\nmostly {witness.outcome}: {witness.detail}"
+    summary = "too few draws could be judged"
+    if broken:
+        summary, detail = BROKEN, f"this is a fault of gradproof's, at the draw {broken.draw.token}"
     some = witness.result or next((trial.result for trial in trials if trial.result), None)
     some = some or Result(name_of(search.runner.space.request.layer), "nothing", "", "", "inconclusive")
     cause = some.cause or "weak evidence"
-    finding = Finding("draws", "inconclusive", detail, "too few draws could be judged", cause)
+    finding = Finding("draws", "inconclusive", detail, summary, cause)
     return replace(some, verdict="inconclusive", cause=cause, findings={"draws": finding}, margin=None, resolution=None)

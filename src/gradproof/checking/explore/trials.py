@@ -6,17 +6,23 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from gradproof.checking.explore.caller import Caller
 from gradproof.checking.explore.draw import BATCH, Draw
+from gradproof.checking.explore.fringe import excuse, narrowed
 from gradproof.checking.explore.sources import Outside
 from gradproof.checking.explore.spaces import Space
 from gradproof.checking.explore.values import EXTREME
-from gradproof.checking.judge import Report, judge
+from gradproof.checking.judge import Report
 from gradproof.checking.options import Options
-from gradproof.errors import UsageError
+from gradproof.errors import FormulaError, UsageError
 from gradproof.results import FORWARD, Result
 
 PASSED, FAILED, REFUSED, NOT_FINITE, WEAK = "passed", "failed", "refused", "not finite", "weak evidence"
 OUTSIDE, MISMATCH, UNCONFIRMED = "outside the domain", "refused by against", "unconfirmed"
+UNMEANT = "perhaps not meant"
+"""It fails, but `fringe` finds that it may not have been written for the draw."""
+BROKEN = "the check itself raised"
+"""It may have been on its way to a failure, so the other draws cannot clear the layer."""
 SEEDS_PER_RUN = 100_003
 """Runs with different seeds share no draw."""
 NOISE_SAMPLES = 256
@@ -42,7 +48,7 @@ class Trial:
     @property
     def is_taken(self) -> bool:
         """Whether the arguments are in the layer's domain."""
-        return self.outcome not in (REFUSED, NOT_FINITE, OUTSIDE, MISMATCH)
+        return self.outcome not in (REFUSED, NOT_FINITE, OUTSIDE, MISMATCH, UNMEANT)
 
     @property
     def faults(self) -> Faults:
@@ -59,6 +65,7 @@ class Runner:
 
     def __init__(self, space: Space, options: Options, deadline: float | None, tick: Callable[[Trial], None]) -> None:
         self.space, self.maker, self.options, self.deadline, self.tick = space, space.maker, options, deadline, tick
+        self.caller = Caller(space, options)
         self.trials: list[Trial] = []
         """Those of the search itself: not of shrinking."""
         self.batch_axes: int | None = None
@@ -94,8 +101,9 @@ class Runner:
     def report(self, draw: Draw, probed: bool, reseed: int = 0) -> Iterator[Report]:
         samples = self.options.samples if draw == self.space.example else NOISE_SAMPLES
         probes = self.options.probes if probed else []
-        with self.space.call(draw) as call:
-            yield judge(call, replace(self.options, samples=samples, probes=probes, seed=self.options.seed + reseed))
+        options = replace(self.options, samples=samples, probes=probes, seed=self.options.seed + reseed)
+        with self.caller.call(draw) as call:
+            yield self.caller.judge(call, narrowed(options, draw))
 
     def _run(self, draw: Draw, probed: bool, reseed: int = 0) -> Trial:
         try:
@@ -105,8 +113,14 @@ class Runner:
             return Trial(draw, OUTSIDE, detail=str(outside), error=outside)
         except UsageError as mismatch:
             return Trial(draw, MISMATCH, detail=str(mismatch), error=mismatch)
+        except FormulaError:
+            raise
+        except Exception as fault:
+            return Trial(draw, BROKEN, detail=f"{type(fault).__name__}: {fault}", error=fault)
         outcome = {"pass": PASSED, "fail": FAILED}.get(result.verdict) or result.cause or WEAK
         detail = next((found.detail for found in result.findings.values() if found.verdict == result.verdict), "")
+        if outcome == FAILED and (why := excuse(self.caller, draw, result, error)):
+            outcome, detail = UNMEANT, why
         trial = Trial(draw, outcome, result, detail, error)
         is_other_rank = self.batch_axes not in (None, draw.batch_axes)
         return replace(trial, outcome=REFUSED) if is_other_rank and self.is_other_layer(trial) else trial

@@ -23,14 +23,14 @@ class Mismatch:
     def fault(self) -> Fault | None:
         """Whether the same code is right once its rounding is taken away, or else scatters as far as it is off."""
         own, decision = self.entries.own, self.decision
-        scatters = bool((decision.error <= self.entries.uncapped(self.index))[self.wrong].all())
         if not own.in_float64:
+            scatters = (decision.error <= self.entries.uncapped(self.index))[self.wrong].all()
             return None if not all_finite(decision.claimed) else "accuracy" if scatters else "mathematics"
         if not Decision(own.in_float64[self.index], decision.estimate).agrees:
             return "mathematics"
         # Given wider tensors, code may take another path, so being right there does not explain a gross error.
         is_gross = math.inf > norm(decision.error) > policy.DOUBLED * norm(decision.expected)
-        return "accuracy" if own.replay or scatters or not is_gross else None
+        return "accuracy" if own.replay or not is_gross else None
 
     def caveat(self) -> str | None:
         if self._overflow_is_forced():

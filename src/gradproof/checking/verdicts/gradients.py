@@ -7,7 +7,7 @@ from contextlib import nullcontext, suppress
 
 import torch
 
-from gradproof.checking.evidence import Reading, gravest
+from gradproof.checking.evidence import Evidence, Reading, gravest
 from gradproof.checking.layers.base import LayerError
 from gradproof.checking.messages import Wording, prefixed
 from gradproof.checking.numerics import policy
@@ -130,12 +130,7 @@ class Gradients:
             comparison.entries.own.lower([subject.precision] * len(subject.names))
             for k in indices:
                 reading = Progress(subject, k, is_of_all_outputs=False).judge(comparison, Budget(0))
-                if not (found := reading.evidence) or not all_finite(found.claimed):
-                    continue
-                if (
-                    found.expected is None
-                    or ((found.claimed - found.expected).abs() > found.allowance + comparison.entries.uncapped(k)).any()
-                ):
+                if (found := reading.evidence) and _is_beyond(found, comparison.entries.uncapped(k)):
                     yield k, prefixed(reading, "for the first and last entry of the output alone")
 
     def _advance(self, progress: list[Progress], truth: Truth, quick: Quick | None, claim: Claim) -> bool:
@@ -146,3 +141,11 @@ class Gradients:
         for each in progress if any(each.reading.failed for each in progress) else ():
             each.finish(comparison)
         return all(each.is_done for each in progress)
+
+
+def _is_beyond(failure: Evidence, rounding: torch.Tensor) -> bool:
+    if not all_finite(failure.claimed):  # What zeros in a cotangent do is for the probes to say.
+        return False
+    if failure.expected is None or failure.allowance is None:
+        return True
+    return bool(((failure.claimed - failure.expected).abs() > failure.allowance + rounding).any())
