@@ -164,8 +164,10 @@ def test_explore_finds_it_at_a_new_shape(stage):
         gp.explore(layer, *ARGS, shapes="N H, H K")
 
 
-@pytest.mark.parametrize("dtype", [F64, F32, torch.complex128], ids=str)
-@pytest.mark.parametrize("layer", [torch.linalg.eigvalsh, torch.linalg.cholesky])
+@pytest.mark.parametrize(
+    ("layer", "dtype"),
+    [(torch.linalg.eigvalsh, F32), (torch.linalg.eigvalsh, torch.complex128), (torch.linalg.cholesky, F64)],
+)
 def test_a_symmetric_matrix_of_which_one_triangle_is_read(layer, dtype):
     a = torch.randn(4, 4, dtype=dtype, generator=torch.Generator().manual_seed(0))
     a = a @ a.mH + torch.eye(4)

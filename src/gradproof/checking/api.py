@@ -7,9 +7,10 @@ from gradproof import settings
 from gradproof.checking.diagnose.api import Diagnosis
 from gradproof.checking.judge import Report, judge
 from gradproof.checking.layers.pytorch.against import as_formula, prepare_against
+from gradproof.checking.layers.pytorch.names import name_of
 from gradproof.checking.layers.pytorch.omissions import advice, left_out
 from gradproof.checking.options import Options
-from gradproof.errors import GradientError, Inconclusive, UsageError
+from gradproof.errors import GradientError, Inconclusive, UsageError, explained
 from gradproof.results import Result, publish
 
 
@@ -41,8 +42,9 @@ def check(
     formula = as_formula(against, kwargs)
     seed = settings.active.seed if seed is None else seed
     options = Options(formula or against, seed, order, jvp, probes, {} if waive is None else waive, approx or 0.0)
-    call = prepare_against(options.against, formula, layer, args, kwargs, wrt)
-    report = judge(call, options)
+    with explained(name_of(layer)):
+        call = prepare_against(options.against, formula, layer, args, kwargs, wrt)
+        report = judge(call, options)
     if wrt is None and report.start:
         report.not_checked |= left_out(call, report.start.run, report.reference)
     result = explain(report) if report.failures else report.result

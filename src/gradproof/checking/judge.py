@@ -1,5 +1,6 @@
 """The whole check as a function from a prepared call to a report. It does not raise a verdict, diagnose or publish."""
 
+import math
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
@@ -15,7 +16,7 @@ from gradproof.checking.layers.pytorch.call import Call, GradientCall
 from gradproof.checking.layers.pytorch.prepare import LayerCall
 from gradproof.checking.layers.pytorch.refusals import is_refusal
 from gradproof.checking.layers.pytorch.state import isolated
-from gradproof.checking.layers.pytorch.symmetry import has_symmetric_gradient, reads_one_triangle, symmetrised
+from gradproof.checking.layers.pytorch.symmetry import is_symmetric, reads_one_triangle, symmetrised
 from gradproof.checking.numerics.tensors import all_finite, dtype_name, magnitudes, moved
 from gradproof.checking.options import Options
 from gradproof.checking.probes import PROBES
@@ -26,7 +27,7 @@ from gradproof.checking.verdicts.gradients import Gradients
 from gradproof.checking.verdicts.means import judge_means
 from gradproof.checking.verdicts.sources import DIFFERENCES, earned_replay, judge_forward
 from gradproof.checking.verdicts.tangents import judge_tangents
-from gradproof.errors import UsageError, explained
+from gradproof.errors import UsageError
 from gradproof.results import Result, Verdict
 
 SECOND_ORDER = " (order 2)"
@@ -110,9 +111,8 @@ def judge(call: LayerCall, options: Options) -> Report:
         if name not in PROBES:
             raise UsageError(f"there is no probe {name!r}; the probes are {', '.join(PROBES)}")
     started = time.perf_counter()
-    with explained(call.name):
-        report = Report(call, options, None if options.against is None else reference_for(call, options.against))
-    with explained(call.name), report.resumed():
+    report = Report(call, options, None if options.against is None else reference_for(call, options.against))
+    with report.resumed():
         try:
             _judge(report)
         except LayerError as error:
@@ -192,12 +192,13 @@ def _on_symmetric_matrices(report: Report, start: Start) -> bool:
     """Where a symmetric gradient fails because the layer reads one triangle, judge it again as a function of
     symmetric matrices. Returns whether that was done."""
     call, subject = report.call, start.subject
+    # The gradient has to be symmetric itself, or one in the wrong triangle would pass.
     indices = [
         k
-        for k, slot in enumerate(call.variables)
+        for k, (slot, gradient) in enumerate(zip(call.variables, start.claim.gradients, strict=True))
         if report.readings[slot.name].failed and not (slot.captured or k in report.symmetric)
+        if is_symmetric(gradient, slot.tensor, math.sqrt(subject.precision.eps))
         if reads_one_triangle(call, k, subject.outputs)
-        and has_symmetric_gradient(call, k, start.claim.cotangents, subject.outputs)
     ]
     if indices:
         report.symmetric.update(indices)

@@ -14,7 +14,8 @@ from gradproof.checking.explore.draw import Draw, Position
 from gradproof.checking.explore.sizes import small_sizes
 from gradproof.checking.explore.sources import Outside
 from gradproof.checking.layers.pytorch.operators import OperatorMode
-from gradproof.checking.layers.pytorch.prepare import LayerCall, argument_names
+from gradproof.checking.layers.pytorch.names import argument_names
+from gradproof.checking.layers.pytorch.prepare import LayerCall
 
 
 def _words(pattern: str) -> re.Pattern[str]:

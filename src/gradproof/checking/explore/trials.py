@@ -100,7 +100,7 @@ class Runner:
     @contextmanager
     def report(self, draw: Draw, probed: bool, reseed: int = 0) -> Iterator[Report]:
         samples = self.options.samples if draw == self.space.example else NOISE_SAMPLES
-        probes = self.options.probes if probed else []
+        probes = self.options.probes if probed else list(filter(self.options.runs, EARLY))
         options = replace(self.options, samples=samples, probes=probes, seed=self.options.seed + reseed)
         with self.caller.call(draw) as call:
             yield self.caller.judge(call, narrowed(options, draw))

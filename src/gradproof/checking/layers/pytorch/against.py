@@ -17,7 +17,7 @@ from gradproof.checking.layers.pytorch.prepare import LayerCall, prepare
 from gradproof.checking.layers.pytorch.reach import Reach
 from gradproof.checking.layers.pytorch.state import State, without_autocast
 from gradproof.checking.numerics.tensors import Tensors, wide_device
-from gradproof.errors import UsageError, explained
+from gradproof.errors import UsageError
 
 if TYPE_CHECKING:
     from gradproof.symbolic.derivation import Derivation
@@ -68,8 +68,7 @@ def prepare_against(
     wrt: Sequence[Any] | None,
 ) -> LayerCall:
     """`prepare`, with a default for `wrt` that the reference can serve. `formula` describes the arguments."""
-    with explained(name_of(layer)):
-        call = prepare(layer, args, kwargs, wrt, [argument.name for argument in formula.arguments] if formula else ())
+    call = prepare(layer, args, kwargs, wrt, [argument.name for argument in formula.arguments] if formula else ())
     if against is not None and call.closed_over and not _needs_closed_over(call, against):
         names = [call.slots[k].name for k in call.closed_over]
         if wrt is not None:

@@ -1,6 +1,5 @@
 """Layers that are defined on symmetric matrices, and read one triangle of them."""
 
-import math
 from contextlib import suppress
 from typing import TypeVar
 
@@ -25,7 +24,7 @@ from gradproof.checking.numerics.tensors import (
 C = TypeVar("C", bound=Call)
 
 
-def _is_symmetric(real: Tensor, like: Tensor, tolerance: float) -> bool:
+def is_symmetric(real: Tensor, like: Tensor, tolerance: float) -> bool:
     """Or Hermitian."""
     x = as_native(real, like)
     if x.ndim < 2 or not x.shape[-1] == x.shape[-2] > 1:
@@ -35,7 +34,7 @@ def _is_symmetric(real: Tensor, like: Tensor, tolerance: float) -> bool:
 
 def reads_one_triangle(call: Call, index: int, outputs: Tensors) -> bool:
     x, like = call.point[index], call.given[call.varied[index]]
-    if not _is_symmetric(x, like, precision_of(x.dtype).outright):
+    if not is_symmetric(x, like, precision_of(x.dtype).outright):
         return False
     upper = torch.ones(like.shape[-2:], dtype=torch.bool, device=x.device).triu(1)
     unread = 0
@@ -45,14 +44,6 @@ def reads_one_triangle(call: Call, index: int, outputs: Tensors) -> bool:
             point = [moved(each, step, policy.CLEAR_SHARE) if k == index else each for k, each in enumerate(call.point)]
             unread += all(map(identical, call.forward(point).outputs, outputs))
     return unread == 1
-
-
-def has_symmetric_gradient(call: Call, index: int, cotangents: Cotangents, outputs: Tensors) -> bool:
-    """Otherwise a gradient in the wrong triangle would pass. Outputs that are zero by structure get no cotangent."""
-    gradient = call.backward([v if v is None else v * (y != 0) for v, y in zip(cotangents, outputs, strict=True)])[
-        index
-    ]
-    return _is_symmetric(gradient, call.given[call.varied[index]], math.sqrt(precision_of(gradient.dtype).eps))
 
 
 def symmetrised(call: C, indices: list[int]) -> C:
