@@ -13,8 +13,8 @@ from gradproof.checking.explore.caller import Caller
 from gradproof.checking.explore.draw import Draw, Position
 from gradproof.checking.explore.sizes import small_sizes
 from gradproof.checking.explore.sources import Outside
-from gradproof.checking.layers.pytorch.operators import OperatorMode
 from gradproof.checking.layers.pytorch.names import argument_names
+from gradproof.checking.layers.pytorch.operators import OperatorMode
 from gradproof.checking.layers.pytorch.prepare import LayerCall
 
 

@@ -11,7 +11,6 @@ from gradproof.checking.layers.pytorch.call import Call
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.precision import precision_of
 from gradproof.checking.numerics.tensors import (
-    Cotangents,
     Tensors,
     as_native,
     as_real,
