@@ -167,7 +167,7 @@ def all_slices(like: Tensor) -> Slices:
 
 
 def count(slices: Slices) -> int:
-    return sum(int(mask.sum()) for mask in slices)
+    return int(torch.cat(slices).sum()) if slices else 0
 
 
 def both(first: Slices, second: Slices) -> Slices:

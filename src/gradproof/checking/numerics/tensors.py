@@ -1,6 +1,7 @@
 """Small tensor tools. The engine sees only real tensors: a complex one has a last axis of size 2."""
 
 import functools
+import itertools
 import math
 import random
 from collections.abc import Callable, Sequence
@@ -77,7 +78,7 @@ def peak(tensor: Tensor) -> float:
     if not tensor.numel():
         return 0.0
     low, high = torch.aminmax(tensor)
-    return max(high.item(), -low.item())
+    return max(high.item(), -low.item()) if tensor.is_cpu else torch.maximum(high, -low).item()
 
 
 def finite(tensor: Tensor) -> Tensor:
@@ -100,6 +101,14 @@ def equal(a: Tensor, b: Tensor) -> bool:
 def identical(a: Tensor, b: Tensor) -> bool:
     """Equal values, with NaN equal to itself."""
     return equal(a, b) or (a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all()))
+
+
+def differing(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> list[int]:
+    """The positions at which they are not `equal`. The host waits for a device only once."""
+    pairs = {k: (a, b) for k, (a, b) in enumerate(zip(ours, theirs, strict=True)) if a is not b}
+    if not pairs or any(a.is_cpu or a.device != ours[0].device or a.shape != b.shape for a, b in pairs.values()):
+        return [k for k, pair in pairs.items() if not equal(*pair)]
+    return list(itertools.compress(pairs, torch.stack([(a != b).any() for a, b in pairs.values()]).tolist()))
 
 
 def sample(tensor: Tensor) -> Tensor:

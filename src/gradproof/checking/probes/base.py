@@ -1,7 +1,6 @@
 """What all probes share: the plain call, and the comparison of another call with it."""
 
 import math
-import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import reduce
 from typing import Any
@@ -17,7 +16,16 @@ from gradproof.checking.layers.pytorch.passes import Pass
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.decide import Estimate, Term, decide
 from gradproof.checking.numerics.precision import precision_of
-from gradproof.checking.numerics.tensors import Cotangents, Tensors, along, equal, finite, identical, over_slices, wide
+from gradproof.checking.numerics.tensors import (
+    Cotangents,
+    Tensors,
+    along,
+    differing,
+    finite,
+    identical,
+    over_slices,
+    wide,
+)
 from gradproof.checking.start import Start
 from gradproof.checking.truth.arithmetic import copies
 from gradproof.checking.truth.entries import Entries
@@ -63,9 +71,10 @@ class Baseline:
         if len(run.outputs) != len(self.outputs) or any(y.shape != usual.shape for y, usual in pairs):
             yield messages.prefixed(messages.changed_shape(), when)
             return
-        outputs = [usual if equal(y, usual) else y.clone() for y, usual in zip(run.outputs, self.outputs, strict=True)]
+        changed = differing(run.outputs, self.outputs)
+        outputs = [run.outputs[k].clone() if k in changed else usual for k, usual in enumerate(self.outputs)]
         self.last = run.backward(self.cotangents, **how)
-        gradients = self.last if all(map(operator.is_, outputs, self.outputs)) else [g.clone() for g in self.last]
+        gradients = [g.clone() for g in self.last] if changed else self.last
         yield from self.same(when, "forward", outputs, self.outputs)
         yield from self.same_gradients(when, gradients, frozen)
 
@@ -83,9 +92,7 @@ class Baseline:
         slack: Slack = lambda _: None,
     ) -> Failures:
         """Two results of the layer itself, which may take another path for each."""
-        if apart := [
-            k for k, (a, b) in enumerate(zip(got, expected, strict=True)) if not self._is_near(a, b, slack, k)
-        ]:
+        if apart := [k for k in differing(got, expected) if not self._is_near(got[k], expected[k], slack(k))]:
             got = [tensor.clone() for tensor in got]
             comparison = Comparison(Entries(self.subject, itself(self.subject), kind, seeds, got, copies(expected)))
             readings = (comparison.judge(k)[0] for k in apart)
@@ -93,17 +100,14 @@ class Baseline:
 
     def unchanged_gradients(self, when: str, gradients: Tensors, least: float) -> Failures:
         """Gradients that had no reason to round differently, except in entries below `least`."""
-        for k, (got, expected) in enumerate(zip(gradients, self.gradients, strict=True)):
-            if not equal(got, expected):
-                value, allowance = wide(expected), Term(wide(self.tolerance(expected)).clamp(min=least))
-                if not (decision := decide(got, [[Estimate(value, value, {"rounding": allowance})]])).agrees:
-                    words = messages.Wording(self.subject, "gradient", k, self.cotangents)
-                    yield messages.prefixed(words.wrong_entries(decision), when)
+        for k in differing(gradients, self.gradients):
+            value, allowance = wide(self.gradients[k]), Term(wide(self.tolerance(self.gradients[k])).clamp(min=least))
+            if not (decision := decide(gradients[k], [[Estimate(value, value, {"rounding": allowance})]])).agrees:
+                words = messages.Wording(self.subject, "gradient", k, self.cotangents)
+                yield messages.prefixed(words.wrong_entries(decision), when)
 
-    def _is_near(self, got: Tensor, expected: Tensor, slack: Slack, index: int) -> bool:
-        if got is expected or equal(got, expected):
-            return True
-        gap, more = (got - expected).abs_(), slack(index)
+    def _is_near(self, got: Tensor, expected: Tensor, more: Tensor | None) -> bool:
+        gap = (got - expected).abs_()
         if more is not None and (gap := gap.sub_(more)).max().item() <= 0:
             return True
         return gap.sub_(self.tolerance(expected)).max().item() <= 0 or identical(got, expected)

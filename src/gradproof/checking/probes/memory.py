@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradproof.checking.layers.base import LayerError
@@ -62,26 +63,32 @@ def large_offsets(plain: Baseline) -> Failures:
     """Offsets that are computed in 32 bits."""
     if not plain.start.hand_written:
         return
-    inputs, cotangents = _plans(plain, far_apart)
-    mode, call = _Sparing(), plain.call
-    # Parameters are contiguous in training, so a layer may take them to be.
-    inputs = {k: layout for k, layout in inputs.items() if not call.slots[k].captured}
     try:
-        if cotangents:
-            gradients = call.backward(plain.cotangents, partial(arrange, cotangents), lambda _: mode)
-            yield from plain.same_gradients("with a cotangent whose strides reach past 2^31 entries", gradients)
-        if inputs:
-            run = call.within(lambda: mode).forward(arrange=partial(arrange, inputs))
-            if plain.draws_the_same(run):
-                yield from plain.same_pass(
-                    "with arguments whose strides reach past 2^31 entries", run, within=lambda _: mode
-                )
+        yield from _far_apart(plain)
     except NoRoom as error:
         plain.not_checked["large_offsets"] = str(error)
     except LayerError as error:
         if error.stage != "forward":
             raise
         plain.not_checked["large_offsets"] = f"the {error}"
+    for backend in map(torch.get_device_module, plain.call.state.accelerators):
+        if hasattr(backend, "empty_cache"):
+            backend.empty_cache()
+
+
+def _far_apart(plain: Baseline) -> Failures:
+    (inputs, cotangents), mode, call = _plans(plain, far_apart), _Sparing(), plain.call
+    when = "whose strides reach past 2^31 entries"
+    if cotangents:
+        gradients = call.forward().backward(
+            plain.cotangents, arrange=partial(arrange, cotangents), within=lambda _: mode
+        )
+        yield from plain.same_gradients(f"with a cotangent {when}", gradients)
+    # Parameters are contiguous in training, so a layer may take them to be.
+    if inputs := {k: layout for k, layout in inputs.items() if not call.slots[k].captured}:
+        run = call.within(lambda: mode).forward(arrange=partial(arrange, inputs))
+        if plain.draws_the_same(run):
+            yield from plain.same_pass(f"with arguments {when}", run, within=lambda _: mode)
 
 
 def _plans(plain: Baseline, layout_of: Callable[[Tensor], Layout | None]) -> list[Plan]:

@@ -60,6 +60,8 @@ def _untouched(like: Tensor, length: int) -> Tensor:
     """On the CPU this is address space only: a page becomes real when it is first used."""
     try:
         if not like.is_cpu:
+            if 2 * length * like.itemsize > torch.get_device_module(like.device).mem_get_info(like.device)[0]:
+                raise torch.OutOfMemoryError  # Others may need it.
             return like.new_empty(length)
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | (NO_RESERVE if sys.platform == "linux" else 0)
         pages = mmap.mmap(-1, length * like.itemsize, flags=flags)

@@ -51,7 +51,7 @@ class Tape:
     branches: int = 0
     """How often the code read a boolean tensor to choose its path."""
     leaks: bool = False
-    """Whether a floating value was seen to leave: read as a number, or taken for the bits of an integer."""
+    """Whether a floating value was seen to leave: read as a number, or taken for the bits of another dtype."""
 
     @property
     def may_hide(self) -> bool:
@@ -126,7 +126,7 @@ class Recorder(OperatorMode):
             return returned
         if not known.is_factory and results and not is_inexact(results[0]):
             selected = self._selected(operands)
-            self.tape.leaks |= known.name == "view" and bool(selected)
+        self.tape.leaks |= known.name == "view" and is_inexact(args[0]) and results[0].dtype != args[0].dtype
         poison(known, returned)
         rounding = self._track(known.name, [] if known.is_factory else operands, results, known.is_exact)
         if not known.is_factory and any(id(memory_of(x)) in self._varying for x in operands):
