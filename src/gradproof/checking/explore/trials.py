@@ -12,7 +12,7 @@ from gradproof.checking.explore.fringe import excuse, narrowed
 from gradproof.checking.explore.sources import Outside
 from gradproof.checking.explore.spaces import Space
 from gradproof.checking.explore.values import EXTREME
-from gradproof.checking.judge import Report
+from gradproof.checking.judge import EARLY, Report
 from gradproof.checking.options import Options
 from gradproof.errors import FormulaError, UsageError
 from gradproof.results import FORWARD, Result
@@ -100,7 +100,7 @@ class Runner:
     @contextmanager
     def report(self, draw: Draw, probed: bool, reseed: int = 0) -> Iterator[Report]:
         samples = self.options.samples if draw == self.space.example else NOISE_SAMPLES
-        probes = self.options.probes if probed else []
+        probes = self.options.probes if probed else list(filter(self.options.runs, EARLY))
         options = replace(self.options, samples=samples, probes=probes, seed=self.options.seed + reseed)
         with self.caller.call(draw) as call:
             yield self.caller.judge(call, narrowed(options, draw))

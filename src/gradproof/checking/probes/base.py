@@ -1,11 +1,9 @@
 """What all probes share: the plain call, and the comparison of another call with it."""
 
-import dis
 import math
-import operator
-import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,11 +11,21 @@ from torch import Tensor
 from gradproof.checking import messages
 from gradproof.checking.evidence import Reading
 from gradproof.checking.layers.base import Kind
-from gradproof.checking.layers.pytorch.call import Pass, WrongShape
+from gradproof.checking.layers.pytorch.call import Call
+from gradproof.checking.layers.pytorch.passes import Pass
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.decide import Estimate, Term, decide
 from gradproof.checking.numerics.precision import precision_of
-from gradproof.checking.numerics.tensors import Cotangents, Tensors, along, equal, finite, identical, over_slices, wide
+from gradproof.checking.numerics.tensors import (
+    Cotangents,
+    Tensors,
+    along,
+    differing,
+    finite,
+    identical,
+    over_slices,
+    wide,
+)
 from gradproof.checking.start import Start
 from gradproof.checking.truth.arithmetic import copies
 from gradproof.checking.truth.entries import Entries
@@ -25,31 +33,17 @@ from gradproof.checking.verdicts.comparison import Comparison
 from gradproof.checking.verdicts.sources import itself
 
 Failures = Iterator[Reading]
-JudgeAt = Callable[[Tensors, list[int]], dict[int, Reading]]
-"""The readings of some gradients at other values, against the same truth."""
+JudgeCall = Callable[[Call, Sequence[int]], dict[int, Reading]]
+"""The readings of some gradients of the call at other values or in another mode, against the same truth."""
 Slack = Callable[[int], Tensor | None]
 """For a result, a further difference that is known to be rounding."""
-
-REFUSAL = re.compile(r"not (yet |currently )?(implemented|supported)|unsupported|(must|to) be contiguous", re.I)
-
-
-def is_refusal(error: Exception) -> bool:
-    """Whether the layer declined on purpose, with `raise` or `assert`, rather than tripped."""
-    if isinstance(error, WrongShape):
-        return False
-    if isinstance(error, NotImplementedError) or REFUSAL.search(str(error)):
-        return True
-    trace = error.__traceback__
-    while trace and trace.tb_next:
-        trace = trace.tb_next
-    return trace is not None and dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
 
 
 class Baseline:
     """The plain call."""
 
-    def __init__(self, start: Start, judge_at: JudgeAt, not_checked: dict[str, str]) -> None:
-        self.start, self.judge_at, self.not_checked = start, judge_at, not_checked
+    def __init__(self, start: Start, judge: JudgeCall, not_checked: dict[str, str], waived: Collection[str]) -> None:
+        self.start, self.judge, self.not_checked, self.waived = start, judge, not_checked, waived
         self.call, self.subject, self.outputs = start.call, start.subject, start.subject.outputs
         self.cotangents, self.gradients = start.claim.cotangents, start.claim.gradients
         self.last: Tensors = []
@@ -67,15 +61,20 @@ class Baseline:
             [j for j in items if j != k] for k in chosen if len(items) > 2
         ]
 
-    def same_pass(self, when: str, run: Pass, frozen: Collection[int] = ()) -> Failures:
-        """A comparison may call the layer again, so the backward pass is taken first."""
+    def draws_the_same(self, run: Pass) -> bool:
+        """Random numbers go by position in memory."""
+        return not self.call.state.is_random or all(map(identical, run.outputs, self.outputs))
+
+    def same_pass(self, when: str, run: Pass, frozen: Collection[int] = (), **how: Any) -> Failures:
+        """A comparison may call the layer again, so the backward pass is taken first; `how` is for that."""
         pairs = zip(run.outputs, self.outputs, strict=False)
         if len(run.outputs) != len(self.outputs) or any(y.shape != usual.shape for y, usual in pairs):
             yield messages.prefixed(messages.changed_shape(), when)
             return
-        outputs = [usual if equal(y, usual) else y.clone() for y, usual in zip(run.outputs, self.outputs, strict=True)]
-        self.last = run.backward(self.cotangents)
-        gradients = self.last if all(map(operator.is_, outputs, self.outputs)) else [g.clone() for g in self.last]
+        changed = differing(run.outputs, self.outputs)
+        outputs = [run.outputs[k].clone() if k in changed else usual for k, usual in enumerate(self.outputs)]
+        self.last = run.backward(self.cotangents, **how)
+        gradients = [g.clone() for g in self.last] if changed else self.last
         yield from self.same(when, "forward", outputs, self.outputs)
         yield from self.same_gradients(when, gradients, frozen)
 
@@ -93,9 +92,7 @@ class Baseline:
         slack: Slack = lambda _: None,
     ) -> Failures:
         """Two results of the layer itself, which may take another path for each."""
-        if apart := [
-            k for k, (a, b) in enumerate(zip(got, expected, strict=True)) if not self._is_near(a, b, slack, k)
-        ]:
+        if apart := [k for k in differing(got, expected) if not self._is_near(got[k], expected[k], slack(k))]:
             got = [tensor.clone() for tensor in got]
             comparison = Comparison(Entries(self.subject, itself(self.subject), kind, seeds, got, copies(expected)))
             readings = (comparison.judge(k)[0] for k in apart)
@@ -103,17 +100,14 @@ class Baseline:
 
     def unchanged_gradients(self, when: str, gradients: Tensors, least: float) -> Failures:
         """Gradients that had no reason to round differently, except in entries below `least`."""
-        for k, (got, expected) in enumerate(zip(gradients, self.gradients, strict=True)):
-            if not equal(got, expected):
-                value, allowance = wide(expected), Term(wide(self.tolerance(expected)).clamp(min=least))
-                if not (decision := decide(got, [[Estimate(value, value, {"rounding": allowance})]])).agrees:
-                    words = messages.Wording(self.subject, "gradient", k, self.cotangents)
-                    yield messages.prefixed(words.wrong_entries(decision), when)
+        for k in differing(gradients, self.gradients):
+            value, allowance = wide(self.gradients[k]), Term(wide(self.tolerance(self.gradients[k])).clamp(min=least))
+            if not (decision := decide(gradients[k], [[Estimate(value, value, {"rounding": allowance})]])).agrees:
+                words = messages.Wording(self.subject, "gradient", k, self.cotangents)
+                yield messages.prefixed(words.wrong_entries(decision), when)
 
-    def _is_near(self, got: Tensor, expected: Tensor, slack: Slack, index: int) -> bool:
-        if got is expected or equal(got, expected):
-            return True
-        gap, more = (got - expected).abs_(), slack(index)
+    def _is_near(self, got: Tensor, expected: Tensor, more: Tensor | None) -> bool:
+        gap = (got - expected).abs_()
         if more is not None and (gap := gap.sub_(more)).max().item() <= 0:
             return True
         return gap.sub_(self.tolerance(expected)).max().item() <= 0 or identical(got, expected)

@@ -51,7 +51,7 @@ class Tape:
     branches: int = 0
     """How often the code read a boolean tensor to choose its path."""
     leaks: bool = False
-    """Whether a floating value was seen to leave: read as a number, or taken for the bits of an integer."""
+    """Whether a floating value was seen to leave: read as a number, or taken for the bits of another dtype."""
 
     @property
     def may_hide(self) -> bool:
@@ -109,7 +109,7 @@ class Recorder(OperatorMode):
         kwargs, known = kwargs or {}, traits(func)
         operands = tensors_among(args, *kwargs.values())
         if func.namespace not in ("aten", "prims"):
-            return self._enter(func, operands, args, kwargs)
+            return self.inside(func, args, kwargs)  # Its own derivative is the claim, so a replay must not use it.
         if known.name in ("detach", "lift_fresh"):
             return func(*args, **kwargs)
         step = Step(
@@ -126,7 +126,7 @@ class Recorder(OperatorMode):
             return returned
         if not known.is_factory and results and not is_inexact(results[0]):
             selected = self._selected(operands)
-            self.tape.leaks |= known.name == "view" and bool(selected)
+        self.tape.leaks |= known.name == "view" and is_inexact(args[0]) and results[0].dtype != args[0].dtype
         poison(known, returned)
         rounding = self._track(known.name, [] if known.is_factory else operands, results, known.is_exact)
         if not known.is_factory and any(id(memory_of(x)) in self._varying for x in operands):
@@ -134,14 +134,6 @@ class Recorder(OperatorMode):
         numbers = [self._new(y) for y in results]
         self.tape.steps.append(step._replace(results=numbers, rounding=rounding, selected=selected))
         return returned
-
-    def _enter(self, func: Any, operands: list[Tensor], args: Any, kwargs: Any) -> Any:
-        """Record what a custom op does inside. Its own derivative is the claim, so a replay must not use it."""
-        key = getattr(torch._C.DispatchKey, operands[0].device.type.upper(), None) if operands else None
-        if key is None or any(type(x) not in (Tensor, torch.nn.Parameter) for x in operands):
-            return func(*args, **kwargs)
-        with self:
-            return func.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
 
     def _selected(self, operands: list[Tensor]) -> list[tuple[Value, Tensor]]:
         dense = [x for x in operands if x.is_floating_point() and x.layout == torch.strided]
