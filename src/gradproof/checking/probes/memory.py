@@ -14,7 +14,7 @@ from gradproof.checking.layers.pytorch.operators import OperatorMode, poison, te
 from gradproof.checking.probes.base import Baseline, Failures
 
 
-class _Poisoning(OperatorMode):
+class Poisoning(OperatorMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func.namespace not in ("aten", "prims"):
@@ -44,7 +44,7 @@ def _is_copy_to_itself(name: str, args: Any) -> bool:
 def unwritten_memory(plain: Baseline) -> Failures:
     """Parts of what `empty` returned that are never written. They often hold zeros, or the last result."""
     if plain.start.hand_written:
-        mode = _Poisoning()
+        mode = Poisoning()
         run = plain.call.within(lambda: mode).forward()
         yield from plain.same_pass("with NaN in all that `empty` returns", run, within=lambda _: mode)
 
