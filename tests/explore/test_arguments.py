@@ -123,7 +123,7 @@ def test_a_number_that_is_no_axis_stays():
         function(
             lambda x, t: x.relu().square() * t, lambda dy, x, t: (2 * dy * x * (x > 0) * t, (dy * x.relu() ** 2).sum())
         ),
-        lambda logits, t: (logits / t.exp()).softmax(1),
+        lambda logits, t: (logits * (2 + t.sin())).softmax(1),
     ],
     ids=["no logits", "a temperature"],
 )
@@ -137,7 +137,7 @@ def test_nan_at_minus_infinity_is_no_failure_where_nothing_promises_better(layer
         ("arg", [0, 3, 8], lambda t, n: t),
         ("arg", [3, 8], lambda t, n: [0, *t]),
         ("arg", [5, 3], lambda t, n: [0, t[0], sum(t)]),
-        ("offsets", [0, 3], lambda t, n: [*t, n]),
+        ("offsets", [0, 4], lambda t, n: [*t, n]),
     ],
     ids=["offsets", "ends", "counts", "starts"],
 )

@@ -22,7 +22,7 @@ from gradproof.checking.explore.watch import watching
 from gradproof.checking.layers.pytorch.against import as_formula
 from gradproof.checking.layers.pytorch.names import name_of
 from gradproof.checking.options import Options
-from gradproof.errors import UsageError
+from gradproof.errors import UsageError, explained
 from gradproof.results import Result
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ def explore(
     pairs = itertools.product(_listed("devices", devices, _device), _listed("dtypes", dtypes, _dtype))
     settings = [Setting(dtype, device) for device, dtype in pairs]
     searches, uncompiled = list[Search](), dict[str, str]()
-    with watching(name_of(layer), uncompiled) as tick:
+    with explained(name_of(layer)), watching(name_of(layer), uncompiled) as tick:
         for done, setting in enumerate(settings):
             # Each setting gets an equal share of the time.
             deadline = None if seconds is None else started + seconds * (done + 1) / len(settings)

@@ -2,15 +2,20 @@
 
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
-from gradproof.checking.explore.caller import alike
+from gradproof.checking.explore.caller import ALIKE, alike
 from gradproof.checking.explore.draw import BATCH, Draw
 from gradproof.checking.explore.segments import FLAT, Segments
 from gradproof.checking.explore.sizes import SMALL_SIZES, nearest
-from gradproof.checking.explore.sources import RESAMPLED, SCALED, SHAKEN, Floats, Permutation, Source
+from gradproof.checking.explore.sources import RESAMPLED, SCALED, SHAKEN, SYMMETRIC, Floats, Permutation, Source
 from gradproof.checking.explore.trials import FAILED, MISMATCH, NOT_FINITE, OUTSIDE, PASSED, Runner, Trial
+from gradproof.checking.layers.base import LayerError
+from gradproof.checking.layers.pytorch.against import reference_for
+from gradproof.checking.layers.pytorch.state import isolated
+from gradproof.checking.layers.pytorch.symmetry import is_symmetric, reads_one_triangle
 from gradproof.errors import UsageError
 
 BLOCKS = (8, 16, 32, 64, 128)
@@ -72,7 +77,7 @@ def calibrate(runner: Runner, start: Draw) -> tuple[Draw, set[str]]:
     """The base draw, of ordinary values at well-conditioned sizes, and the tensors that must stay like the example."""
     maker, start = runner.maker, replace(start, seed=runner.first_seed)
     if runner.space.example:
-        start = replace(start, regions=_flat_batches(runner, start))
+        start = replace(start, forms=_flat_batches(runner, start) | _symmetric(runner, start))
         start = cut_down(runner, start.with_sizes(maker.ordinary.sizes), MODEST)
     base, held = start.with_kinds(maker.ordinary.kinds), set[str]()
     if not _takes_any_sign(runner, base, maker.sources):
@@ -97,6 +102,18 @@ def _flat_batches(runner: Runner, example: Draw) -> dict[str, str]:
             rows = [g for g in glance.gradients.values() if g.shape[:2] == (2, source.example[-1])] if glance else []
             if not rows or not all(alike(*pair) for pair in rows):
                 found[source.name] = FLAT
+    return found
+
+
+def _symmetric(runner: Runner, example: Draw) -> dict[str, str]:
+    """A symmetric matrix stays so only if one triangle is not read. Otherwise symmetry could hide a transposition."""
+    found, against = dict[str, str](), runner.options.against
+    with suppress(LayerError), runner.caller.call(example) as call:
+        squares = [k for k, slot in enumerate(call.variables) if is_symmetric(call.point[k], slot.tensor, ALIKE)]
+        for each in [call, *([] if against is None else [reference_for(call, against)])] if squares else ():
+            with isolated(runner.options.seed, each):
+                outputs = [y.clone() for y in each.forward().outputs]
+                found |= {call.variables[k].name: SYMMETRIC for k in squares if reads_one_triangle(each, k, outputs)}
     return found
 
 

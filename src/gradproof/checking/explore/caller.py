@@ -92,13 +92,11 @@ class Caller:
 
     def _once(self, call: Call, within: AbstractContextManager[Any]) -> Glance:
         with isolated(self.options.seed, call), _eagerly():
-            with within:
-                run = call.forward()
+            run = call.within(lambda: within).forward()
             outputs = [y.clone() for y in run.outputs]
             cotangents = list(map(_cotangent, outputs))
             try:
-                with within:
-                    gradients = run.backward(cotangents)
+                gradients = run.backward(cotangents, within=lambda _: within)
             except LayerError as error:
                 return Glance(outputs, {}, error.error)
             return Glance(outputs, {slot.name: g.clone() for slot, g in zip(call.variables, gradients, strict=True)})

@@ -80,7 +80,7 @@ def _sizes(shrinker: Shrinker, plain: Draw) -> list[str]:
     clauses = _fitted(shrinker, plain)
     for clause in clauses:
         predicted = (sizes for sizes in _joint_sizes(shrinker, plain) if not clause.holds(sizes))
-        _refuted(shrinker, plain, itertools.islice(predicted, JOINT_TESTS))
+        _refuted(shrinker, plain, [*itertools.islice(predicted, JOINT_TESTS), *_across(shrinker, plain, clause)])
     texts = [clause.text for clause in clauses if all(clause.holds(draw.sizes) for draw in shrinker.failures)]
     return texts + [f"... is {plain.batch_axes} axes"] * (plain.batch_axes != shrinker.base.batch_axes)
 
@@ -90,6 +90,14 @@ def _joint_sizes(shrinker: Shrinker, plain: Draw) -> Iterator[Sizes]:
     for _ in range(JOINT_TRIES):
         near = {name: [own, own + 1, choose(FURTHER), choose(FURTHER) + LONG] for name, own in plain.sizes.items()}
         yield {name: nearest(axes[name], choose(sizes)) for name, sizes in near.items()}
+
+
+def _across(shrinker: Shrinker, plain: Draw, clause: Clause) -> Iterator[Sizes]:
+    """From a pass that the clause explains, each other axis alone: it may have a way of its own to the failure."""
+    if known := next((draw.sizes for draw in shrinker.passes if not clause.holds(draw.sizes)), None):
+        for (name, options), size in itertools.product(shrinker.maker.axes.items(), (1, 2, *SIZES, LONG)):
+            if not clause.holds(sizes := {**known, name: nearest(options, size)}):
+                yield sizes
 
 
 def _refuted(shrinker: Shrinker, plain: Draw, predicted: Iterable[Sizes]) -> Draw | None:

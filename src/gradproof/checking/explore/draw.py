@@ -30,6 +30,8 @@ class Draw:
     """The kind of value in each tensor."""
     regions: Mapping[str, str] = field(default_factory=dict)
     """For the tensors whose values the layer takes only from a region, its name."""
+    forms: Mapping[str, str] = field(default_factory=dict)
+    """For the tensors whose entries are tied to each other or to other sizes, how."""
     seed: int = 0
     batch_axes: int = 1
     """How many axes `...` stands for. `sizes` has the length of the last."""
@@ -82,7 +84,7 @@ class Draw:
         try:
             draw = cls(**json.loads(token))
             numbers = [draw.seed, draw.batch_axes, *draw.sizes.values()]
-            names = [*draw.kinds.values(), *draw.regions.values(), *draw.switches.keys()]
+            names = [*draw.kinds.values(), *draw.regions.values(), *draw.forms.values(), *draw.switches.keys()]
             if all(type(n) is int and n >= 0 for n in numbers) and all(isinstance(name, str) for name in names):
                 return draw
         except (ValueError, TypeError, AttributeError):

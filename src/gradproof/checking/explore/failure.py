@@ -16,7 +16,6 @@ from gradproof.checking.diagnose.api import Diagnosis
 from gradproof.checking.explore.conditions import conditions
 from gradproof.checking.explore.draw import Draw
 from gradproof.checking.explore.search import Search
-from gradproof.checking.explore.segments import FLAT
 from gradproof.checking.explore.shrink import Shrinker
 from gradproof.checking.explore.sources import RANGE, Outside
 from gradproof.checking.explore.spaces import Setting, Space
@@ -93,7 +92,7 @@ def replayed(runners: Sequence[Runner], draw: Draw) -> Outcome:
         fits = draw.sizes.keys() == maker.axes.keys() and draw.kinds.keys() == known.keys()
         if not fits or any(kind not in known[name] for name, kind in draw.kinds.items()):
             continue
-        if not {*draw.regions.values()} <= {*REGIONS, RANGE, FLAT} or not Switches(runner.caller, draw).allows(draw):
+        if not {*draw.regions.values()} <= {*REGIONS, RANGE} or not Switches(runner.caller, draw).allows(draw):
             continue
         try:
             with runner.report(draw, probed=True) as report:

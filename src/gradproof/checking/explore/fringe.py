@@ -6,7 +6,6 @@ They are tried, but a failure there counts only if the layer and the truth both 
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from torch import Tensor
 
@@ -16,15 +15,17 @@ from gradproof.checking.explore.segments import SLACK
 from gradproof.checking.explore.sources import Floats, Source
 from gradproof.checking.explore.switches import ABOUT_GRADIENT, Switches
 from gradproof.checking.explore.values import MASKS, SHIFTED
-from gradproof.checking.layers.pytorch.operators import OperatorMode, poison, traits
 from gradproof.checking.numerics.tensors import all_finite
 from gradproof.checking.options import Options
 from gradproof.checking.probes import PROBES
+from gradproof.checking.probes.memory import Poisoning
 from gradproof.results import FORWARD, Result
 
 NAMES_LOGITS = re.compile(r"logit|score|log_?p", re.I)
 IN_PLACE = ("mutation", "backward_twice")
 """The probes that a flag such as `inplace` is meant to break."""
+AT_INFINITY = ("first_call", "unwritten_memory")
+"""The probes that leave the values as they are, and so can run at -inf."""
 
 
 def masked(draw: Draw) -> list[str]:
@@ -33,10 +34,12 @@ def masked(draw: Draw) -> list[str]:
 
 
 def narrowed(options: Options, draw: Draw) -> Options:
-    """What may be asked of the layer at this draw. At -inf, that is only the plain first derivative."""
+    """What may be asked of the layer at this draw. At -inf, that is only the first derivative."""
     if any(isinstance(value, bool) for value in draw.switches.values()):
         options = replace(options, probes=[name for name in PROBES if options.runs(name) and name not in IN_PLACE])
-    return replace(options, order=1, jvp=False, probes=[]) if masked(draw) else options
+    if masked(draw):
+        options = replace(options, order=1, jvp=False, probes=list(filter(options.runs, AT_INFINITY)))
+    return options
 
 
 def logits(caller: Caller, base: Draw, sources: Sequence[Source]) -> Iterator[str]:
@@ -61,14 +64,6 @@ def logits(caller: Caller, base: Draw, sources: Sequence[Source]) -> Iterator[st
                 yield name
 
 
-class _Poisoning(OperatorMode):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func.namespace == "aten":
-            poison(traits(func), result)
-        return result
-
-
 def _has_values(glance: Glance | None) -> bool:
     """Outputs of -inf are in order: they are the log-probabilities of what is left out."""
     return glance is not None and all(all_finite(y.to_dense().clamp(min=0)) for y in glance.outputs)
@@ -76,7 +71,7 @@ def _has_values(glance: Glance | None) -> bool:
 
 def complaint(caller: Caller, draw: Draw) -> str:
     """What shows that these values are not for this layer, if anything."""
-    if not _has_values(caller.layer(draw, _Poisoning())):
+    if not _has_values(caller.layer(draw, Poisoning())):
         return "the forward pass is not finite"
     if caller.options.against is not None:
         truth = caller.truth(draw)

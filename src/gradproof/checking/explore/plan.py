@@ -126,7 +126,7 @@ class Plan:
         parts = [[name] for name in names] + [names] * (len(names) > 1)
         changes = [dict.fromkeys(part, kind) for part in parts for kind in MASKS]
         draws = [draw.with_kinds(kinds) for kinds in changes for draw in (self.base, *self._long())]
-        return [(draw, False) for draw in draws if not complaint(self.caller, draw)]
+        return [(draw, True) for draw in draws if not complaint(self.caller, draw)]
 
     def _segments(self) -> list[Step]:
         """With the probes, which see what is left unwritten, and on long axes, where segments straddle blocks."""

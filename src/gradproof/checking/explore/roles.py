@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradproof.checking.explore.draw import Draw
-from gradproof.checking.explore.segments import COUNTS, ENDS, OFFSETS, STARTS, Form, Lengths, Segments
+from gradproof.checking.explore.segments import COUNTS, ENDS, OFFSETS, STARTS, Lengths, Notation, Segments
 from gradproof.checking.explore.sizes import Dimensions, Length, extent
 from gradproof.checking.explore.sources import Booleans, Floats, Labels, Permutation, Source
 from gradproof.checking.explore.values import Array
@@ -70,7 +70,7 @@ def _source(
     return _indices(slot.name, tensor, pool, own, [axis for shape in others for axis in shape], sizes)
 
 
-def _readings(name: str, values: Array) -> Iterator[tuple[Form, int]]:
+def _readings(name: str, values: Array) -> Iterator[tuple[Notation, int]]:
     """The ways in which the values could cut an axis, each with the length that they would cover."""
     steps, is_named = np.diff(values), bool(NAMES_EDGES.search(name))
     if len(steps) and steps.min() >= 0 and (is_named or steps.max() > 1):
@@ -100,14 +100,14 @@ def _segments(
         else:
             leading |= {(first,): None, (first, *rest[:1]): None}
     inner = [(axis,) for shape in packed for axis in shape[1:]]
-    for form, covered in _readings(slot.name, values):
-        if form == STARTS:  # They do not say where they end, so they stay inside all that they might cut.
+    for notation, covered in _readings(slot.name, values):
+        if notation == STARTS:  # They do not say where they end, so they stay inside all that they might cut.
             spans = [span for span in leading if extent(span, sizes) > covered]
         else:
-            spans = [*leading, *(inner if form == OFFSETS or is_named else ())]
+            spans = [*leading, *(inner if notation == OFFSETS or is_named else ())]
             spans = sorted((span for span in spans if extent(span, sizes) == covered > 0), key=taken.__contains__)[:1]
         if spans:
-            return Segments(slot.name, slot.tensor, form, spans, leading.get(spans[0]), sizes)
+            return Segments(slot.name, slot.tensor, notation, spans, leading.get(spans[0]), sizes)
     return None
 
 

@@ -13,10 +13,10 @@ from gradproof.checking.explore.values import Array
 
 UNEVEN, EMPTY, SLACK = "uneven", "empty", "slack"
 FLAT = "with the batch"
-"""The region of offsets that run through all rows of a batch, where the example has one row."""
+"""The form of offsets that run through all rows of a batch, where the example has one row."""
 
 
-class Form(NamedTuple):
+class Notation(NamedTuple):
     """How a tensor spells the edges of the segments, which run from 0 to the total."""
 
     lacks_first: bool = False
@@ -31,12 +31,12 @@ class Form(NamedTuple):
         return np.diff(edges) if self.is_differenced else edges[self.lacks_first : len(edges) - self.lacks_last]
 
 
-OFFSETS, STARTS, ENDS = Form(), Form(lacks_last=True), Form(lacks_first=True)
-COUNTS = Form(lacks_first=True, is_differenced=True)
+OFFSETS, STARTS, ENDS = Notation(), Notation(lacks_last=True), Notation(lacks_first=True)
+COUNTS = Notation(lacks_first=True, is_differenced=True)
 
 
 class Segments(Source):
-    """Cuts the shortest of the `spans`; in the region `FLAT`, all its rows of the `batch` laid end to end."""
+    """Cuts the shortest of the `spans`; in the form `FLAT`, all its rows of the `batch` laid end to end."""
 
     phrases = {  # noqa: RUF012
         UNEVEN: "has uneven segments",
@@ -51,25 +51,25 @@ class Segments(Source):
         self,
         name: str,
         like: Tensor,
-        form: Form,
+        notation: Notation,
         spans: Sequence[Dimensions],
         batch: Length | None,
         sizes: Mapping[str, int],
     ) -> None:
         super().__init__(name, like)
-        self.form, self.spans, self.batch = form, spans, batch
-        self.kinds = [kind for kind in self.phrases if kind != SLACK or not form.lacks_last]
-        self.example = form.edges(self.given(tuple(like.shape)), self._total(Draw(sizes)))
+        self.notation, self.spans, self.batch = notation, spans, batch
+        self.kinds = [kind for kind in self.phrases if kind != SLACK or not notation.lacks_last]
+        self.example = notation.edges(self.given(tuple(like.shape)), self._total(Draw(sizes)))
 
     def _total(self, draw: Draw) -> int:
-        rows = self.batch.at(draw.sizes) if self.batch and draw.regions.get(self.name) == FLAT else 1
+        rows = self.batch.at(draw.sizes) if self.batch and draw.forms.get(self.name) == FLAT else 1
         return rows * min(extent(span, draw.sizes) for span in self.spans)
 
     def values(self, kind: str, shape: Shape, rng: np.random.Generator, draw: Draw, limits: Limits) -> Array:
         total = self._total(draw)
-        count = shape[0] - 1 + self.form.lacks_first + self.form.lacks_last
+        count = shape[0] - 1 + self.notation.lacks_first + self.notation.lacks_last
         if kind == GIVEN and count == len(self.example) - 1 and total % self.example[-1] == 0:
-            return self.form.spelt(self.example * (total // self.example[-1]))
+            return self.notation.spelt(self.example * (total // self.example[-1]))
         # Two tensors that cut axes of one length, as for queries and keys, cut them alike.
         rng = np.random.default_rng(draw.seed)
         filled = min(count - max(count // 3, 1), total) if kind == EMPTY and count > 1 else count
@@ -80,10 +80,10 @@ class Segments(Source):
         if kind == "lopsided":
             lengths = np.array([*[1] * (filled - 1), end - filled + 1])
         lengths = rng.permutation([*lengths, *[0] * (count - filled)])
-        return self.form.spelt(np.array([0, *lengths.cumsum()]))
+        return self.notation.spelt(np.array([0, *lengths.cumsum()]))
 
     def longest(self, tensor: Tensor, draw: Draw) -> int:
-        return int(np.diff(self.form.edges(np.array(tensor.tolist()), self._total(draw))).max(initial=0))
+        return int(np.diff(self.notation.edges(np.array(tensor.tolist()), self._total(draw))).max(initial=0))
 
 
 class Lengths(Source):

@@ -29,6 +29,7 @@ from gradproof.checking.numerics.tensors import CPU, as_real, is_inexact
 Shape = tuple[int, ...]
 SHAKEN, SCALED, RESAMPLED = "shaken", "scaled", "resampled"
 RANGE = "the example's range"
+SYMMETRIC = "symmetric"
 
 
 class Outside(Exception):
@@ -80,6 +81,10 @@ class Source:
             rng = np.random.default_rng([draw.seed, zlib.crc32(self.name.encode())])
             values = torch.from_numpy(np.array(self.values(kind, shape, rng, draw, limits), order="C"))
             values = torch.view_as_complex(values) if like.is_complex() else values
+        if draw.forms.get(self.name) == SYMMETRIC:
+            if len(shape) < 2 or shape[-1] != shape[-2]:
+                raise Outside(f"{self.name} is symmetric, so it has to be square")
+            values = values.tril(-1) + values.tril(-1).mH + values.diagonal(0, -1, -2).real.diag_embed()
         # A kernel may take only the example's order of axes in memory, such as channels last.
         order = range(len(shape)) if len(shape) != like.ndim or like.is_contiguous() else like.dim_order()
         return torch.empty_permuted(shape, tuple(order), dtype=like.dtype, device=like.device).copy_(values)

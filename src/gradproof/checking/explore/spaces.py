@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-import optree
 import torch
 from torch import Tensor, nn
 
@@ -18,6 +17,7 @@ from gradproof.checking.explore.segments import Segments
 from gradproof.checking.explore.sizes import allowed_sizes, nearest
 from gradproof.checking.explore.sources import Outside
 from gradproof.checking.layers.pytorch.against import prepare_against, reference_for
+from gradproof.checking.layers.pytorch.arguments import Arguments
 from gradproof.checking.layers.pytorch.names import argument_names
 from gradproof.checking.layers.pytorch.nests import tensors_in
 from gradproof.checking.layers.pytorch.prepare import LayerCall
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 KERNEL_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 """With no example to go by, the first of these that the layer takes is used."""
 LONGEST = re.compile(r"max.*(len|seq)", re.I)
+UNCONVERTED = "closed over by the layer, where dtypes= and devices= cannot convert it; pass it in"
 VARIADIC = (inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL)
 
 
@@ -77,14 +78,15 @@ class Setting:
         """Only tensors with the dtype of the first floating one are cast, so mixed precision stays mixed."""
         if self == Setting():
             return nest
-        tensors = {id(leaf): leaf for leaf in optree.tree_leaves(nest) if isinstance(leaf, Tensor)}
+        arguments = Arguments([nest], {}, [""])
+        tensors = {id(leaf): leaf for leaf in arguments.leaves if isinstance(leaf, Tensor)}
         lead = next((x.dtype.to_real() for x in tensors.values() if is_inexact(x)), None)
         for key, x in tensors.items():
             dtype = x.dtype
             if self.dtype and is_inexact(x) and x.dtype.to_real() == lead:
                 dtype = self.dtype.to_complex() if x.is_complex() else self.dtype.to_real()
             tensors[key] = x.detach().to(self.device, dtype).requires_grad_(x.requires_grad)
-        return optree.tree_map(lambda leaf: tensors.get(id(leaf), leaf), nest)
+        return arguments.rebuilt([tensors.get(id(leaf), leaf) for leaf in arguments.leaves])[0][0]
 
     def convert_layer(self, layer: Any) -> Any:
         if self == Setting() or (module := _module_of(layer)) is None:
@@ -108,6 +110,7 @@ class Space:
 
     def __init__(self, request: Request, setting: Setting) -> None:
         self.request, self.setting = replace(request, layer=setting.convert_layer(request.layer)), setting
+        self.has_default_wrt = request.wrt is None
 
     @contextmanager
     def call(self, draw: Draw) -> Iterator[LayerCall]:
@@ -131,12 +134,14 @@ class ExampleSpace(Space):
         self.template = request.prepare(request.args)
         if setting != Setting():
             args, kwargs = setting.convert((request.args, request.kwargs))
-            own = [self.template.slots[k] for k in self.template.parameters]
-            if any(slot.captured and all(slot is not each for each in own) for slot in self.template.variables):
-                raise UsageError("dtypes= and devices= cannot convert a tensor that the layer closes over; pass it in")
-            wrt = [slot.name for slot in self.template.variables]
+            closed_over = [self.template.slots[k].name for k in self.template.closed_over]
+            wrt = [slot.name for slot in self.template.variables if slot.name not in closed_over]
+            if closed_over and (request.wrt is not None or not wrt):
+                raise UsageError(f"{closed_over[0]} is {UNCONVERTED}")
+            omitted = self.template.omitted | dict.fromkeys(closed_over, UNCONVERTED)
             self.request = replace(self.request, kwargs=kwargs, wrt=wrt)
             self.template = self.request.prepare(args)
+            self.template.omitted = omitted
         self.maker = maker = after_example(self.template, request.shapes, request.sizes)
         self.example = maker.ordinary.with_kinds(dict.fromkeys(maker.ordinary.kinds, GIVEN))
         allowed = {name: nearest(maker.axes[name], size) for name, size in self.example.sizes.items()}

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from gradproof.checking.explore.caller import Caller
 from gradproof.checking.explore.draw import Draw, Position
 from gradproof.checking.explore.sizes import small_sizes
 from gradproof.checking.explore.sources import Outside
-from gradproof.checking.layers.pytorch.names import argument_names
+from gradproof.checking.layers.pytorch.names import accepts, argument_names
 from gradproof.checking.layers.pytorch.operators import OperatorMode
 from gradproof.checking.layers.pytorch.prepare import LayerCall
 
@@ -50,18 +50,6 @@ def _defaults(function: Any) -> dict[str, Any]:
         by_name = [each for each in parameters.values() if each.kind != each.POSITIONAL_ONLY and each.name not in fixed]
         return {each.name: each.default for each in by_name if each.default is not each.empty}
     return {}
-
-
-def _gets_positions(against: Any, count: int, keywords: Mapping[str, Any]) -> bool:
-    """Whether the reference is given all positional arguments, and not only the tensors."""
-    try:
-        if against is not None and not isinstance(against, nn.Module):
-            inspect.signature(against).bind(*range(count), **keywords)
-    except TypeError:
-        return False
-    except ValueError:  # Built-in functions have no signature.
-        return True
-    return True
 
 
 def _other_axes(given: Any, call: LayerCall) -> list[Position]:
@@ -112,7 +100,9 @@ class Switches:
         args, kwargs = call.arguments.fill(call.given)
         named = request.named(args)
         ours, theirs = list(named)[: len(args)], argument_names(against, len(args))
-        gets_positions = _gets_positions(against, len(args) + len(call.parameters), kwargs)
+        # A function that does not take all positional arguments is given only the tensors.
+        whole = [*args, *call.parameters, *call.closed_over]
+        gets_positions = not callable(against) or isinstance(against, nn.Module) or accepts(against, whole, kwargs)
         # A default that the user never chose varies only if the reference declares it too, and so gives it a meaning.
         declared = _defaults(against)
         shared = {name: value for name, value in _defaults(request.layer).items() if declared.get(name, ...) is value}

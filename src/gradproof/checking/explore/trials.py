@@ -13,6 +13,7 @@ from gradproof.checking.explore.sources import Outside
 from gradproof.checking.explore.spaces import Space
 from gradproof.checking.explore.values import EXTREME
 from gradproof.checking.judge import EARLY, Report
+from gradproof.checking.layers.pytorch.omissions import left_out
 from gradproof.checking.options import Options
 from gradproof.errors import FormulaError, UsageError
 from gradproof.results import FORWARD, Result
@@ -103,7 +104,10 @@ class Runner:
         probes = self.options.probes if probed else list(filter(self.options.runs, EARLY))
         options = replace(self.options, samples=samples, probes=probes, seed=self.options.seed + reseed)
         with self.caller.call(draw) as call:
-            yield self.caller.judge(call, narrowed(options, draw))
+            report = self.caller.judge(call, narrowed(options, draw))
+            if probed and self.space.has_default_wrt and report.start:
+                report.not_checked |= left_out(call, report.start.run, report.reference)
+            yield report
 
     def _run(self, draw: Draw, probed: bool, reseed: int = 0) -> Trial:
         try:
