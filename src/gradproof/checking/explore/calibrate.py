@@ -8,9 +8,19 @@ from typing import TypeVar
 
 from gradproof.checking.explore.caller import ALIKE, alike
 from gradproof.checking.explore.draw import BATCH, Draw
+from gradproof.checking.explore.fringe import complaint
 from gradproof.checking.explore.segments import FLAT, Segments
 from gradproof.checking.explore.sizes import SMALL_SIZES, nearest
-from gradproof.checking.explore.sources import RESAMPLED, SCALED, SHAKEN, SYMMETRIC, Floats, Permutation, Source
+from gradproof.checking.explore.sources import (
+    DEFINITE,
+    RESAMPLED,
+    SCALED,
+    SHAKEN,
+    SYMMETRIC,
+    Floats,
+    Permutation,
+    Source,
+)
 from gradproof.checking.explore.trials import FAILED, MISMATCH, NOT_FINITE, OUTSIDE, PASSED, Runner, Trial
 from gradproof.checking.layers.base import LayerError
 from gradproof.checking.layers.pytorch.against import reference_for
@@ -114,7 +124,8 @@ def _symmetric(runner: Runner, example: Draw) -> dict[str, str]:
             with isolated(runner.options.seed, each):
                 outputs = [y.clone() for y in each.forward().outputs]
                 found |= {call.variables[k].name: SYMMETRIC for k in squares if reads_one_triangle(each, k, outputs)}
-    return found
+    signed = replace(example.with_kinds(dict.fromkeys(found, "negative")), forms=found)
+    return dict.fromkeys(found, DEFINITE) if found and complaint(runner.caller, signed) else found
 
 
 def _repeats_allowed(runner: Runner, base: Draw) -> Draw:

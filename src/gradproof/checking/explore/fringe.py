@@ -10,7 +10,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from gradproof.checking.explore.caller import Caller, Glance, alike
-from gradproof.checking.explore.draw import Draw
+from gradproof.checking.explore.draw import GIVEN, Draw
 from gradproof.checking.explore.segments import SLACK
 from gradproof.checking.explore.sources import Floats, Source
 from gradproof.checking.explore.switches import ABOUT_GRADIENT, Switches
@@ -22,6 +22,8 @@ from gradproof.checking.probes.memory import Poisoning
 from gradproof.results import FORWARD, Result
 
 NAMES_LOGITS = re.compile(r"logit|score|log_?p", re.I)
+NO_CHANCE = 8
+"""So many entries are not all of one sign by chance."""
 IN_PLACE = ("mutation", "backward_twice")
 """The probes that a flag such as `inplace` is meant to break."""
 AT_INFINITY = ("first_call", "unwritten_memory")
@@ -88,17 +90,33 @@ def excuse(caller: Caller, draw: Draw, result: Result, error: Exception | None) 
         why = complaint(caller, draw) or _of_values(caller, draw, wrong, error)
         if why:
             return f"when {sources[0].name} {sources[0].phrase(draw.kinds[sources[0].name])}, {why}"
+    if FORWARD not in wrong and (gates := _gates(caller, draw)) and not _has_values(caller.layer(draw)):
+        return f"the forward pass overflows, and in the example {gates[0]} is in the range of a gate"
     if draw.switches and (why := _of_switches(caller, draw, wrong, error)):
         return f"with {', '.join(draw.changes)}, {why}"
     return ""
 
 
+def _gates(caller: Caller, draw: Draw) -> list[str]:
+    """The changed tensors that the example keeps below 0 or from 0 to 1. A scan blows up at other values."""
+    changed = [each for each in caller.space.maker.sources if draw.kinds[each.name] != GIVEN]
+    floats = [each for each in changed if isinstance(each, Floats) and each.like.numel() >= NO_CHANCE]
+    return [
+        each.name for each in floats if each.range[0] < each.range[1] and {"negative", "from 0 to 1"} & {*each.regions}
+    ]
+
+
 def _of_values(caller: Caller, draw: Draw, wrong: set[str], error: Exception | None) -> str:
     if SLACK in draw.kinds.values() and (error or FORWARD in wrong):
         return "the layer raises or gives other values, so it may ask that the offsets cover the data"
-    # Autograd too gives NaN for the temperature of masked logits, so only a reference can ask for better.
-    if masked(draw) and caller.options.against is None and wrong.isdisjoint(masked(draw)):
-        return f"the gradient of {min(wrong)} meets 0 times infinity"
+    # Autograd too gives NaN for the temperature of masked logits, and behind an infinite output. So there only a
+    # reference can ask for better.
+    if masked(draw) and caller.options.against is None:
+        glance = caller.layer(draw)
+        is_finite = glance and all(map(all_finite, glance.outputs))
+        is_nan = glance and not all(map(all_finite, glance.gradients.values()))
+        if is_nan and (wrong.isdisjoint(masked(draw)) or not is_finite):
+            return "the backward pass meets 0 times infinity"
     return ""
 
 

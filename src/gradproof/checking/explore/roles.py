@@ -104,7 +104,8 @@ def _segments(
         if notation == STARTS:  # They do not say where they end, so they stay inside all that they might cut.
             spans = [span for span in leading if extent(span, sizes) > covered]
         else:
-            spans = [*leading, *(inner if notation == OFFSETS or is_named else ())]
+            # Without a name or a leading 0, a match with any but a first axis is more likely chance.
+            spans = [*leading, *inner] if notation == OFFSETS or is_named else [s for s in leading if len(s) == 1]
             spans = sorted((span for span in spans if extent(span, sizes) == covered > 0), key=taken.__contains__)[:1]
         if spans:
             return Segments(slot.name, slot.tensor, notation, spans, leading.get(spans[0]), sizes)

@@ -29,7 +29,7 @@ from gradproof.checking.numerics.tensors import CPU, as_real, is_inexact
 Shape = tuple[int, ...]
 SHAKEN, SCALED, RESAMPLED = "shaken", "scaled", "resampled"
 RANGE = "the example's range"
-SYMMETRIC = "symmetric"
+SYMMETRIC, DEFINITE = "symmetric", "positive definite"
 
 
 class Outside(Exception):
@@ -81,10 +81,8 @@ class Source:
             rng = np.random.default_rng([draw.seed, zlib.crc32(self.name.encode())])
             values = torch.from_numpy(np.array(self.values(kind, shape, rng, draw, limits), order="C"))
             values = torch.view_as_complex(values) if like.is_complex() else values
-        if draw.forms.get(self.name) == SYMMETRIC:
-            if len(shape) < 2 or shape[-1] != shape[-2]:
-                raise Outside(f"{self.name} is symmetric, so it has to be square")
-            values = values.tril(-1) + values.tril(-1).mH + values.diagonal(0, -1, -2).real.diag_embed()
+        if (form := draw.forms.get(self.name)) in (SYMMETRIC, DEFINITE):
+            values = _mirrored(values, form == DEFINITE)
         # A kernel may take only the example's order of axes in memory, such as channels last.
         order = range(len(shape)) if len(shape) != like.ndim or like.is_contiguous() else like.dim_order()
         return torch.empty_permuted(shape, tuple(order), dtype=like.dtype, device=like.device).copy_(values)
@@ -112,6 +110,14 @@ class Source:
         if len(flat) and bool((flat == flat[0]).all()):
             return f"is not {'all ' * (len(flat) > 1)}{flat[0].item():{'g' if is_inexact(flat) else ''}}"
         return self.phrase(self.kinds[0]) if self.is_discrete else "differs from the example"
+
+
+def _mirrored(values: Tensor, is_definite: bool) -> Tensor:
+    """With the lower triangle on both sides. A diagonal that dominates makes it positive definite."""
+    if values.ndim < 2 or values.shape[-1] != values.shape[-2]:
+        raise Outside("a symmetric matrix has to be square")
+    sides, diagonal = values.tril(-1) + values.tril(-1).mH, values.diagonal(0, -1, -2).real
+    return sides + (diagonal.abs() + 2 * sides.abs().sum(-1) if is_definite else diagonal).diag_embed()
 
 
 class Floats(Source):
