@@ -64,8 +64,11 @@ class Subject:
     @property
     def precision(self) -> Precision:
         """The coarsest that is known."""
-        dtypes = {tensor.dtype for tensor in (*self.layer.point, *self.outputs)}
-        return coarsest(*map(precision_of, dtypes), *self.precisions)
+        return coarsest(self._of_dtypes, *self.precisions)
+
+    @cached_property
+    def _of_dtypes(self) -> Precision:
+        return coarsest(*map(precision_of, {tensor.dtype for tensor in (*self.layer.point, *self.outputs)}))
 
     def cotangents(self, values: Tensors | None = None, weights: Tensors | None = None) -> Cotangents:
         """Float64 values, random by default, in the outputs' dtypes. They are zero where an output is not finite."""

@@ -90,6 +90,7 @@ class State:
         """Without `reach`, the layer is known to have no state and to draw nothing."""
         self.is_pure, self.reach = reach is None, reach or Reach()
         self.modules: list[nn.Module] = self.reach.of_type(nn.Module)
+        self.tensors: list[Tensor] = self.reach.of_type(Tensor)
         self.generators = self.reach.of_type(_GENERATORS)
         self.accelerators = {device for device in devices if device.type not in ("cpu", "meta")}
         self.seed = 0
@@ -116,10 +117,10 @@ class State:
             (module, {name: n for name, n in vars(module).items() if type(n) in (int, float)})
             for module in self.modules
         ]
-        if self.modules or self.reach.bindings or self.reach.of_type(Tensor):
+        if self.modules or self.reach.bindings or self.tensors:
             self.snapshot = Snapshot(self.reach, {*map(id, captured), *(id(buffer) for _, _, buffer in self._buffers)})
             undo.append(self.snapshot.restore)
-        for tensor in (*self.reach.of_type(Tensor), *captured):
+        for tensor in (*self.tensors, *captured):
             undo.append(functools.partial(refill, vars(tensor), dict(vars(tensor))))
             if tensor.is_leaf and not nn.parameter.is_lazy(tensor):
                 undo.append(functools.partial(setattr, tensor, "grad", tensor.grad))
