@@ -1,6 +1,7 @@
 """The whole check as a function from a prepared call to a report. It does not raise a verdict, diagnose or publish."""
 
 import math
+import operator
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
@@ -223,7 +224,10 @@ def _away_from_zero(report: Report, start: Start, judge_call: JudgeCall) -> None
         steps = [magnitudes(x) * subject.draws.spread(x) * 2 * each for x, each in zip(point, moving, strict=True)]
         found = {}
         with suppress(LayerError):
-            found = judge_call(start.call.at(list(map(moved, point, steps))), zero) if zero and any(moving) else {}
+            there = start.call.at(list(map(moved, point, steps)))
+            # Where an output overflows, the move has left the domain.
+            if zero and any(moving) and all(map(operator.ge, map(all_finite, there.forward().outputs), subject.finite)):
+                found = judge_call(there, zero)
         for k, reading in found.items():
             if reading.failed or reading.finding.resolution:
                 report.add([messages.at_moved_values(reading) if reading.failed else reading])
