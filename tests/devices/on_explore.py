@@ -6,9 +6,10 @@ import torch.nn.functional as F
 
 import gradproof as gp
 from tests.devices import standin
+from tests.explore.dormant import function
 
 ON = {"dtype": torch.float64, "device": standin.DEVICE}
-FEW = {"max_examples": 10, "probes": []}
+FEW = {"max_examples": 16, "probes": []}
 
 
 @pytest.fixture(autouse=True)
@@ -36,10 +37,10 @@ def moved_loss(p):
 
 LAYERS = {
     "probabilities": lambda: (F.binary_cross_entropy, torch.rand(6, **ON).requires_grad_(), torch.rand(6, **ON), None),
-    "sampled gate": lambda: (lambda p: p * torch.bernoulli(p.detach()), torch.rand(6, **ON), None),
+    "sampled gate": lambda: (lambda p: p * torch.bernoulli(p.detach()), torch.rand(2, **ON), None),
     "classes": lambda: (F.cross_entropy, torch.randn(4, 10, **ON), positions(0, 1, 2, 3), "N C, N"),
     "tokens": lambda: (F.embedding, positions(0, 2, 1, 4, 3), torch.randn(5, 3, **ON), "T, V H"),
-    "computed index": lambda: (lambda x, at: x[at.long()] * at, torch.randn(3, **ON), torch.rand(4, **ON), None),
+    "computed index": lambda: (lambda x, at: x[at.long()] * at, torch.randn(2, **ON), torch.rand(2, **ON), None),
     "moved by the layer": lambda: (moved_loss, torch.rand(6, dtype=torch.float64), None),
 }
 
@@ -47,7 +48,7 @@ LAYERS = {
 @pytest.mark.parametrize("name", LAYERS)
 def test_no_operator_leaves_its_domain(name):
     *call, shapes = LAYERS[name]()
-    result = gp.explore(*call, shapes=shapes, **{**FEW, "max_examples": 16})
+    result = gp.explore(*call, shapes=shapes, **FEW)
     assert result.draws["refused"] and not standin.COUNT["assert"]
 
 
@@ -65,3 +66,10 @@ def test_compiled_code_runs_and_stays_inside_too():
     layer = torch.compile(lambda at: at * torch.ones(3, **ON)[at.long()], backend=backend)
     result = gp.explore(layer, torch.rand(6, **ON), **FEW)
     assert len(runs) > 2 and result.draws["refused"] and not standin.COUNT["assert"]
+
+
+def test_a_backward_pass_that_leaves_the_domain_fails_as_on_the_cpu():
+    layer = function(lambda x, at: x[at], lambda dy, x, at: (torch.zeros_like(x).index_add(0, at + 1, dy), None))
+    with pytest.raises(gp.GradientError, match="out of"):
+        gp.explore(layer, torch.randn(3, **ON), positions(2, 0), **FEW)
+    assert not standin.COUNT["assert"]

@@ -5,7 +5,7 @@ import json
 from benchmarks import gpu
 from tests.devices import standin
 
-CHECKS = "embedding and gpu or test_scale_norm and float32 or trainers_agree_at_a_tie and gpu"
+CHECKS = "gpu and (torchs_own_operator or at_a_tie or test_scale_norm and float32)"
 LAYERS = ("dropout/", "rotary/", "row_product/")
 """These make tensors of their own."""
 

@@ -2,44 +2,50 @@
 
 from functools import partial
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import gradproof as gp
-from gradproof.checking.explore import api, caller, plan
+from gradproof.checking.explore import api, caller, cost, plan, values
 from tests.corpus import reported
+from tests.corpus.verdicts import result_of
 from tests.explore import woken
 from tests.explore.dormant import function, randn
 from tests.explore.test_failures import failure, pasted
 
+RARE = {*values.GATES, *values.MASKS, "borders", "empty", "slack", "short"}
+
 
 @pytest.fixture(autouse=True)
 def short_plan(monkeypatch):
-    """Leaves out the sweep of sizes and the random draws, which other tests cover."""
+    """Of the sweep, the start and the draws that this file is about. The benchmark runs all of it."""
+    whole = plan.Plan.__init__
+
+    def shortened(self, *args):
+        whole(self, *args)
+        rest = [step for step in self.sweep[8:] if step[0].switches or RARE & {*step[0].kinds.values()}]
+        self.sweep = self.sweep[:8] + rest
+
     torch.manual_seed(0)
-    monkeypatch.setattr(plan.Plan, "_along", lambda *_: [])
+    monkeypatch.setattr(plan.Plan, "__init__", shortened)
     monkeypatch.setattr(plan.Plan, "random", lambda *_: [])
+    monkeypatch.setattr(plan, "LONG_SIZES", (67,))
+    monkeypatch.setattr(plan, "FIRST_SIZES", (1, 2))
+    monkeypatch.setattr(cost, "GAUGES", (16,))
 
 
-def verdict(case):
-    """That of the search, without the time that it takes to describe a failure."""
-
-    def found(*_):
-        raise StopIteration
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(api, "describe", found)
-        try:
-            return gp.explore(case.fn, *case.args(), shapes=case.shapes, against=case.against).verdict
-        except StopIteration:
-            return "fail"
+CASES = [*(case for case in woken.CASES if case.wrong or "slack" in case.name or "axes" in case.name), *reported.CASES]
 
 
-@pytest.mark.parametrize("case", [*woken.CASES, *reported.CASES], ids=lambda case: case.name)
-def test_the_fault_is_found_and_its_twin_passes(case):
-    assert verdict(case) == ("fail" if case.wrong else "pass")
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_the_fault_is_found_and_its_twin_passes(case, monkeypatch):
+    monkeypatch.setattr(api, "describe", lambda search, _: (search.failure.result, None))  # Shrinking takes longer.
+    options = {"shapes": case.shapes, "against": case.against, "probes": [] if case in woken.CASES else None}
+    result = result_of(case.fn, *case.args(), checker="explore", **options)
+    assert result.verdict == ("fail" if case.wrong else "pass")
 
 
 def doubled_by(flag_or_axis):
@@ -132,7 +138,7 @@ def test_nan_at_minus_infinity_is_no_failure_where_nothing_promises_better(layer
 
 
 @pytest.mark.parametrize(
-    ("name", "values", "edges"),
+    ("name", "numbers", "edges"),
     [
         ("arg", [0, 3, 8], lambda t, n: t),
         ("arg", [3, 8], lambda t, n: [0, *t]),
@@ -141,7 +147,7 @@ def test_nan_at_minus_infinity_is_no_failure_where_nothing_promises_better(layer
     ],
     ids=["offsets", "ends", "counts", "starts"],
 )
-def test_segments_keep_their_form_and_the_stated_longest_stays_true(name, values, edges):
+def test_segments_keep_their_form_and_the_stated_longest_stays_true(name, numbers, edges):
     seen = []
 
     def layer(x, max_seqlen, **given):
@@ -149,9 +155,9 @@ def test_segments_keep_their_form_and_the_stated_longest_stays_true(name, values
         seen.append(([b - a for a, b in pairwise(cuts)], len(x), max_seqlen))
         return x.sin()
 
-    gp.explore(layer, randn(8, 3), 5, kwargs={name: torch.tensor(values)}, shapes="T 3", probes=[])
+    gp.explore(layer, randn(8, 3), 5, kwargs={name: torch.tensor(numbers)}, shapes="T 3", probes=[])
     assert all(min(lengths) >= 0 and sum(lengths) <= total and max(lengths) <= most for lengths, total, most in seen)
-    assert any(0 in lengths for lengths, _, _ in seen) and any(sum(lengths) > 256 for lengths, _, _ in seen)
+    assert any(0 in lengths for lengths, _, _ in seen) and any(sum(lengths) > 64 for lengths, _, _ in seen)
 
 
 def test_offsets_that_each_row_shares_stay_within_a_row():
@@ -162,7 +168,7 @@ def test_offsets_that_each_row_shares_stay_within_a_row():
         return torch.cat([x[:, a:b].cumsum(1) for a, b in pairwise(offsets.tolist())], 1)
 
     gp.explore(layer, randn(1, 8), torch.tensor([0, 3, 8]), shapes="B T", probes=[])
-    assert all(is_within for _, is_within in batches) and max(batches)[0] > 2
+    assert all(is_within for _, is_within in batches) and max(batches)[0] > 1
 
 
 def test_a_layer_that_needs_the_offsets_to_cover_the_data_is_not_failed_for_slack():
@@ -171,6 +177,22 @@ def test_a_layer_that_needs_the_offsets_to_cover_the_data_is_not_failed_for_slac
 
     layer = function(forward, lambda dy, x, offsets: (dy * x.cos(), None), named=True)
     assert "may ask that the offsets cover" in str(gp.explore(layer, randn(8), torch.tensor([0, 3, 8]), probes=[]))
+
+
+def test_a_matrix_stays_symmetric_only_if_one_triangle_is_read():
+    matrix = torch.eye(2, dtype=torch.float64) + 0.5
+    assert gp.explore(torch.linalg.cholesky, matrix, probes=[], max_examples=8).draws == {"passed": 8}
+    failure(function(torch.sin, lambda dy, x: dy * x.T.cos()), matrix, probes=[])
+
+
+def test_tensors_in_an_object_are_converted_and_what_cannot_be_is_listed():
+    scale = randn(3, dtype=torch.float32)
+
+    def layer(batch):
+        return batch.x * scale
+
+    result = gp.explore(layer, SimpleNamespace(x=torch.ones(3)), dtypes=["float64"], probes=[])
+    assert result.dtype == "float64" and "cannot convert it" in result.not_checked["the gradient of scale"]
 
 
 def test_a_replay_with_an_argument_that_does_not_vary_is_refused():

@@ -152,6 +152,15 @@ def test_the_domain_of_a_layer_is_found():
     assert result.draws["passed"] > 4 * result.draws["not finite"]
 
 
+def test_a_scan_is_not_failed_where_a_gate_outside_its_range_overflows():
+    def forward(log_gate):
+        return log_gate.cumsum(0).exp()
+
+    layer = function(forward, lambda dy, g: torch.ones(8, 8).triu() @ (dy * forward(g)))
+    assert "in the range of a gate" in str(gp.explore(layer, -torch.rand(8), probes=[]))
+    assert explored(layer, torch.randn(8), probes=[]).verdict == "fail"
+
+
 def test_too_few_usable_draws_are_inconclusive():
     x = randn(4)
 

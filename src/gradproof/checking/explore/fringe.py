@@ -1,4 +1,4 @@
-"""Draws that a correct layer may not have been written for: -inf, empty segments, slack, other flags and axes.
+"""Draws that a correct layer may not have been written for: -inf, empty segments, slack, other flags, wild gates.
 
 They are tried, but a failure there counts only if the layer and the truth both show that they take the draw.
 """
