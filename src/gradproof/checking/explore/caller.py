@@ -62,8 +62,6 @@ class Caller:
         """Within this, no operator of torch's reaches a device with arguments outside its domain."""
         with self._guard or nullcontext(), self.space.call(draw) as call:
             yield call
-        if self._guard and not self._guard.saw_device:
-            self._guard = None
 
     def judge(self, call: LayerCall, options: Options) -> Report:
         """The guard cannot see into compiled code, so that runs only where the eager form has stayed inside."""
@@ -75,7 +73,10 @@ class Caller:
                 why = "the check left an operator's domain, so it ran without torch.compile"
                 report.not_checked["any compiled code"] = why
                 return report
-        return judge(call, options)
+        report = judge(call, options)
+        if self._guard and not self._guard.saw_device:
+            self._guard = None
+        return report
 
     def layer(self, draw: Draw, within: AbstractContextManager[Any] | None = None) -> Glance | None:
         """None if the draw cannot be made, or the forward pass raises."""

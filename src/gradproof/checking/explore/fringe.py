@@ -10,7 +10,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from gradproof.checking.explore.caller import Caller, Glance, alike
-from gradproof.checking.explore.draw import GIVEN, Draw
+from gradproof.checking.explore.draw import Draw
 from gradproof.checking.explore.segments import SLACK
 from gradproof.checking.explore.sources import Floats, Source
 from gradproof.checking.explore.switches import ABOUT_GRADIENT, Switches
@@ -90,20 +90,20 @@ def excuse(caller: Caller, draw: Draw, result: Result, error: Exception | None) 
         why = complaint(caller, draw) or _of_values(caller, draw, wrong, error)
         if why:
             return f"when {sources[0].name} {sources[0].phrase(draw.kinds[sources[0].name])}, {why}"
-    if FORWARD not in wrong and (gates := _gates(caller, draw)) and not _has_values(caller.layer(draw)):
-        return f"the forward pass overflows, and in the example {gates[0]} is in the range of a gate"
+    if FORWARD not in wrong and (gates := _gates(caller)) and not _has_values(caller.layer(draw)):
+        inside = replace(draw, regions={**draw.regions, **gates})
+        if _has_values(caller.layer(inside)):
+            return f"the forward pass overflows, but not while {' and '.join(gates)} is in the range of a gate"
     if draw.switches and (why := _of_switches(caller, draw, wrong, error)):
         return f"with {', '.join(draw.changes)}, {why}"
     return ""
 
 
-def _gates(caller: Caller, draw: Draw) -> list[str]:
-    """The changed tensors that the example keeps below 0 or from 0 to 1. A scan blows up at other values."""
-    changed = [each for each in caller.space.maker.sources if draw.kinds[each.name] != GIVEN]
-    floats = [each for each in changed if isinstance(each, Floats) and each.like.numel() >= NO_CHANCE]
-    return [
-        each.name for each in floats if each.range[0] < each.range[1] and {"negative", "from 0 to 1"} & {*each.regions}
-    ]
+def _gates(caller: Caller) -> dict[str, str]:
+    """The tensors that the example keeps in a gate's range, each with that range. A scan blows up outside it."""
+    floats = [each for each in caller.space.maker.sources if isinstance(each, Floats)]
+    floats = [each for each in floats if each.like.numel() >= NO_CHANCE and each.range[0] < each.range[1]]
+    return {each.name: region for each in floats for region in ("negative", "from 0 to 1") if region in each.regions}
 
 
 def _of_values(caller: Caller, draw: Draw, wrong: set[str], error: Exception | None) -> str:
