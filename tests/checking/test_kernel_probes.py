@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import gradproof as gp
 from tests.checking.layers import BF16, F32, F64, custom, randn, scaled, verdict
 from tests.checking.test_probes import failed_probe
+from tests.corpus.forms import unseen
 from tests.corpus.verdicts import result_of
 
 
@@ -172,12 +173,16 @@ def test_a_symmetric_matrix_of_which_one_triangle_is_read(layer, dtype):
     a = torch.randn(4, 4, dtype=dtype, generator=torch.Generator().manual_seed(0))
     a = a @ a.mH + torch.eye(4)
     assert "the truth is the symmetrised gradient" in str(gp.check(layer, a))
+    held = torch.nn.Parameter(a + a.mH)
+    assert [verdict(lambda k=k: scaled(layer, k)(held)) for k in (1, 2)] == ["pass", "fail"]
     assert verdict(scaled(layer, 2), a) == "fail"
     assert verdict(layer, a + torch.ones(4, 4).triu(1)) == "fail"
 
 
 def test_a_symmetric_example_excuses_nothing_else():
     a = torch.ones(3, 3, dtype=F64)
+    symmetrising = custom(torch.tril, lambda dy, x: (dy.tril() + dy.tril().T) / 2)
+    assert verdict(symmetrising, torch.eye(3)) == "inconclusive"
     assert not result_of(torch.tril, a).notes
     assert verdict(custom(torch.tril, lambda dy, x: dy.tril().T), a) == "fail"
     assert verdict(custom(F.silu, lambda dy, x: torch.ops.aten.silu_backward((dy + dy.T) / 2, x)), a) == "fail"
@@ -191,6 +196,7 @@ def test_a_symmetric_example_excuses_nothing_else():
         (RuntimeError("this kernel requires both gradients"), True),
         (ValueError("internal error: 1 saved tensors, not 2"), False),
         (AssertionError(), False),
+        (ValueError("Expected a dense tensor"), True),
     ],
 )
 def test_only_a_clear_refusal_leaves_a_probe_not_checked(error, is_refusal):
@@ -201,3 +207,29 @@ def test_only_a_clear_refusal_leaves_a_probe_not_checked(error, is_refusal):
 
     result = result_of(custom(torch.mul, backward), randn(3), randn(3, seed=1))
     assert (result.passed, "partial_grads" in result.not_checked) == (is_refusal, is_refusal)
+
+
+def test_a_slip_that_python_calls_unsupported_is_a_crash():
+    layer = custom(torch.mul, lambda dy, x, w: (dy * w, dy * (x if x.requires_grad else None)))
+    assert verdict(layer, randn(3), randn(3)) == "fail"
+
+
+def test_a_layer_that_frees_its_argument_is_refused():
+    def forward(x):
+        y = 2 * x
+        x.untyped_storage().resize_(0)
+        return y
+
+    with pytest.raises(gp.UsageError, match="frees the memory"):
+        gp.check(custom(forward, lambda dy, x: 2 * dy), randn(3))
+
+
+def test_a_kernel_that_takes_float64_and_rounds_to_float32_is_no_staircase():
+    def inside(function, x):
+        with unseen():
+            return function(x.float()).to(x.dtype)
+
+    layer = custom(
+        lambda x: inside(torch.sigmoid, x), lambda dy, x: dy * inside(lambda x: 0.25 / (x / 2).cosh() ** 2, x)
+    )
+    assert {verdict(layer, randn(3, 8, dtype=F32, seed=seed), seed=seed, probes=[]) for seed in range(20)} == {"pass"}

@@ -34,6 +34,10 @@ class Encoding(dict):
     pass
 
 
+class ByAttribute(dict):
+    __getattr__ = dict.__getitem__
+
+
 class Tangled:
     def __init__(self, h):
         self.lock, self.inner, self.itself = threading.Lock(), [SimpleNamespace(h=h)], self
@@ -42,6 +46,7 @@ class Tangled:
 HOLDERS = {
     "b.h": (Batch, lambda b: b.h),
     "b['h']": (lambda h: Encoding(h=h), lambda b: b["h"]),
+    "b['g']": (lambda h: ByAttribute(g=h), lambda b: b.g),
     "b.data['h']": (lambda h: UserDict(h=h), lambda b: b["h"]),
     "b.inner[0].h": (Tangled, lambda b: b.itself.inner[0].h),
     "b[1].h": (lambda h: [2.0, Batch(h)], lambda b: b[1].h),
@@ -78,7 +83,9 @@ def test_what_the_layer_closes_over_is_judged_if_it_is_used():
     result = gp.check(lambda x: model[0](x), x := randn(4, 3, dtype=F32))
     assert list(result.findings) == ["x", "model.0.weight", "model.0.bias"] and not result.not_checked
     assert wrong_in(lambda x: x @ sine(2)(model[0].weight).T, x) == ["model.0.weight"]
-    assert wrong_in(lambda x: x @ model[0].weight.detach().T, x) == ["model.0.weight"]
+    forgets = custom(F.linear, lambda dy, x, w: (dy @ w, None))
+    assert wrong_in(lambda x: forgets(x, model[0].weight), x) == ["model.0.weight"]
+    assert list(gp.check(lambda x: x @ model[0].weight.detach().T, x).not_checked) == ["the gradient of model.0.weight"]
     assert wrong_in(lambda x, net: x @ sine(2)(net.weight).T, x, model[0]) == ["net.weight"]
     assert list(gp.check(lambda x: model[0](x), x, wrt=["model.0.bias"]).findings) == ["model.0.bias"]
     assert verdict(lambda x: x @ sine(2)(model[0].weight).T, x, wrt=["x"]) == "pass"
@@ -100,6 +107,8 @@ def test_a_reference_may_take_what_the_layer_closes_over():
         return x * sine(2)(w)
 
     assert wrong_in(layer, x, against=lambda x, w: x * w.sin()) == ["w"]
+    a = randn(3, seed=2).requires_grad_()
+    gp.check(lambda x: x * w + a, x, against=lambda x, w, a: x * w + a)
     assert list(gp.check(layer, x, against=lambda x: x * w.sin()).not_checked) == ["the gradient of w"]
 
 
@@ -182,3 +191,29 @@ def test_a_forgotten_cache_flag_is_named(cache):
 def test_what_stops_our_own_code_is_a_usage_error():
     with pytest.raises(gp.UsageError, match="gradproof cannot check sin"):
         gp.check(torch.sin, np.ones(3, dtype=np.longdouble))
+
+
+def test_numpy_data_beside_parameters_and_statistics_beside_data_need_no_gradient():
+    layer = gp.from_numpy(lambda x, p: x @ p["W"], lambda dy, x, p: {"dW": x.T @ dy})
+    assert list(gp.check(layer, np.ones((4, 3)), {"W": np.eye(3)}).not_checked) == ["the gradient of x"]
+    gp.check(gp.from_numpy(lambda x, state: 2 * x, lambda dy, x, state: 2 * dy), np.ones(3), {"mean": np.zeros(3)})
+
+
+def test_a_crash_in_the_gradient_of_an_argument_beside_a_parameter_fails():
+    layer = custom(torch.mm, lambda dy, x, w: (dy @ w if x.requires_grad else None, x.T @ dy))
+    assert verdict(layer, randn(4, 3), nn.Parameter(randn(3, 5))) == "fail"
+
+
+def test_a_constant_at_which_torch_has_no_finite_gradient_is_listed():
+    result = gp.check(lambda w, mask: (w + mask.log()).softmax(0), nn.Parameter(randn(3)), torch.tensor([1.0, 1, 0]))
+    assert list(result.not_checked) == ["the gradient of mask"]
+
+
+def test_parameters_that_are_passed_only_to_name_them_are_judged():
+    w = nn.Parameter(randn(3))
+    assert wrong_in(lambda x, *_: x * sine(2)(w), randn(3), w) == ["arg1"]
+
+
+@pytest.mark.parametrize("wrap", [lambda y: {"y": y}.values(), lambda y: {y}, lambda y: (each for each in [y])])
+def test_an_output_is_found_in_any_collection(wrap):
+    assert verdict(lambda x: (x.cos(), wrap(sine(2)(x))), randn(3)) == "fail"

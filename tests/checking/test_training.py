@@ -84,7 +84,8 @@ def add_if_there_is_a_grad(weight, dw):
 
 
 def add_to_the_grad_that_must_be_there(weight, dw):
-    weight.grad += dw
+    if weight.requires_grad:
+        weight.grad += dw
 
 
 def overwrite_main_grad(weight, dw):
@@ -160,6 +161,36 @@ def test_all_that_the_layer_touches_is_put_back():
     torch.testing.assert_close(state(trainer), state(before), rtol=0, atol=0)
     assert trainer.last is None and not trainer.inner.tracker.history and trainer.norms[0].weight.grad is None
     assert trainer.calls  # What is only noted stays.
+
+
+class Shelf:
+    def __init__(self, *held):
+        self.held = held
+
+    def __getitem__(self, position):
+        return self.held[position]
+
+
+def test_state_is_found_behind_methods_and_computed_names_and_in_caches():
+    shelf, named, cache, totals = Shelf(nn.BatchNorm1d(3)), SimpleNamespace(n0=nn.BatchNorm1d(3)), [], {"mean": 0.0}
+
+    def layer(x, k):
+        cache.append(getattr(named, f"n{k}")(shelf[k](x)))
+        totals["mean"] += x.detach().mean()
+        return torch.cat(cache)
+
+    gp.check(layer, randn(4, 3, dtype=F32), 0)
+    assert (shelf[0].num_batches_tracked, named.n0.num_batches_tracked, cache, totals) == (0, 0, [], {"mean": 0.0})
+
+
+def test_an_optimiser_in_a_hook_takes_no_step():
+    block = Block(lambda x, net: net(checkpoint(net, x, use_reentrant=True)), 1)
+    optimiser = torch.optim.Adam(block.parameters())
+    block.weight.register_post_accumulate_grad_hook(lambda _: optimiser.step())
+    gp.check(block, randn(5, 3))
+    assert not optimiser.state
+    block(randn(5, 3)).sum().backward()
+    assert optimiser.state
 
 
 RANKS = """

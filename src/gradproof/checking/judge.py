@@ -17,7 +17,7 @@ from gradproof.checking.layers.pytorch.call import Call, GradientCall
 from gradproof.checking.layers.pytorch.prepare import LayerCall
 from gradproof.checking.layers.pytorch.refusals import is_refusal
 from gradproof.checking.layers.pytorch.state import isolated
-from gradproof.checking.layers.pytorch.symmetry import is_symmetric, reads_one_triangle, symmetrised
+from gradproof.checking.layers.pytorch.symmetry import is_diagonal, is_symmetric, reads_one_triangle, symmetrised
 from gradproof.checking.numerics.tensors import all_finite, dtype_name, magnitudes, moved
 from gradproof.checking.options import Options
 from gradproof.checking.probes import PROBES
@@ -197,7 +197,7 @@ def _on_symmetric_matrices(report: Report, start: Start) -> bool:
     indices = [
         k
         for k, (slot, gradient) in enumerate(zip(call.variables, start.claim.gradients, strict=True))
-        if report.readings[slot.name].failed and not (slot.captured or k in report.symmetric)
+        if report.readings[slot.name].failed and k not in report.symmetric
         if is_symmetric(gradient, slot.tensor, math.sqrt(subject.precision.eps))
         if reads_one_triangle(call, k, subject.outputs)
     ]
@@ -205,6 +205,9 @@ def _on_symmetric_matrices(report: Report, start: Start) -> bool:
         report.symmetric.update(indices)
         report.call, report.readings, report.probes = symmetrised(call, indices), {}, []
         _judge(report)
+    for k in indices:  # A triangular factor that starts as a diagonal matrix looks the same.
+        if not report.failures and is_diagonal(call, k):
+            report.add([messages.Wording(subject, "gradient", k).undecided("diagonal")])
     return bool(indices)
 
 

@@ -34,6 +34,8 @@ UNDECIDED = {
     "saturated": "{name} is off only in tiny entries, by what rounding in {precision} could do inside a kernel; use "
     "values at which it does not saturate",
     "kinks": "so many kinks or ties meet here that {name} could not be placed among them; use other values",
+    "diagonal": "{name} is right if {variable} is a symmetric matrix, and wrong if it is a triangular one; give it "
+    "entries off the diagonal",
     "noisy": "the mean of {name} is too noisy to judge; pass the noise as an argument",
 }
 CAUSES: dict[str, Cause] = {"flat": "straight-through", "staircase": "straight-through", "no output": "not finite"}

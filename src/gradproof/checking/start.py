@@ -14,6 +14,7 @@ from gradproof.checking.layers.pytorch.adapter import TorchLayer
 from gradproof.checking.layers.pytorch.against import ReferenceCall
 from gradproof.checking.layers.pytorch.call import Call
 from gradproof.checking.layers.pytorch.passes import Pass
+from gradproof.checking.layers.pytorch.refusals import require_memory
 from gradproof.checking.layers.pytorch.training import is_hand_written
 from gradproof.checking.numerics.tensors import Cotangents, Draws, Tensors, all_finite, as_real, identical
 from gradproof.checking.options import Options
@@ -89,6 +90,7 @@ def begin(
     """With `twice` and `watch`, the pass also gathers what two of the probes need."""
     call.takes_leaves = True
     run = call.forward()
+    require_memory(call.name, run)
     call.takes_leaves = [x._version for x in run.fed] == run.versions
     outputs = [y.clone() for y in run.outputs]
     if any(y.element_size() < 2 for y in outputs):
@@ -120,6 +122,7 @@ def _backward(call: Call, run: Pass, subject: Subject, twice: bool, watch: bool)
     gradients = [g.detach().clone() for g in gradients]
     subject.missing.update(run.missing)
     accumulated = run.accumulated
+    run.list_strangers()
     writes = watch and _writes(call, run, cotangents)
     if twice and second is None:
         try:

@@ -19,7 +19,9 @@ def match(returned: Any, arguments: Arguments, floating: Sequence[int]) -> dict[
     groups = [[k for k in arguments.leaves_of(position) if k in floating] for position in range(arguments.count)]
     if len(values) == 1 and isinstance(values[0], Mapping):
         return _within(values[0], floating, arguments.names)
-    for targets in (list(filter(None, groups)), groups, [[k] for k in floating]):
+    # Last, the arrays in dictionaries may be statistics, which get no gradient.
+    unnested = [[k] for k in floating if arguments.names[k].isidentifier()]
+    for targets in (list(filter(None, groups)), groups, [[k] for k in floating], unnested):
         if len(targets) == len(values):
             found = (_within(value, leaves, arguments.names) for value, leaves in zip(values, targets, strict=True))
             return {k: gradient for each in found for k, gradient in each.items()}

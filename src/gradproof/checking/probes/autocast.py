@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradproof.checking import messages
 from gradproof.checking.layers.base import LayerError
-from gradproof.checking.numerics import policy
+from gradproof.checking.numerics.precision import precision_of
 from gradproof.checking.numerics.tensors import Tensors, dtype_name, identical, typical, wide
 from gradproof.checking.probes.base import Baseline, Failures
 
@@ -47,7 +47,7 @@ def autocast(plain: Baseline) -> Failures:
                 gradients = run.backward(plain.cotangents)
                 if is_unaffected and all(map(identical, gradients, plain.gradients)):
                     return
-                suspects = [k for k, g in enumerate(gradients) if not _is_close(g, plain.gradients[k])]
+                suspects = [k for k, g in enumerate(gradients) if not _is_close(g, plain.gradients[k], dtype)]
                 readings = plain.judge(call, suspects).values() if suspects else ()
         except LayerError as error:
             plain.not_checked["autocast"] = f"{when}, the {error}" + f"; to use it there, {REMEDY}" * (not given)
@@ -65,7 +65,9 @@ def _same_dtypes(ours: Tensors, theirs: Tensors) -> bool:
     return [y.dtype for y in ours] == [y.dtype for y in theirs]
 
 
-def _is_close(got: Tensor, expected: Tensor) -> bool:
+def _is_close(got: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
     """Close enough to need no truth."""
     expected = wide(expected)
-    return bool(((wide(got) - expected).abs_() <= policy.CLEAR_SHARE * (expected.abs() + typical(expected))).all())
+    return bool(
+        ((wide(got) - expected).abs_() <= 2 * precision_of(dtype).outright * (expected.abs() + typical(expected))).all()
+    )

@@ -10,7 +10,7 @@ from gradproof.checking.layers.base import LayerError
 from gradproof.checking.layers.pytorch.call import Call
 from gradproof.checking.layers.pytorch.nests import tensors_in
 from gradproof.checking.numerics import policy
-from gradproof.checking.numerics.tensors import Tensors, as_native, as_real, is_inexact
+from gradproof.checking.numerics.tensors import Tensors, all_finite, as_native, as_real, is_inexact
 from gradproof.checking.probes.base import Baseline, Failures
 
 
@@ -47,9 +47,12 @@ def _custom_ops_with_rules() -> list[str]:
 
 
 def _batch(tensors: Tensors, batched: Sequence[int], axis: int) -> tuple[Tensors, list[int | None]]:
-    """The given values are the second sample."""
+    """The given values are the middle one of three samples."""
     stacked = [
-        torch.stack([x.detach() * policy.OTHER_VALUES, x], axis) if k in batched else x for k, x in enumerate(tensors)
+        torch.stack([x.detach() * policy.OTHER_VALUES, x, x.detach() * policy.OTHER_VALUES**2], axis)
+        if k in batched
+        else x
+        for k, x in enumerate(tensors)
     ]
     return stacked, [axis % x.ndim if k in batched else None for k, x in enumerate(stacked)]
 
@@ -57,6 +60,8 @@ def _batch(tensors: Tensors, batched: Sequence[int], axis: int) -> tuple[Tensors
 def _as_sample(call: Call, batched: Sequence[int], axis: int, tensors: Tensors) -> Tensors:
     stacked, axes = _batch(tensors, batched, axis)
     outputs = torch.vmap(lambda fed: tensors_in(call.function(fed)), (axes,))(stacked)
+    if not all(all_finite(as_real(y.detach())) for y in outputs if is_inexact(y)):  # It would reach what is shared.
+        raise NotImplementedError("the other samples leave its domain")
     return [y[1] for y in outputs]
 
 

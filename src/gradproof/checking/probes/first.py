@@ -1,5 +1,6 @@
 """The first call at a shape, where an autotuner tries its kernels on the real buffers."""
 
+from gradproof.checking.layers.pytorch.rehearsal import Rehearsal
 from gradproof.checking.numerics.tensors import identical
 from gradproof.checking.probes.base import Baseline, Failures
 
@@ -9,14 +10,17 @@ def first_call(plain: Baseline) -> Failures:
     call, outputs, cotangents = plain.call, plain.outputs, plain.cotangents
     if not plain.start.hand_written:
         return
+    seed = call.state.seed
     first = dict(enumerate(plain.gradients))
-    if (rehearsal := getattr(call, "rehearsal", None)) and rehearsal.gradients and not call.state.is_random:
+    if (rehearsal := getattr(call, "rehearsal", None)) and rehearsal.gradients:
+        seed = Rehearsal.SEED
         outputs, names = rehearsal.outputs, [slot.name for slot in call.variables]
         cotangents = [v if used else None for v, used in zip(rehearsal.cotangents, plain.subject.used, strict=True)]
         first = {k: rehearsal.gradients[name] for k, name in enumerate(names) if name in rehearsal.gradients}
     later = []
     for _ in range(2):
-        run = call.forward()
+        with call.state.seeded(seed):
+            run = call.forward()
         later.append([y.clone() for y in run.outputs] + [g.clone() for g in run.backward(cotangents)])
         count = len(run.outputs)
         gradients = [first.get(k, g) for k, g in enumerate(later[0][count:])]

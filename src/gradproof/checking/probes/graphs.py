@@ -25,33 +25,42 @@ def backward_twice(plain: Baseline) -> Failures:
 def partial_grads(plain: Baseline) -> Failures:
     """Gradients that go wrong when other inputs are frozen."""
     everything = list(range(len(plain.gradients)))
-    unseen, carriers = set[int](), set[int]()
-    if plain.start.accumulated:
-        # Reentrant code is reached only through its arguments, so it gives its weights nothing once those are frozen.
-        in_graph = set(map(id, leaves_among(plain.start.run.nodes)))
-        unseen = {k for k in plain.start.accumulated if id(plain.start.run.leaves[k]) not in in_graph}
-        carriers = set(everything) - unseen
+    # Reentrant code is reached only through its arguments, so it gives its weights nothing once those are frozen.
+    weights = {k for k in everything if plain.call.variables[k].captured} if _is_reentrant(plain) else set()
     for kept in plain.some(everything):
         frozen = [k for k in everything if k not in kept]
         run = plain.call.forward(frozen=frozen)
         when = f"with {', '.join(plain.call.variables[k].name for k in frozen[: policy.MOST_SUBSETS])} frozen"
-        yield from plain.same_pass(when, run, [*frozen, *(unseen if carriers.intersection(frozen) else ())])
+        yield from plain.same_pass(when, run, [*frozen, *weights])
+
+
+def _is_reentrant(plain: Baseline) -> bool:
+    run, accumulated = plain.start.run, plain.start.accumulated
+    in_graph = set(map(id, leaves_among(run.nodes))) if accumulated else set()
+    return plain.call.as_step or any(id(run.leaves[k]) not in in_graph for k in accumulated)
 
 
 def micro_batches(plain: Baseline) -> Failures:
     """A backward pass that adds to `.grad` or `main_grad` itself, but not on top of what is there."""
     call = plain.call
     has_weights = any(slot.captured or isinstance(slot.tensor, torch.nn.Parameter) for slot in call.variables)
-    if not (plain.start.accumulated or (has_weights and plain.start.hand_written)) or not call.takes_leaves:
+    if not (plain.start.accumulated or (has_weights and plain.start.hand_written)):
         return
     # The two add up to the plain cotangent.
     first, second = ([v if v is None else v * share for v in plain.cotangents] for share in (-1, 2))
     run = call.forward()
     run.backward(first, micro_batch=0)
-    run = call.run(run.leaves, run.fed, follow_on=True)
+    sources = dict(enumerate(call.given)) | dict(zip(call.varied, run.leaves, strict=True))
+    is_spent = [
+        x._version != version and not slot.captured
+        for x, version, slot in zip(run.fed, run.versions, call.slots, strict=True)
+    ]
+    run = call.run(
+        run.leaves, [sources[k].clone() if is_spent[k] else x for k, x in enumerate(run.fed)], follow_on=True
+    )
     if all(map(identical, run.outputs, plain.outputs)):
         yield from plain.same_gradients("summed over two micro-batches", run.backward(second, micro_batch=1))
-    elif plain.start.accumulated:
+    else:
         plain.not_checked["micro_batches"] = "a second call gives other outputs"
 
 

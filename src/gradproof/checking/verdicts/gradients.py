@@ -63,6 +63,11 @@ class Gradients:
             truth = next(truths)
             with suppress(LayerError) if truth.layer is not subject.layer else nullcontext():
                 readings |= self._against(truth, pending)
+            # A kernel may take float64 and still round to the layer's own dtype inside, which then looks like steps.
+            if truth.is_twin and truth.layer is not subject.layer:
+                stepped = [k for k in pending if k in readings and readings[k].finding.cause == "straight-through"]
+                found = self._against(itself(subject), stepped) if stepped else {}
+                readings |= {k: reading for k, reading in found.items() if reading.passed}
         return readings
 
     def _repeats(self) -> bool:

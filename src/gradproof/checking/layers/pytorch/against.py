@@ -69,7 +69,7 @@ def prepare_against(
 ) -> LayerCall:
     """`prepare`, with a default for `wrt` that the reference can serve. `formula` describes the arguments."""
     call = prepare(layer, args, kwargs, wrt, [argument.name for argument in formula.arguments] if formula else ())
-    if against is not None and call.closed_over and not _needs_closed_over(call, against):
+    if against is not None and call.closed_over and not _takes_closed_over(call, against):
         names = [call.slots[k].name for k in call.closed_over]
         if wrt is not None:
             raise UsageError(
@@ -82,15 +82,25 @@ def prepare_against(
     return call
 
 
-def _needs_closed_over(call: LayerCall, against: Any) -> bool:
-    """Whether the reference fits the call only with those tensors."""
+def _takes_closed_over(call: LayerCall, against: Any) -> bool:
+    """Whether the reference fits the call only with those tensors. If so, they are put in its order."""
+    formula = as_formula(against)
 
     def fits(held: list[int]) -> bool:
-        if formula := as_formula(against):
+        if formula:
             return _binding(call, formula, held) is not None
         return not isinstance(against, nn.Module) and _spreading(call, against, held) is not None
 
-    return not fits(call.parameters) and fits(_held(call))
+    if fits(call.parameters) or not fits(_held(call)):
+        return False
+    theirs = [each.name for each in formula.arguments] if formula else list(inspect.signature(against).parameters)
+    paths = {k: call.slots[k].name.split(".") for k in call.closed_over}
+    if len({path[-1] for path in paths.values()} & set(theirs)) == len(paths):
+        call.closed_over.sort(key=lambda k: theirs.index(paths[k][-1]))
+        return True
+    return (
+        len({path[0] for path in paths.values()}) == 1
+    )  # Only the parameters of one module have an order of their own.
 
 
 def reference_for(call: LayerCall, against: Any) -> ReferenceCall:
@@ -153,7 +163,7 @@ def _from_module(call: LayerCall, module: nn.Module) -> ReferenceCall:
     layer = call.layer if isinstance(call.layer, nn.Module) else getattr(call.layer, "__self__", None)
     slot_of: dict[str, int] = {}
     if isinstance(layer, nn.Module):
-        layer = layer._modules.get("_orig_mod") or layer
+        layer = getattr(layer, "_orig_mod", layer)
         ours, theirs = layer.state_dict(), twin.state_dict()
         sides = [", ".join(f"{k}{list(getattr(v, 'shape', ()))}" for k, v in sorted(s.items())) for s in (ours, theirs)]
         if sides[0] != sides[1]:

@@ -56,6 +56,11 @@ class Arguments:
             self.leaves += named.values()
             self.names += named
 
+    @property
+    def in_objects(self) -> set[int]:
+        """The identities of the tensors that are not simply in containers."""
+        return {id(x) for _, holder in self._holders for x in holder.tensors.values()}
+
     def leaves_of(self, position: int) -> range:
         """Of a positional argument."""
         return range(*[*self._starts, len(self.leaves)][position : position + 2])

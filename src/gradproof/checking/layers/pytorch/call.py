@@ -179,7 +179,7 @@ class Call:
                 set_versions((passed,), (next(_versions),))
             if slot.varies:
                 leaves.append(leaf)
-                if self.as_step and self._marks[position].has_grad:  # A fused backward pass may count on that.
+                if wanted and self.as_step and self._marks[position].has_grad:  # A fused kernel may count on it.
                     leaf.grad = torch.zeros_like(value)
                 if tangents is not None and (tangent := tangents[k]) is not None:
                     with torch.no_grad():

@@ -14,7 +14,7 @@ def _target(layer: Any) -> Any:
     if isinstance(layer, functools.partial):
         return _target(layer.func)
     if isinstance(layer, nn.Module):
-        return layer._modules.get("_orig_mod", layer)
+        return getattr(layer, "_orig_mod", layer)
     owner = getattr(layer, "__self__", None)
     return owner if isinstance(owner, type) and issubclass(owner, torch.autograd.Function) else layer
 

@@ -2,9 +2,9 @@
 
 import copy
 from collections import OrderedDict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, ValuesView
 from contextlib import suppress
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, GeneratorType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -28,16 +28,20 @@ def attributes(value: object) -> dict[str, Any]:
 
 def items(value: object) -> list[tuple[Any, Any]]:
     """Of a container, by key or position."""
-    if isinstance(value, dict):
+    if isinstance(value, dict | MappingProxyType):
         return list(value.items())
-    return list(enumerate(value)) if isinstance(value, SEQUENCES) else []
+    return list(enumerate(value)) if isinstance(value, (*SEQUENCES, set, frozenset, ValuesView)) else []
 
 
-def _parts(value: object, by_key: bool) -> list[tuple[str, Any]]:
+def _parts(value: object, is_output: bool) -> list[tuple[str, Any]]:
+    if is_output and isinstance(value, Tensor):
+        return [(f".{name}", x) for name, x in vars(value).items() if isinstance(x, Tensor) and x.requires_grad]
+    if is_output and isinstance(value, GeneratorType):
+        value = list(value)
     if type(value) in ATOMS or isinstance(value, _CLOSED):
         return []
     held = items(value)
-    if by_key and isinstance(value, dict) and type(value) is not OrderedDict:
+    if is_output and isinstance(value, dict) and type(value) is not OrderedDict:
         with suppress(TypeError):
             held = sorted(held, key=lambda item: item[0])
     known = {id(item) for _, item in held}  # Some dictionaries repeat their items as attributes.
@@ -45,7 +49,7 @@ def _parts(value: object, by_key: bool) -> list[tuple[str, Any]]:
     return [*((f"[{key!r}]", item) for key, item in held), *named]
 
 
-def _walk(root: object, by_key: bool = False) -> Iterator[tuple[str, Any, Any]]:
+def _walk(root: object, is_output: bool = False) -> Iterator[tuple[str, Any, Any]]:
     """Depth first: each path, what is there, and what holds that. A shared object is opened once."""
     pending: list[tuple[str, Any, Any]] = [("", root, None)]
     opened = set()
@@ -54,16 +58,16 @@ def _walk(root: object, by_key: bool = False) -> Iterator[tuple[str, Any, Any]]:
         yield found
         if id(value) not in opened:
             opened.add(id(value))
-            pending += [(path + step, part, value) for step, part in reversed(_parts(value, by_key))]
+            pending += [(path + step, part, value) for step, part in reversed(_parts(value, is_output))]
 
 
 def tensors_in(nest: Any) -> Tensors:
     """Dictionaries go by sorted key, so that a layer and its reference need not fill them in one order."""
-    if isinstance(nest, Tensor):
+    if isinstance(nest, Tensor) and not vars(nest):
         return [nest]
-    if type(nest) in (list, tuple) and all(isinstance(each, Tensor) for each in nest):
+    if type(nest) in (list, tuple) and all(isinstance(each, Tensor) and not vars(each) for each in nest):
         return list(nest)
-    return [value for _, value, _ in _walk(nest, by_key=True) if isinstance(value, Tensor)]
+    return [value for _, value, _ in _walk(nest, is_output=True) if isinstance(value, Tensor)]
 
 
 class Holder:
@@ -79,6 +83,7 @@ class Holder:
             name + path: each for path, each, holder in found if id(each) not in above and id(holder) in above
         }
         """What leads to no tensor. Copies share it."""
+        self._by_item = {id(each): each for _, each, _ in found if id(each) in above and _has_items_as_attributes(each)}
         if self.tensors:
             self._require_copyable(name)
 
@@ -91,5 +96,14 @@ class Holder:
 
     def holding(self, tensors: Sequence[Tensor]) -> Any:
         """A copy with these tensors in place of its own."""
-        shared = {id(each): each for each in self.others.values()}
-        return copy.deepcopy(self.value, shared | dict(zip(map(id, self.tensors.values()), tensors, strict=True)))
+        memo = {id(each): each for each in self.others.values()}
+        memo |= dict(zip(map(id, self.tensors.values()), tensors, strict=True))
+        memo |= {key: dict.__new__(type(each)) for key, each in self._by_item.items()}
+        for key, each in self._by_item.items():
+            dict.update(memo[key], copy.deepcopy(dict(each), memo))
+        return copy.deepcopy(self.value, memo)
+
+
+def _has_items_as_attributes(value: object) -> bool:
+    """`copy` asks such a dictionary for its methods, and gets a `KeyError`."""
+    return isinstance(value, dict) and hasattr(type(value), "__getattr__") and not attributes(value)

@@ -6,7 +6,6 @@ from gradproof.checking.layers.base import LayerError
 from gradproof.checking.layers.pytorch.against import ReferenceCall
 from gradproof.checking.layers.pytorch.passes import Pass
 from gradproof.checking.layers.pytorch.prepare import LayerCall
-from gradproof.checking.layers.pytorch.training import leaves_among
 from gradproof.checking.numerics.tensors import is_inexact
 
 MAX_LISTED, MAX_TRIED = 5, 16
@@ -22,13 +21,11 @@ def left_out(call: LayerCall, first: Pass, reference: ReferenceCall | None) -> d
                 reasons.setdefault(
                     slot.name, "requires_grad is off here and on for another argument; set it, or pass wrt="
                 )
-    ours = {*map(id, first.leaves), *map(id, first.fed)}
-    for held in leaves_among(first.nodes):
-        if id(held) not in ours:
-            name = call.state.reach.names.get(id(held), f"a tensor{list(held.shape)}")
-            reasons.setdefault(
-                name, "the layer reaches it, but it cannot be varied from there; pass it, or list it in wrt="
-            )
+    for held in first.strangers:
+        name = call.state.reach.names.get(id(held), f"a tensor{list(held.shape)}")
+        reasons.setdefault(
+            name, "the layer reaches it, but it cannot be varied from there; pass it, or list it in wrt="
+        )
     found = {
         _gradient_of(sorted(name for name in reasons if reasons[name] == why)): why
         for why in dict.fromkeys(reasons.values())

@@ -96,6 +96,17 @@ def memory_of(tensor: Tensor) -> object:
         return tensor
 
 
+def is_freed(tensor: Tensor) -> bool:
+    """Some layers shrink a storage to nothing, and to read it then would end the process."""
+    memory = memory_of(tensor)
+    return (
+        isinstance(memory, torch.UntypedStorage)
+        and not memory.nbytes()
+        and tensor.numel() > 0
+        and not tensor._is_zerotensor()
+    )
+
+
 class OperatorMode(TorchDispatchMode):
     """Sees every operator that torch runs."""
 

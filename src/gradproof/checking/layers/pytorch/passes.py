@@ -53,10 +53,17 @@ class Pass:
         """The variables for which the last backward pass gave None."""
         self.accumulated: set[int] = set()
         """Those that it gave a gradient without returning one."""
+        self.strangers: Tensors = []
+        """The leaves of the graph that are none of the call's tensors."""
 
     @cached_property
     def nodes(self) -> list[Any]:
         return list(training.nodes_of(self.native))
+
+    def list_strangers(self) -> None:
+        """This has to be done while what stands in for a closed-over tensor still does."""
+        ours = {*map(id, self.leaves), *map(id, self.fed)}
+        self.strangers = [leaf for leaf in training.leaves_among(self.nodes) if id(leaf) not in ours]
 
     def backward(
         self,

@@ -15,7 +15,7 @@ from gradproof.checking.layers.pytorch.reach import Reach
 from gradproof.checking.layers.pytorch.rehearsal import Rehearsal, has_peers, rehearse
 from gradproof.checking.layers.pytorch.state import State
 from gradproof.checking.layers.pytorch.subclasses import PLAIN, is_wrapper, plain
-from gradproof.checking.numerics.tensors import is_inexact
+from gradproof.checking.numerics.tensors import all_finite, is_inexact
 from gradproof.errors import UsageError
 
 Slots = dict[int, Slot]
@@ -78,14 +78,20 @@ def prepare(
     arguments = Arguments(args, kwargs or {}, positional)
     found = _passed(layer, arguments)
     reach = Reach([("self", layer), *arguments.others()])
+    for key in found.keys() & reach.names.keys():  # The layer may use its own reference to a parameter that is passed.
+        if type(found[key].tensor) is nn.Parameter and id(found[key].tensor) == key:
+            found[key] = replace(found[key], captured=True)
     held = _closed_over(reach, found)
     if wrt is not None:
         chosen, doubtful = _resolve_wrt(wrt, found, held, positional), set[int]()
         found |= {key: slot for key, slot in held.items() if key in chosen}
     else:
-        chosen, doubtful = _default_wrt(found)
+        chosen, doubtful = _default_wrt(found, arguments.in_objects)
         if (declared := getattr(layer, "gradients_for", None)) is not None:
             chosen, doubtful = chosen & {id(arg) for k, arg in enumerate(args) if k in declared}, set()
+        elif hasattr(layer, "gradients_for") and any(not found[key].name.isidentifier() for key in chosen):
+            # NumPy code keeps its parameters in a dictionary, and often gives the data beside it no gradient.
+            doubtful = {key for key in chosen if found[key].name.isidentifier() and not found[key].tensor.requires_grad}
         found |= (held := {key: slot for key, slot in held.items() if slot.tensor.requires_grad})
         doubtful |= held.keys()
     found = {
@@ -149,7 +155,7 @@ def _closed_over(reach: Reach, found: Slots) -> Slots:
     for x in reach.of_type(Tensor):
         if (
             id(x) not in found
-            and not (nn.parameter.is_lazy(x) or is_wrapper(x) or _objection(x, True))
+            and not (nn.parameter.is_lazy(x) or is_wrapper(x) or x.retains_grad or _objection(x, True))
             and is_inexact(x)
         ):
             name = reach.names[id(x)]
@@ -160,34 +166,48 @@ def _closed_over(reach: Reach, found: Slots) -> Slots:
     return held
 
 
-def _default_wrt(found: Slots) -> tuple[set[int], set[int]]:
+def _default_wrt(found: Slots, in_objects: Collection[int]) -> tuple[set[int], set[int]]:
     """What requires grad, and all floating arguments unless one of them does. And apart from these, the floating
-    arguments beside a parameter: that it requires grad does not say that they should not."""
+    arguments beside a parameter: that it requires grad does not say that they should not. Nor does an object's."""
     chosen = {key for key, slot in found.items() if slot.tensor.requires_grad}
     floating = {key for key, slot in found.items() if is_inexact(slot.tensor) and not slot.captured}
-    asking = [found[key].tensor for key in chosen & floating]
+    constants = (
+        {key for key in floating - chosen if isinstance(found[key].tensor, nn.Parameter)}
+        if chosen & floating
+        else set()
+    )
+    possible = {key for key in floating - constants if key not in in_objects or not _objection(found[key].tensor, True)}
+    asking = [found[key].tensor for key in chosen & floating if key not in in_objects]
     if not asking:
-        return chosen | floating or {key for key, slot in found.items() if is_inexact(slot.tensor)}, set()
-    beside = {key for key in floating - chosen if not isinstance(found[key].tensor, nn.Parameter)}
+        return chosen | possible or {key for key, slot in found.items() if is_inexact(slot.tensor)}, set()
     is_implied = all(isinstance(x, nn.Parameter) for x in asking)
-    return chosen, {key for key in beside if is_implied and not _objection(found[key].tensor, True)}
+    return chosen, {key for key in possible - chosen if is_implied and not _objection(found[key].tensor, True)}
 
 
 def _rehearsed(call: LayerCall, doubtful: Collection[str]) -> LayerCall:
-    """Of the doubtful variables, keep what is closed over if it is used, and an argument if it gets a gradient."""
+    """Keep those of the doubtful variables that get a gradient."""
     arguments = {k for k, slot in enumerate(call.variables) if slot.name in doubtful and not slot.captured}
     rehearsal = rehearse(call)
-    if arguments and not (rehearsal and rehearsal.gradients):  # It may refuse a gradient for some, as for statistics.
-        refused = {k for k in arguments if not ((alone := rehearse(call, arguments - {k})) and alone.gradients)}
-        rehearsal = rehearse(call, refused) or rehearsal
+    if arguments and not rehearsal:  # It may refuse a gradient for some, as for running statistics.
+        rehearsal = rehearse(call, {k for k in arguments if not rehearse(call, arguments - {k})})
     if rehearsal is None:
         return call
-    reasons = {slot.name: "" for slot in call.variables if slot.captured and slot.name not in rehearsal.used}
-    if rehearsal.gradients is not None:
-        without = {call.variables[k].name for k in arguments} - rehearsal.gradients.keys()
-        reasons |= dict.fromkeys(sorted(without), "it gets none, and does not require grad")
+    reasons, gradients = {}, rehearsal.gradients
+    for slot in (slot for slot in call.variables if slot.name in doubtful):
+        if slot.captured and slot.name not in rehearsal.tracked | rehearsal.read:
+            reasons[slot.name] = ""
+        elif gradients is None:
+            continue
+        elif slot.captured and slot.name not in rehearsal.tracked:
+            reasons[slot.name] = (
+                "the layer closes over it, and uses it outside autograd; if it should get one, pass wrt="
+            )
+        elif not slot.captured and slot.name not in gradients:
+            reasons[slot.name] = "it gets none, and does not require grad"
+        elif not (slot.captured or rehearsal.is_hand_written or all_finite(gradients[slot.name])):
+            reasons[slot.name] = "torch gives it none that is finite, and it does not require grad"
     call.rehearsal = rehearsal
-    return call.without({name: why for name, why in reasons.items() if name in doubtful})
+    return call.without(reasons)
 
 
 def _resolve_wrt(wrt: Sequence[Any], found: Slots, held: Slots, positional: Sequence[str]) -> set[int]:

@@ -6,10 +6,10 @@ are followed, so `self.norm` does not bring in the data set that `self` holds to
 
 import functools
 import sys
-from collections import deque
-from collections.abc import Iterable, Mapping
+from collections import UserDict, UserList, deque
+from collections.abc import Iterable, Mapping, Set
 from contextlib import suppress
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -18,17 +18,20 @@ from gradproof.checking.layers.pytorch.nests import ATOMS, SEQUENCES, attributes
 
 LIBRARIES = frozenset({"torch", "numpy", "gradproof", "triton", "pytest", "_pytest", *sys.stdlib_module_names})
 """Their code holds nothing of the user's, except by wrapping it."""
+_DUNDERS = ("call", "getattr", "getitem", "iter", "next", "enter", "exit", "wrapped")
 ENTRIES = frozenset(
-    {"__call__", "__wrapped__", "forward", "backward", "setup_context", "_init_fn", "_backward_fn", "main_grad"}
+    ("forward", "backward", "setup_context", "_init_fn", "_backward_fn", "main_grad", *map("__{}__".format, _DUNDERS))
 )
 """Attributes that are used without the user's code naming them."""
 MOST_FUNCTIONS = 256
 """The nearest are read. Beyond them lies a framework, not the layer."""
+SMALL = 1024
+STOCK = frozenset(vars(nn.Module()))
 REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 
 class Binding(NamedTuple):
-    """A place that holds a value: an item of its owner, or an attribute."""
+    """A place outside any container: a global, or an attribute of a cell, a class or an object with slots."""
 
     owner: Any
     key: Any
@@ -61,7 +64,8 @@ class Reach:
         self.names: dict[int, str] = {}
         """By identity, the shortest way to each object, as code would write it."""
         self.bindings: list[Binding] = []
-        """Outside modules."""
+        self.containers: list[Any] = []
+        """Also the dictionaries that hold the attributes of objects."""
         self._pending = deque(root for root in roots if type(root[1]) not in ATOMS)
         self._used, self._functions = set(ENTRIES), 0
         self._namespaces: list[tuple[str, Any, Mapping[str, Any]]] = []
@@ -102,17 +106,29 @@ class Reach:
         elif isinstance(value, nn.Module):
             self._module(name, value)
         else:
-            for key, held in items(value):
-                if type(held) not in ATOMS or isinstance(value, dict):
-                    self._follow(f"{name}[{key!r}]", held, Binding(value, key, True))
-            if type(value) not in (dict, *SEQUENCES):
-                self._namespace(name, value, attributes(value))
-                self._follow(name, type(value))
+            self._object(name, value)
+
+    def _object(self, name: str, value: Any) -> None:
+        if isinstance(value, dict | list | set | deque):
+            if len(value) > SMALL and ATOMS.issuperset(map(type, value.values() if isinstance(value, dict) else value)):
+                return  # A table of numbers or text, such as a vocabulary.
+            self.containers.append(value)
+        for key, held in items(value):
+            self._follow(f"{name}[{key!r}]", held)
+        if isinstance(value, UserDict | UserList):
+            self._follow(name, value.data)
+        if type(value) not in (dict, *SEQUENCES):
+            self._namespace(name, None if type(value).__dictoffset__ else value, attributes(value))
+            self._follow(name, type(value))
+            if type(value).__dictoffset__ and (
+                isinstance(value, SimpleNamespace) or not _is_library(type(value).__module__)
+            ):
+                self.containers.append(vars(value))
 
     def _module(self, name: str, module: nn.Module) -> None:
         own = vars(module)
         for key, held in own.items():
-            if key not in REGISTRIES and not (isinstance(held, dict | set) and not held):
+            if key not in REGISTRIES and (key not in STOCK or held):
                 self._follow(f"{name}.{key}", held)
         for registry in REGISTRIES:
             for key, held in own[registry].items():
@@ -144,6 +160,9 @@ class Reach:
             self._namespaces.append((name, owner, held))
             self._look_up(self._used, name, owner, held)
 
-    def _look_up(self, keys: Iterable[str], name: str, owner: object, held: Mapping[str, Any]) -> None:
-        for key in sorted(held.keys() & keys):
+    def _look_up(self, keys: Set[str], name: str, owner: object, held: Mapping[str, Any]) -> None:
+        named = held.keys() & keys
+        if "getattr" in keys:  # The name may be computed.
+            named |= {key for key, value in held.items() if isinstance(value, nn.Module | nn.Parameter)}
+        for key in sorted(named):
             self._follow(f"{name}.{key}", held[key], None if owner is None else Binding(owner, key, False))

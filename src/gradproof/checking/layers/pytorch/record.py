@@ -12,6 +12,7 @@ from gradproof.checking.layers.pytorch.operators import (
     PRODUCTS,
     OperatorMode,
     each,
+    is_freed,
     memory_of,
     poison,
     tensors_among,
@@ -51,7 +52,7 @@ class Tape:
     branches: int = 0
     """How often the code read a boolean tensor to choose its path."""
     leaks: bool = False
-    """Whether a floating value was seen to leave: read as a number, or taken for the bits of another dtype."""
+    """Whether a floating value was seen to leave: read as a number, taken for the bits of another dtype, or freed."""
 
     @property
     def may_hide(self) -> bool:
@@ -78,6 +79,7 @@ class Recorder(OperatorMode):
         self._varying = {id(memory_of(x)) for x in inputs if x.requires_grad}
         with self:
             outputs = function()
+        self.tape.leaks |= any(map(is_freed, self.tensors))
         self.tape.outputs = [self._number(y) for y in outputs]
         self.tape.precisions = [self._precision(y) for y in outputs if is_inexact(y)]
         return outputs

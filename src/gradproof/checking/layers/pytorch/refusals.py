@@ -3,7 +3,8 @@
 import dis
 import re
 
-from gradproof.checking.layers.pytorch.passes import WrongShape
+from gradproof.checking.layers.pytorch.operators import is_freed
+from gradproof.checking.layers.pytorch.passes import Pass, WrongShape
 from gradproof.errors import UsageError
 
 UNSUPPORTED = re.compile(
@@ -11,7 +12,8 @@ UNSUPPORTED = re.compile(
 )
 REQUIRED = re.compile(
     r"\b(must|should|needs?|requires?|required|ha(s|ve) to|supported|supports?|contiguous|aligned|multiple of|divisible"
-    r"|only (works?|handles?|accepts?|takes?|once|for|with)|(can|may) only|cannot (handle|be|take|run)|not allowed)\b",
+    r"|only (works?|handles?|accepts?|takes?|once|for|with)|(can|may) only|cannot (handle|be|take|run)|not allowed"
+    r"|incompatible|expect(s|ed) an?)\b",
     re.I,
 )
 """torch and Python word their own crashes like this too, so it counts only after `raise` or `assert`."""
@@ -24,10 +26,20 @@ def is_refusal(error: Exception) -> bool:
     if isinstance(error, WrongShape):
         return False
     message = REWRITTEN.sub("", str(error))
-    if isinstance(error, NotImplementedError | UsageError) or UNSUPPORTED.search(message):
+    if isinstance(error, NotImplementedError | UsageError):
+        return True
+    says_unsupported = bool(UNSUPPORTED.search(message))
+    if says_unsupported and isinstance(error, RuntimeError):  # A check in C++. Python's own slips have other types.
         return True
     trace = error.__traceback__
     while trace and trace.tb_next:
         trace = trace.tb_next
     is_deliberate = trace is not None and dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
-    return is_deliberate and bool(REQUIRED.search(message))
+    return is_deliberate and (says_unsupported or bool(REQUIRED.search(message)))
+
+
+def require_memory(layer: str, run: Pass) -> None:
+    if any(map(is_freed, (*run.fed, *run.native))):
+        raise UsageError(
+            f"{layer} frees the memory of a tensor that it is given or returns; check it with that turned off"
+        )

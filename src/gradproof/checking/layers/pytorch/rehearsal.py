@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -10,8 +10,9 @@ import torch.distributed as dist
 from gradproof.checking.layers.base import LayerError
 from gradproof.checking.layers.pytorch.call import Call
 from gradproof.checking.layers.pytorch.operators import OperatorMode, memory_of, tensors_among
+from gradproof.checking.layers.pytorch.refusals import is_refusal, require_memory
 from gradproof.checking.layers.pytorch.state import isolated
-from gradproof.checking.layers.pytorch.training import leaves_among
+from gradproof.checking.layers.pytorch.training import is_hand_written, leaves_among
 from gradproof.checking.numerics.tensors import Cotangents, Draws, Tensors, narrow
 from gradproof.errors import UsageError
 
@@ -20,11 +21,15 @@ from gradproof.errors import UsageError
 class Rehearsal:
     """Tensors go by the names of their slots."""
 
-    used: set[str]
+    SEED: ClassVar = 0
+    read: set[str]
+    tracked: set[str]
+    """Those that autograd knows of: they are in the graph, or got a gradient."""
+    is_hand_written: bool
     outputs: Tensors
     cotangents: Cotangents
     gradients: dict[str, torch.Tensor] | None
-    """Without those that are missing. None if the backward pass raised."""
+    """Without those that are missing. None if the backward pass crashed."""
 
 
 def has_peers() -> bool:
@@ -60,11 +65,11 @@ def _ranks(func: Any, args: Any, kwargs: dict[str, Any]) -> int:
 
 
 def rehearse(call: Call, frozen: Collection[int] = ()) -> Rehearsal | None:
-    """None if the forward pass raises."""
+    """None if the layer refuses the call."""
     watcher = _Watcher()
-    with isolated(0, call):
+    with isolated(Rehearsal.SEED, call):
         found = _rehearse(watched := call.within(lambda: watcher), frozen, watcher)
-        if found and found.gradients is None and not watcher.collective:
+        if not (found and found.gradients is not None) and not watcher.collective:
             watched.as_step = True
             found = _rehearse(watched, frozen, watcher)
     if watcher.collective:
@@ -81,14 +86,17 @@ def _rehearse(call: Call, frozen: Collection[int], watcher: _Watcher) -> Rehears
         run = call.forward(frozen=frozen)
     except LayerError:
         return None
+    require_memory(call.name, run)
     outputs, draws, gradients = [y.clone() for y in run.outputs], Draws(0), None
     cotangents = [narrow(draws.signed(y), y) for y in outputs]
     reached = set(map(id, leaves_among(run.nodes)))
     try:
         found = run.backward(cotangents, within=lambda _: watcher)
         gradients = {call.variables[k].name: g.detach().clone() for k, g in enumerate(found) if k not in run.missing}
-    except LayerError:
-        pass  # The check itself will say so.
-    pairs = zip(call.slots, run.fed, strict=True)
-    used = {slot.name for slot, x in pairs if id(x) in reached or id(memory_of(x)) in watcher.read}
-    return Rehearsal(used | set(gradients or ()), outputs, cotangents, gradients)
+    except LayerError as error:
+        if is_refusal(error.error):
+            return None
+    fed = {slot.name: x for slot, x in zip(call.slots, run.fed, strict=True)}
+    read = {name for name, x in fed.items() if id(memory_of(x)) in watcher.read}
+    tracked = {name for name, x in fed.items() if id(x) in reached or name in (gradients or ())}
+    return Rehearsal(read, tracked, any(map(is_hand_written, run.nodes)), outputs, cotangents, gradients)

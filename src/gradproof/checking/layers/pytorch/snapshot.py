@@ -1,19 +1,20 @@
 """The tensors and attributes that a layer can reach, as they were."""
 
+import operator
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gradproof.checking.layers.pytorch.nests import tensors_in
 from gradproof.checking.layers.pytorch.reach import Binding, Reach
 from gradproof.checking.layers.pytorch.subclasses import is_wrapper, plain
 from gradproof.checking.numerics.tensors import identical
 
 set_versions = torch._C._autograd._unsafe_set_version_counter
-_STOCK = frozenset(vars(nn.Module())) - {"_buffers"}
 
 
 class _Values:
@@ -41,14 +42,20 @@ class _Values:
 def _is_writable(held: Any) -> bool:
     if isinstance(held, np.ndarray):
         is_native = held.dtype.kind in "bifc" and held.dtype.isnative and held.dtype.char not in "gG"
-        return is_native and held.flags.writeable and held.flags.forc
+        return is_native and held.flags.writeable and min(held.strides, default=0) >= 0 and held.flags.aligned
     if not isinstance(held, Tensor) or nn.parameter.is_lazy(held) or is_wrapper(held):
         return False
-    return held.layout == torch.strided and not (held.is_meta or held.is_nested or held.is_inference())
+    return held.layout == torch.strided and not (
+        held.is_meta or held.is_nested or held.is_quantized or held.is_inference()
+    )
 
 
 def _contents(container: Any) -> list[Any]:
-    return [part for item in container.items() for part in item] if isinstance(container, dict) else list(container)
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def _saved(container: Any) -> Any:
+    return dict(container) if isinstance(container, dict) else list(container)
 
 
 def refill(container: Any, saved: Any) -> None:
@@ -56,42 +63,46 @@ def refill(container: Any, saved: Any) -> None:
     (container.extend if isinstance(container, list | deque) else container.update)(saved)
 
 
+def _holds_values(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or bool(tensors_in(value))
+
+
 class Snapshot:
-    """A module is put back whole. Any other object is if one of its tensors was replaced: what a layer only notes
-    there, such as a count of its calls, stays."""
+    """A module is put back whole. Anything else is if a tensor was stored in it: what a layer only notes there, such as
+    a count of its calls, stays."""
 
     def __init__(self, reach: Reach, copied: Collection[int]) -> None:
         """`copied` has the identities of the tensors whose own memory the layer never gets."""
         self._values = [_Values(each) for each in reach.objects if id(each) not in copied and _is_writable(each)]
         self._bound = [(binding, binding.get()) for binding in reach.bindings]
-        containers: list[Any] = []
+        containers = list(reach.containers)
+        self._whole: set[int] = set()
         for own in map(vars, reach.of_type(nn.Module)):
-            containers += [own, *(own[k] for k in own.keys() - _STOCK if isinstance(own[k], dict | list | set | deque))]
-        self._containers = [(each, dict(each) if isinstance(each, dict) else list(each)) for each in containers]
+            containers += [own, own["_buffers"]] if isinstance(own["_buffers"], dict) else [own]
+            self._whole.update([id(own), *map(id, own.values())])
+        self._containers = [(each, _saved(each)) for each in containers]
 
     def _rebound(self) -> list[tuple[Binding, Any]]:
         changed = [(binding, was) for binding, was in self._bound if binding.get() is not was]
-        owners = {
-            id(binding.owner)
-            for binding, was in changed
-            if isinstance(binding.get(), Tensor | np.ndarray) and isinstance(was, Tensor | np.ndarray | None)
-        }
+        owners = {id(binding.owner) for binding, _ in changed if _holds_values(binding.get())}
         return [(binding, was) for binding, was in changed if id(binding.owner) in owners]
 
-    def _refilled(self) -> list[tuple[Any, Any]]:
-        return [
-            (now, was)
-            for now, was in self._containers
-            if list(map(id, _contents(now))) != list(map(id, _contents(was)))
-        ]
+    def _refilled(self) -> Iterator[tuple[Any, Any]]:
+        for container, saved in self._containers:
+            now, was = _contents(container), _contents(saved)
+            if len(now) == len(was) and all(map(operator.is_, now, was)):
+                continue
+            kept = set(map(id, now)) & set(map(id, was))
+            if id(container) in self._whole or any(_holds_values(each) for each in now + was if id(each) not in kept):
+                yield container, saved
 
     def has_changed(self) -> bool:
-        return bool(self._rebound() or self._refilled() or any(each.has_changed() for each in self._values))
+        return bool(self._rebound() or list(self._refilled()) or any(each.has_changed() for each in self._values))
 
     def restore(self) -> None:
         for values in self._values:
             values.restore()
         for binding, was in self._rebound():
             binding.set(was)
-        for container, was in self._containers:
+        for container, was in list(self._refilled()):
             refill(container, was)

@@ -56,8 +56,9 @@ def isolated(seed: int, *parts: Isolable | None) -> Iterator[None]:
             with torch.inference_mode(False), torch.enable_grad():
                 yield
     finally:
-        for step in reversed(undo):
-            step()
+        with ExitStack() as steps:  # Each is taken, even if another raises.
+            for step in undo:
+                steps.callback(step)
 
 
 def without_autocast(function: Callable[[list[Tensor]], Any], tensors: list[Tensor]) -> Any:
@@ -117,14 +118,17 @@ class State:
             (module, {name: n for name, n in vars(module).items() if type(n) in (int, float)})
             for module in self.modules
         ]
-        if self.modules or self.reach.bindings or self.tensors:
-            self.snapshot = Snapshot(self.reach, {*map(id, captured), *(id(buffer) for _, _, buffer in self._buffers)})
+        if self.modules or self.reach.bindings or self.reach.containers or self.tensors:
+            self.snapshot = Snapshot(self.reach, set(map(id, captured)))
             undo.append(self.snapshot.restore)
         for tensor in (*self.tensors, *captured):
             undo.append(functools.partial(refill, vars(tensor), dict(vars(tensor))))
             if tensor.is_leaf and not nn.parameter.is_lazy(tensor):
                 undo.append(functools.partial(setattr, tensor, "grad", tensor.grad))
                 tensor.grad = None
+                if hooks := tensor._post_accumulate_grad_hooks:  # An optimiser may step in one.
+                    undo.append(functools.partial(refill, hooks, dict(hooks)))
+                    hooks.clear()
         if self._draws_outside_torch is None:
             self.accelerators |= _accelerators_in_use()
         for device in self.accelerators:
@@ -157,6 +161,14 @@ class State:
         for module, name, buffer in self._buffers:
             copy = None if buffer is None else buffer.detach().clone()
             module._buffers[name] = widen(copy, dtype) if dtype and copy is not None else copy
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        usual, self.seed = self.seed, seed
+        try:
+            yield
+        finally:
+            self.seed = usual
 
     def observe(self) -> None:
         """After the first forward pass, note which generators it used. Those outside torch are slow to seed."""

@@ -31,9 +31,14 @@ def is_symmetric(real: Tensor, like: Tensor, tolerance: float) -> bool:
     return peak(as_real(x - x.mH)) <= tolerance * peak(real)
 
 
+def is_diagonal(call: Call, index: int) -> bool:
+    return not as_native(call.point[index], call.given[call.varied[index]]).tril(-1).any()
+
+
 def reads_one_triangle(call: Call, index: int, outputs: Tensors) -> bool:
     x, like = call.point[index], call.given[call.varied[index]]
-    if not is_symmetric(x, like, precision_of(x.dtype).outright):
+    # A parameter is symmetrised in place, which must not change it at the point.
+    if not is_symmetric(x, like, 0.0 if call.variables[index].captured else precision_of(x.dtype).outright):
         return False
     upper = torch.ones(like.shape[-2:], dtype=torch.bool, device=x.device).triu(1)
     unread = 0
@@ -50,6 +55,13 @@ def symmetrised(call: C, indices: list[int]) -> C:
     slots = [call.varied[k] for k in indices]
 
     def function(tensors: Tensors) -> object:
-        return call.function([x / 2 + x.mH / 2 if k in slots else x for k, x in enumerate(tensors)])
+        tensors = list(tensors)
+        for k in slots:
+            part = tensors[k] / 2 + tensors[k].mH / 2
+            if call.slots[k].captured:  # The layer takes it from where it holds it.
+                tensors[k].data.copy_(part.detach())
+            else:
+                tensors[k] = part
+        return call.function(tensors)
 
     return call.with_function(function)
