@@ -24,6 +24,7 @@ CORPORA = {
     "faults": "tests.corpus.faults",
     "unseen": "tests.corpus.unseen",
     "unseen2": "tests.corpus.unseen2",
+    "unseen3": "tests.corpus.unseen3",
     "reported": "tests.corpus.reported",
     "dormant": "tests.explore.dormant",
     "woken": "tests.explore.woken",
