@@ -30,6 +30,8 @@ from gradproof.results import Result
 Outcome = tuple[Result, Exception | None]
 OTHER_VALUES = 2
 """A region named by position has to be the same with this many other sets of values."""
+MAX_RESEEDS = 8
+"""Of the values tried for a draw at which no gradient vanishes."""
 MAX_WRITTEN_OUT = 16
 """Tensors with more entries than this, all together, are replayed from their seed instead of being written out."""
 MAX_SOURCE = 200
@@ -74,6 +76,14 @@ def _likely_causes(shrinker: Shrinker, plain: Draw, smallest: Draw) -> list[str]
 
     if shrinker.probed or shrinker.runner.is_late:
         return []
+
+    def shows(draw: Draw) -> bool:
+        """A gradient that is zero throughout fails only at moved values, where there is nothing to diagnose."""
+        glance = shrinker.runner.caller.layer(draw)
+        is_seen = glance and all(g.any() for g in glance.gradients.values())
+        return bool(is_seen and shrinker.runner.attempt(draw).faults & shrinker.failure.faults)
+
+    plain = next(filter(shows, map(plain.reseeded, range(MAX_RESEEDS))), plain)
     first = diagnosed(plain)
     for step in range(1, OTHER_VALUES + 1):
         if first.has_places:
