@@ -1,5 +1,6 @@
 from . import strategies as strategies
 from .checking.api import check as check
+from .checking.audit.api import audit as audit
 from .checking.explore.api import explore as explore
 from .checking.layers.numpy_pair import from_numpy as from_numpy
 from .errors import FormulaError as FormulaError

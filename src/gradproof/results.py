@@ -1,6 +1,8 @@
 """What a check found, as plain data. Imports only the standard library, so that the pytest plugin can use it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, Self
 
@@ -102,7 +104,7 @@ class Result:
             if size not in ((), [])
         ]
         shapes = [f"{name}{shape}" for name, shape in self.shapes.items()][:MAX_NAMES]
-        setting = ", ".join([self.dtype, self.device, *(sizes or shapes)])
+        setting = ", ".join(filter(None, [self.dtype, self.device, *(sizes or shapes)]))
         right = _are([finding.label for finding in self._with("pass")], "right")
         if self.passed:
             remarks = [finding.summary for finding in self.findings.values() if finding.summary]
@@ -115,7 +117,11 @@ class Result:
         what = ", ".join(filter(None, clauses)) or "no verdict"
         if probe := next((finding.probe for finding in found if finding.probe), None):
             what, right = f"{what} under the {probe} probe", ""
-        return f"{self.verdict.upper()} {self.layer}: {what} ({setting})" + (f"; {right}" if right else "")
+        return (
+            f"{self.verdict.upper()} {self.layer}: {what}"
+            + f" ({setting})" * bool(setting)
+            + f"; {right}" * bool(right)
+        )
 
     def _body(self) -> list[str]:
         details = list(dict.fromkeys(finding.detail for finding in self._with(self.verdict) if finding.detail))
@@ -129,7 +135,7 @@ class Result:
             basis += f", at a working precision of {self.precision}"
         if self.passed and self.resolution is not None:
             basis += f"; a relative error of {self.resolution:.1g} would have been seen if common to all entries"
-        lines.append(basis)
+        lines += [basis] * bool(self.truth)
         lines += [f"not checked: {name}: {why}" for name, why in self.not_checked.items()]
         return lines + [f"waived: {name}: {why}" for name, why in self.waived.items()]
 
@@ -154,6 +160,19 @@ listeners: list[Callable[[Result], None]] = []
 """Each is called with the result of every `check` and `explore`, before that returns or raises."""
 
 
+_is_silent = ContextVar("is_silent", default=False)
+
+
+@contextmanager
+def unpublished() -> Iterator[None]:
+    """For a check that is part of another."""
+    token = _is_silent.set(True)
+    try:
+        yield
+    finally:
+        _is_silent.reset(token)
+
+
 def publish(result: Result) -> None:
-    for listener in listeners:
+    for listener in () if _is_silent.get() else listeners:
         listener(result)

@@ -4,7 +4,7 @@ import difflib
 import re
 import tomllib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ EFFORTS = {"quick": 1, "thorough": 10}
 """By how much each effort multiplies a default number of examples."""
 DTYPES = ("float64", "float32", "bfloat16", "float16")
 FOLDERS = ("derivations", "reference", "checks", "reports")
+OP_KEYS = ("against", "skip", "wrt", "order", "jvp", "probes", "waive", "approx", "shapes")
 SEEDS = range(2**32)
 """What every generator takes, NumPy's global one included."""
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
@@ -33,6 +34,7 @@ class Settings:
     dtypes: tuple[str, ...] = DTYPES
     require_devices: tuple[str, ...] = ()
     allow_inconclusive: bool = False
+    ops: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
     def examples(self, quick: int) -> int:
         """How many examples to try where a quick run tries `quick`."""
@@ -99,6 +101,16 @@ def _distinct(names: list[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
+def _is_ops(value: Any) -> bool:
+    return isinstance(value, Mapping) and all(
+        isinstance(entry, Mapping)
+        and entry.keys() <= set(OP_KEYS)
+        and isinstance(why := entry.get("skip", "-"), str)
+        and why.strip()
+        for entry in value.values()
+    )
+
+
 _DEVICES = "a list of devices from cpu, cuda, cuda:N, mps and xpu"
 _RULES: dict[str, tuple[str, Callable[[Any], bool], Callable[[Any], Any]]] = {
     # What is wanted, in words and as a test, and how it is stored.
@@ -108,5 +120,6 @@ _RULES: dict[str, tuple[str, Callable[[Any], bool], Callable[[Any], Any]]] = {
     "devices": (_DEVICES, _list_of(_DEVICE.fullmatch, least=1), _distinct),
     "dtypes": (f"a list of dtypes from {', '.join(DTYPES)}", _list_of(DTYPES.__contains__, least=1), _distinct),
     "require-devices": (_DEVICES, _list_of(_DEVICE.fullmatch, least=0), _distinct),
+    "ops": (f"a table for each op, with keys from {', '.join(OP_KEYS)}, where skip is a reason", _is_ops, dict),
     "allow-inconclusive": ("true or false", lambda value: isinstance(value, bool), bool),
 }

@@ -1,19 +1,39 @@
 """`check`: prepare the call, judge it, explain a failure, then publish and raise."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Concatenate, ParamSpec
 
-from gradproof import settings
+from gradproof import attempts, settings
 from gradproof.checking.diagnose.api import Diagnosis
+from gradproof.checking.diagnose.culprits import culprits
 from gradproof.checking.judge import Report, judge
+from gradproof.checking.layers.pytorch import intercept
 from gradproof.checking.layers.pytorch.against import as_formula, prepare_against
-from gradproof.checking.layers.pytorch.names import name_of
+from gradproof.checking.layers.pytorch.names import identity_of, name_of
 from gradproof.checking.layers.pytorch.omissions import advice, left_out
 from gradproof.checking.options import Options
 from gradproof.errors import GradientError, Inconclusive, UsageError, explained
 from gradproof.results import Result, publish
 
+P = ParamSpec("P")
 
+
+def attempted(checker: Callable[Concatenate[Any, P], Result]) -> Callable[Concatenate[Any, P], Result]:
+    """Let a gate know of each call, however it ends."""
+
+    @functools.wraps(checker)
+    def announced(layer: Any, /, *args: P.args, **options: P.kwargs) -> Result:
+        __tracebackhide__ = True
+        if not attempts.on_error and not intercept.recordings:
+            return checker(layer, *args, **options)
+        with attempts.attempt(name_of(layer), identity_of(layer)):
+            return checker(layer, *args, **options)
+
+    return announced
+
+
+@attempted
 def check(
     layer: Callable[..., Any],
     /,
@@ -30,7 +50,7 @@ def check(
 ) -> Result:
     """Judge the gradients of `layer(*args, **kwargs)` at these values, in their own dtype, with no tolerances.
 
-    The truth is finite differences of the layer, or `against`: a plain PyTorch function or module, or a formula.
+    The truth is the layer's own forward pass, or `against`: a plain PyTorch function or module, or a formula.
     A wrong gradient or forward value raises `GradientError`, evidence too weak for a verdict `Inconclusive`, and a
     call that cannot be checked `UsageError`.
 
@@ -42,8 +62,15 @@ def check(
     formula = as_formula(against, kwargs)
     seed = settings.active.seed if seed is None else seed
     options = Options(formula or against, seed, order, jvp, probes, {} if waive is None else waive, approx or 0.0)
+    return conclude(*examine(layer, args, kwargs, wrt, options))
+
+
+def examine(
+    layer: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None, wrt: Sequence[Any] | None, options: Options
+) -> tuple[Result, Exception | None]:
+    """The result, and what the layer raised if that decided it."""
     with explained(name_of(layer)):
-        call = prepare_against(options.against, formula, layer, args, kwargs, wrt)
+        call = prepare_against(options.against, as_formula(options.against), layer, args, kwargs, wrt)
         report = judge(call, options)
     if wrt is None and report.start:
         report.not_checked |= left_out(call, report.start.run, report.reference)
@@ -53,13 +80,13 @@ def check(
         with report.resumed():
             detail = detail.rstrip(".") + advice(call, args)
         raise UsageError(f"{result.layer} cannot be checked with these arguments: its {detail}") from report.error
-    return conclude(result, report.error)
+    return result, report.error
 
 
 def explain(report: Report) -> Result:
     """The result of a failed report, with the likely cause where one is found."""
     result = report.result
-    result.notes.extend(Diagnosis(report).lines())
+    result.notes.extend([*culprits(report), *Diagnosis(report).lines()])
     return result
 
 

@@ -16,7 +16,7 @@ from gradproof.checking.numerics.tensors import Cotangents, unravel
 from gradproof.checking.subject import Subject
 from gradproof.results import FORWARD, Cause, Finding
 
-MAP_SIDE = 32
+MAP_SIDE, MAX_PATHS = 32, 6
 WORST_MARGIN = 1e30
 """Stands for an infinite or NaN error, which JSON cannot hold."""
 
@@ -157,6 +157,13 @@ def overwritten(name: str, is_cotangent: bool) -> Reading:
 
 def changed_shape() -> Reading:
     return Reading(FORWARD, Finding(FORWARD, "fail", "the outputs change shape"))
+
+
+def where(paths: Sequence[str], place: str) -> str:
+    """Of an op: the modules that call it, and its backward pass."""
+    paths = list(filter(None, dict.fromkeys(paths)))
+    listed = ", ".join(paths[:MAX_PATHS]) + f" and {len(paths) - MAX_PATHS} more" * (len(paths) > MAX_PATHS)
+    return f"in {listed}; " * bool(paths) + f"backward at {place}"
 
 
 def symmetrised(name: str) -> str:

@@ -1,10 +1,13 @@
 """The `gradproof` command. Each subcommand imports what it needs when it runs."""
 
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import click
 
 from ..errors import FormulaError, UsageError
+from .audit import audit
 from .build import build
 from .catalogue import list_formulas
 from .check import check
@@ -14,6 +17,10 @@ from .status import Status
 
 
 class _Commands(click.Group):
+    def main(self, args: Sequence[str] | None = None, *more: Any, **options: Any) -> Any:
+        """As a program, a command finds its whole command line in `context.obj`."""
+        return super().main(args, *more, obj=sys.argv[1:] if args is None else None, **options)
+
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)
@@ -35,7 +42,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[build, check, derive, explore, list_formulas],
+    commands=[audit, build, check, derive, explore, list_formulas],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="gradproof")

@@ -2,16 +2,19 @@
 
 `recorder` runs beside the tests and puts what they checked on their reports. `gate` reads the reports, which under
 xdist happens in another process, into a `ledger`; `summary` and `page` word it.
-`matrix` supplies `device` and `dtype`.
+`loose_ends` adds what no report can tell. `matrix` supplies `device` and `dtype`, and `auditor` audits each test.
 """
 
 import argparse
+from functools import partial
 
 import pytest
 
 from .. import settings
 from ..errors import UsageError
+from .auditor import Auditor
 from .gate import Gate
+from .loose_ends import LooseEnds
 from .matrix import Matrix
 from .recorder import Recorder
 
@@ -41,6 +44,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         dest="gradproof_allow_inconclusive",
         help=argparse.SUPPRESS,
     )
+    add("--gradproof-audit", action="store_true", help="be a gate, and check each hand-written backward pass that runs")
+    add("--gradproof-explore", action="store_true", help="in an audit, also explore each op")
+    add("--gradproof-package", action="append", metavar="NAME", help="in an audit, each op of this package must run")
     add("--gradproof-json", metavar="FILE", help="write the summary and the results as JSON")
 
 
@@ -61,15 +67,20 @@ def pytest_configure(config: pytest.Config) -> None:
             raise pytest.UsageError(f"there is no folder {chosen.checks}/. Put your checks there, or give their path.")
         config.args = [str(chosen.checks)]
 
-    gating = config.getoption("--gradproof")
-    if gating and config.getoption("--hypothesis-seed", "no such plugin") is None:
+    auditing, is_own_suite = config.getoption("--gradproof-audit"), config.getoption("--gradproof")
+    if is_own_suite and config.getoption("--hypothesis-seed", "no such plugin") is None:
         config.option.hypothesis_seed = str(chosen.seed)
-    patches = pytest.MonkeyPatch()
-    config.add_cleanup(patches.undo)
-    patches.setattr(settings, "active", chosen)
-    recorder = Recorder(chosen, gating, patches)
+    config.add_cleanup(partial(setattr, settings, "active", settings.active))
+    settings.active = chosen
+    recorder = Recorder(chosen, gating=auditing or is_own_suite, seeding=is_own_suite)
     config.add_cleanup(recorder.close)
-    config.pluginmanager.register(recorder, "gradproof-recorder")
-    config.pluginmanager.register(Matrix(chosen), "gradproof-matrix")
+    loose = LooseEnds(config, recorder)
+    is_asked_for = is_own_suite or chosen != settings.Settings() or any(value is not None for value in flags.values())
+    parts = {"recorder": recorder, "loose-ends": loose, "matrix": Matrix(config, chosen, is_asked_for and not auditing)}
+    if auditing:
+        parts["auditor"] = auditor = Auditor(config.getoption("--gradproof-explore"))
+        loose.sources.append(auditor.report)
     if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Gate(config, chosen, gating, recorder), GATE)
+        parts["gate"] = Gate(config, chosen, recorder.gating, loose)
+    for name, part in parts.items():
+        config.pluginmanager.register(part, f"gradproof-{name}")

@@ -8,17 +8,19 @@ import pytest
 from .. import github
 from ..settings import Settings
 from . import summary
-from .ledger import Ledger
+from .auditor import list_uncalled
+from .ledger import Ledger, gravest
+from .loose_ends import LooseEnds
 from .matrix import NO_DEVICE
-from .recorder import Recorder, Report, read
+from .recorder import Report, read
 
 _LISTS_ONLY = ("collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test", "cacheshow")
 _ENDED_NORMALLY = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 
 
 class Gate:
-    def __init__(self, config: pytest.Config, settings: Settings, gating: bool, recorder: Recorder) -> None:
-        self.config, self.settings, self.gating, self.recorder = config, settings, gating, recorder
+    def __init__(self, config: pytest.Config, settings: Settings, gating: bool, loose: LooseEnds) -> None:
+        self.config, self.settings, self.gating, self.loose = config, settings, gating, loose
         self.ledger = Ledger()
         self.interrupted = False
         self.decided = False
@@ -29,11 +31,11 @@ class Gate:
         entries, stop = read(report)
         self.ledger.entries += entries
         if report.failed:
-            if self.ledger.stopped.get(report.nodeid) != "fail":
-                self.ledger.stopped[report.nodeid] = stop
+            # pytest fails a test for its subtests after the recorder has seen it pass.
+            stops = filter(None, (stop, self.ledger.stopped.get(report.nodeid)))
+            self.ledger.stopped[report.nodeid] = gravest(stops) or "fail"
         elif report.skipped and isinstance(report.longrepr, tuple):
-            if not any(entry.outcome == "inconclusive" for entry in entries):  # That has a line of its own.
-                self.ledger.not_run[report.longrepr[2].removeprefix("Skipped: ")] += 1
+            self.ledger.not_run[report.longrepr[2].removeprefix("Skipped: ")] += 1
         elif report.skipped and not any(entry.outcome == "xfail" for entry in entries):
             self.ledger.not_run[f"xfail: {getattr(report, 'wasxfail', '') or 'no reason given'}"] += 1
 
@@ -45,26 +47,26 @@ class Gate:
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         ledger, option = self.ledger, self.config.option
-        unreported = self.recorder.take()  # From an interrupted test, or a module that has no test.
-        ledger.entries += unreported
+        ledger.join(self.loose.ledger)
         wanted = (*self.settings.devices, *self.settings.require_devices)
         missing = {device: ledger.not_run[NO_DEVICE.format(device)] for device in wanted}
         concerned = self.gating or self.json or option.gradproof_require_devices or ledger.entries
         if not (concerned or any(missing.values())) or any(getattr(option, name, None) for name in _LISTS_ONLY):
             return
         self.decided = True
+        if option.gradproof_package and exitstatus in _ENDED_NORMALLY:
+            list_uncalled(option.gradproof_package, ledger, self.settings)
 
         if exitstatus == pytest.ExitCode.USAGE_ERROR:
             ledger.problems["pytest could not run as asked"] = "error"
-        elif self.gating and any(entry.outcome == "fail" for entry in unreported):
-            ledger.problems["a check failed outside any test that finished"] = "fail"
         elif (self.interrupted or exitstatus not in _ENDED_NORMALLY) and not ledger.stopped:
             ledger.problems["the run did not finish"] = "inconclusive"
         elif exitstatus == pytest.ExitCode.TESTS_FAILED and not ledger.stopped:
             ledger.problems["another pytest plugin failed the run"] = "fail"
         if not ledger.stopped and not ledger.problems:
             if self.gating and not ledger.having("pass"):
-                ledger.problems["nothing was checked: no gp.check or gp.explore passed"] = "inconclusive"
+                why = "no hand-written backward pass" if option.gradproof_audit else "no gp.check or gp.explore"
+                ledger.problems[f"nothing was checked: {why} passed"] = "inconclusive"
             for device in self.settings.require_devices:
                 if not ledger.passed_on(device):
                     why = "is missing" if missing[device] else "had no check pass on it"

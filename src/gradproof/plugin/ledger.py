@@ -1,5 +1,6 @@
 """What a run checked, and whether that opens the gate. Plain data, which crosses from xdist's workers as JSON."""
 
+import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -89,6 +90,28 @@ class Ledger:
     """The tests that did not pass."""
     problems: dict[str, Stop] = field(default_factory=dict)
     """What else shuts the gate, in words."""
+    left_out: dict[str, None] = field(default_factory=dict)
+    """What else was not run or not checked, in words."""
+    called: dict[str, None] = field(default_factory=dict)
+    """The ops that an audit saw, by their full names."""
+
+    def to_text(self) -> str:
+        return json.dumps({**vars(self), "entries": list(map(asdict, self.entries))}, default=float)
+
+    @classmethod
+    def from_text(cls, text: str) -> Self:
+        data = json.loads(text)
+        return cls(
+            **{**data, "entries": list(map(Entry.from_dict, data["entries"])), "not_run": Counter(data["not_run"])}
+        )
+
+    def join(self, other: "Ledger") -> None:
+        """Workers all collect the same tests, so what they did not run is not added up."""
+        self.entries += other.entries
+        self.not_run |= other.not_run
+        self.problems |= other.problems
+        self.left_out |= other.left_out
+        self.called |= other.called
 
     def having(self, *outcomes: Outcome) -> list[Entry]:
         """In an order that does not depend on which worker finished first."""
@@ -122,6 +145,7 @@ class Ledger:
             "failed_tests": dict(sorted(self.stopped.items())),
             "layers": [asdict(layer) for layer in self.layers()],
             "not_run": dict(sorted(self.not_run.items())),
+            "left_out": sorted(self.left_out),
             "checks": [asdict(entry) for entry in self.having(*_GRAVEST_FIRST, "set aside", "expected")],
         }
 

@@ -1,9 +1,13 @@
 """The `device` and `dtype` arguments of tests.
 
-They are parameters, not fixtures, and are supplied only where nothing else does: the names are common ones.
+The names are common ones. So they are parameters, not fixtures, and are supplied only in a project that uses gradproof,
+where nothing else does.
 """
 
-from collections.abc import Sequence
+import os
+import sys
+from collections.abc import Generator, Sequence
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -13,6 +17,7 @@ from ..settings import Settings
 
 NO_DEVICE = "no {} device"
 """The reason with which a test is skipped."""
+_FIXTURE = type(pytest.fixture(len))
 
 
 def marked(node: pytest.Item) -> dict[str, Any]:
@@ -22,14 +27,45 @@ def marked(node: pytest.Item) -> dict[str, Any]:
 
 
 class Matrix:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, config: pytest.Config, settings: Settings, is_asked_for: bool) -> None:
+        self.config, self.settings, self._is_asked_for = config, settings, is_asked_for
+        self._read: set[str] = set()
 
-    @pytest.hookimpl(trylast=True)
-    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
-        # pytest has no public way to ask whether a fixture or an earlier parametrisation supplies a name.
-        unsupplied = {"device", "dtype"}.intersection(metafunc.fixturenames).difference(metafunc._arg2fixturedefs)
-        wanted = _wanted(metafunc.definition)
+    # Outermost, so that every other parametrisation has been made.
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> Generator[None, object, object]:
+        others = yield
+        wanted, names = _wanted(metafunc.definition), {"device", "dtype"}.intersection(metafunc.fixturenames)
+        if names and (metafunc.definition.get_closest_marker("gradproof") or self._is_related()):
+            self._supply(metafunc, names - self._fixtures(metafunc), wanted)
+        return others
+
+    def _is_related(self) -> bool:
+        """Whether any of the project's own code that is loaded mentions gradproof."""
+        root = f"{self.config.rootpath}{os.sep}"
+        for module in () if self._is_asked_for else list(sys.modules.values()):
+            file = str(getattr(module, "__dict__", {}).get("__file__"))
+            if (
+                file.startswith(root)
+                and file.endswith(".py")
+                and "site-packages" not in file
+                and file not in self._read
+            ):
+                self._read.add(file)
+                self._is_asked_for |= Path(file).is_file() and b"gradproof" in Path(file).read_bytes()
+        return self._is_asked_for
+
+    def _fixtures(self, metafunc: pytest.Metafunc) -> set[str]:
+        """The names of those that the test can see."""
+        holders: list[object] = [metafunc.module, *getattr(metafunc.cls, "__mro__", ())]
+        for plugin in self.config.pluginmanager.get_plugins():
+            file = Path(getattr(plugin, "__file__", None) or "")
+            if file.name != "conftest.py" or metafunc.definition.path.is_relative_to(file.parent):
+                holders += [plugin, type(plugin)]
+        held = (each for holder in holders for each in getattr(holder, "__dict__", {}).values())
+        return {each.name for each in held if type(each) is _FIXTURE}
+
+    def _supply(self, metafunc: pytest.Metafunc, unsupplied: set[str], wanted: dict[str, list[str]]) -> None:
         if not unsupplied:
             return
         from ..checking.layers.pytorch import hardware
@@ -39,11 +75,19 @@ class Matrix:
             kinds = wanted.get("devices", offered)
             devices = [name for name in offered if name in kinds or name.partition(":")[0] in kinds]
             present = {name: None if hardware.is_present(name) else NO_DEVICE.format(name) for name in devices}
-            metafunc.parametrize("device", _cases({name: name for name in devices}, present, "device", kinds))
+            _parametrize(metafunc, "device", _cases({name: name for name in devices}, present, "device", kinds))
         if "dtype" in unsupplied:
             kinds = wanted.get("dtypes", list(self.settings.dtypes))
             dtypes = {name: hardware.dtype_named(name) for name in kinds if name in self.settings.dtypes}
-            metafunc.parametrize("dtype", _cases(dtypes, {}, "dtype", kinds))
+            _parametrize(metafunc, "dtype", _cases(dtypes, {}, "dtype", kinds))
+
+
+def _parametrize(metafunc: pytest.Metafunc, name: str, cases: list[Any]) -> None:
+    try:
+        metafunc.parametrize(name, cases)
+    except (ValueError, pytest.Collector.CollectError) as error:  # Only so does pytest say that the name is taken.
+        if "duplicate" not in str(error):
+            raise
 
 
 def _wanted(node: pytest.Item) -> dict[str, list[str]]:

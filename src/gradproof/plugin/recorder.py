@@ -1,74 +1,97 @@
-"""Collects the results that a test publishes, works out what the test did with each, and puts them on its report."""
+"""Follows each check that a test begins, works out what the test did with its end, and puts that on the report."""
 
 import json
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Hashable, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import NamedTuple
 
 import pytest
 
-from .. import results
+from .. import attempts, results
+from ..attempts import Attempt
 from ..errors import FormulaError, GradientError, Inconclusive, UsageError
+from ..results import Result
 from ..settings import Settings
-from .ledger import Entry, Stop, gravest
+from .expectations import Expectations, leaves
+from .ledger import Entry, Outcome, Stop, gravest
 from .matrix import marked
 
 Report = pytest.TestReport | pytest.CollectReport
 
+ALLOWED = "the rest of it, after an inconclusive check that the settings allow"
 _CAUGHT = "The test caught this and went on. If it is meant to happen, say so with pytest.raises or xfail."
+_VERDICTS = (GradientError, Inconclusive)
 
 
-def read(report: Report) -> tuple[list[Entry], Stop]:
-    """What the recorder left on a report: its entries, and what it means if the report is a failure."""
+def read(report: Report) -> tuple[list[Entry], Stop | None]:
+    """What the recorder left on a report: its entries, and what it means if the report was a failure then."""
     entries = [Entry.from_dict(entry) for entry in json.loads(getattr(report, "gradproof_entries", "[]"))]
-    return entries, getattr(report, "gradproof_stop", "fail")
+    return entries, getattr(report, "gradproof_stop", None)
+
+
+class Published(NamedTuple):
+    result: Result
+    attempt: Attempt | None
+
+    @property
+    def identity(self) -> Hashable:
+        return self.result.layer, self.attempt and self.attempt.identity
+
+    def is_among(self, errors: Sequence[BaseException]) -> bool:
+        own = self.attempt and self.attempt.error
+        return any(error is own or getattr(error, "result", None) is self.result for error in errors)
 
 
 class Recorder:
-    def __init__(self, settings: Settings, gating: bool, patches: pytest.MonkeyPatch) -> None:
-        self.settings, self.gating, self.patches = settings, gating, patches
-        self.pending: dict[tuple[str, ...], Entry] = {}
-        self.watching = False
+    def __init__(self, settings: Settings, gating: bool, seeding: bool) -> None:
+        self.settings, self.gating, self.seeding = settings, gating, seeding
+        self.published: list[Published] = []
+        self.broken: list[Attempt] = []
+        """Those that raised without a verdict."""
+        self.expectations = Expectations()
         results.listeners.append(self.record)
+        attempts.on_error.append(self.record_error)
 
     def close(self) -> None:
         if self.record in results.listeners:
             results.listeners.remove(self.record)
+        attempts.on_error.remove(self.record_error)
 
-    def record(self, result: results.Result) -> None:
-        key = (result.layer, result.truth, result.dtype, result.device, result.verdict)
-        self.pending.setdefault(key, Entry(result.layer, result, result.verdict)).add(result)
-        if not result.passed and not self.watching:
-            self.watch_raises()
+    def record(self, result: Result) -> None:
+        self.published.append(Published(result, attempts.current.get()))
+        if not result.passed:
+            self.expectations.look()
 
-    def take(self) -> list[Entry]:
-        entries, self.pending = list(self.pending.values()), {}
-        return entries
+    def record_error(self, attempt: Attempt) -> None:
+        if not isinstance(attempt.error, _VERDICTS):
+            self.broken.append(attempt)
+            self.expectations.look()
 
-    def watch_raises(self) -> None:
-        """No hook says that `pytest.raises` met an exception, so listen to the method that it asks."""
-        matches = pytest.RaisesExc.matches
-
-        def listening(context: Any, error: BaseException | None) -> bool:
-            if matched := matches(context, error):
-                self.expect(error)
-            return matched
-
-        self.patches.setattr(pytest.RaisesExc, "matches", listening)
-        self.watching = True
-
-    def expect(self, error: BaseException | None) -> None:
-        met = {(leaf.result.layer, leaf.result.verdict) for leaf in _leaves(error) if isinstance(leaf, _VERDICTS)}
-        for key, entry in list(self.pending.items()):
-            if (entry.layer, entry.outcome) in met:
-                entry.outcome = "expected"
-                # Under a key of its own, so that a later failure of the same layer is not excused with it.
-                self.pending[*key, str(len(self.pending))] = self.pending.pop(key)
+    def take(self, raised: Sequence[BaseException] = (), xfail: str | None = None) -> tuple[list[Entry], list[str]]:
+        """What has ended since the last time: entries, and the errors that nobody expected or let through."""
+        published, broken, self.published, self.broken = self.published, self.broken, [], []
+        expected = self.expectations.met()
+        decided = {each.identity for each in published if each.result.verdict != "inconclusive"}
+        entries: dict[Hashable, Entry] = {}
+        for each in published:
+            result = each.result
+            outcome: Outcome = result.verdict
+            if not result.passed and each.is_among(expected):
+                outcome = "expected"
+            elif not result.passed and xfail is not None:
+                outcome = "xfail"
+            elif outcome == "inconclusive" and not each.is_among(raised) and each.identity in decided:
+                outcome = "set aside"
+            key = (result.layer, result.truth, result.dtype, result.device, result.verdict, outcome)
+            entries.setdefault(key, Entry(result.layer, result, outcome, reason=xfail or "")).add(result)
+        lost = [each for each in broken if not any(each.error is error for error in (*expected, *raised))]
+        texts = (f"the check of {each.layer} raised {type(each.error).__name__}: {each.error}" for each in lost)
+        return list(entries.values()), list(dict.fromkeys(texts))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self) -> None:
         """A gate gives the same verdict each time, also on `torch.randn(...)`. Fixtures may seed again."""
-        if self.gating:
+        if self.seeding:
             from ..checking.layers.pytorch.hardware import seed_generators
 
             seed_generators(self.settings.seed)
@@ -83,7 +106,7 @@ class Recorder:
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         report = yield
         if report.failed:
-            entries = self.take()
+            entries, _ = self.take()
             stops: list[Stop] = [entry.result.verdict for entry in entries if entry.result.verdict != "pass"]
             _attach(report, entries, gravest(stops) or "error", collector)
         return report
@@ -94,59 +117,36 @@ class Recorder:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if not (self.pending or report.failed):
+        if not (self.published or self.broken or report.failed):
             return report
-        entries = self.take()
+        errors = list(leaves(call.excinfo.value)) if call.excinfo else []
+        entries, lost = self.take(errors, getattr(report, "wasxfail", None) if report.skipped else None)
         if marked(item).get("ignore"):
-            entries = []
-        errors = list(_leaves(call.excinfo.value)) if call.excinfo else []
-        stop = gravest(_stop_for(error, call.when) for error in errors) or "fail"
-        self.settle(entries, item, report, errors)
-
-        open_ = [entry for entry in entries if entry.outcome in ("fail", "inconclusive")]
-        stopping = [entry for entry in open_ if entry.outcome == "fail" or not self.settings.allow_inconclusive]
-        wrong = any(entry.outcome == "fail" for entry in open_)
-        if report.failed and wrong:
-            stop = "fail"
-        elif report.failed and stop == "inconclusive" and self.settings.allow_inconclusive:
-            report.outcome = "skipped"
-            report.longrepr = (str(item.path), (item.location[1] or 0) + 1, "inconclusive, which the settings allow")
-        elif not report.failed and stopping and self.gating:
-            stop, report.outcome = "fail" if wrong else "inconclusive", "failed"
-            report.longrepr = "\n".join([*(str(entry.result) for entry in stopping), _CAUGHT])
+            entries, lost = [], []
+        if not (self.gating or report.failed):
+            for entry in (entry for entry in entries if entry.outcome == "fail"):
+                entry.outcome = "caught"
+        stop = self.settle(report, [_stop_for(error, call.when) for error in errors], entries, lost, item)
         _attach(report, entries, stop, item)
         item.user_properties += [("gradproof", f"{e.outcome}: {str(e.result).splitlines()[0]}") for e in entries]
         return report
 
     def settle(
-        self, entries: list[Entry], item: pytest.Item, report: pytest.TestReport, errors: list[BaseException]
-    ) -> None:
-        """Give each result that is not a pass the outcome that says what the test did with it."""
-        raised = {(error.result.layer, error.result.verdict) for error in errors if isinstance(error, _VERDICTS)}
-        decided = {entry.layer for entry in entries if entry.result.verdict != "inconclusive"}
+        self, report: pytest.TestReport, raised: list[Stop], entries: list[Entry], lost: list[str], item: pytest.Item
+    ) -> Stop | None:
+        """Fail a test in which a check did not end well, and skip one that only met an allowed inconclusive one."""
+        ill: list[tuple[Stop, str]] = [("error", text) for text in lost if self.gating and not report.skipped]
         for entry in entries:
-            if entry.outcome not in ("fail", "inconclusive"):
-                continue
-            caught = (entry.layer, entry.outcome) not in raised
-            if report.skipped and hasattr(report, "wasxfail"):
-                entry.outcome, entry.reason = "xfail", report.wasxfail
-            elif caught and _asserts_raises(item):
-                entry.outcome = "expected"
-            elif caught and entry.outcome == "inconclusive" and entry.layer in decided:
-                entry.outcome = "set aside"
-            elif caught and entry.outcome == "fail" and not (self.gating or report.failed):
-                entry.outcome = "caught"
-
-
-_VERDICTS = (GradientError, Inconclusive)
-
-
-def _leaves(error: BaseException | None) -> Iterator[BaseException]:
-    if isinstance(error, BaseExceptionGroup):
-        for inner in error.exceptions:
-            yield from _leaves(inner)
-    elif error is not None:
-        yield error
+            if entry.outcome == "fail" or (entry.outcome == "inconclusive" and not self.settings.allow_inconclusive):
+                ill.append((entry.outcome, str(entry.result)))
+        if not (report.failed or (ill and self.gating)):
+            return None
+        stop = gravest([*((raised or ["fail"]) if report.failed else ()), *(stop for stop, _ in ill)])
+        if not report.failed:
+            report.outcome, report.longrepr = "failed", "\n".join([*(text for _, text in ill), _CAUGHT])
+        elif stop == "inconclusive" and self.settings.allow_inconclusive:
+            report.outcome, report.longrepr = "skipped", (str(item.path), (item.location[1] or 0) + 1, ALLOWED)
+        return stop
 
 
 def _stop_for(error: BaseException, phase: str) -> Stop:
@@ -157,13 +157,7 @@ def _stop_for(error: BaseException, phase: str) -> Stop:
     return "fail"
 
 
-def _asserts_raises(item: pytest.Item) -> bool:
-    """Whether the test calls unittest's `assertRaises`, which leaves no other trace."""
-    code = getattr(getattr(item, "function", None), "__code__", None)
-    return code is not None and any(name.startswith("assertRaises") for name in code.co_names)
-
-
-def _attach(report: Report, entries: list[Entry], stop: Stop, node: pytest.Item | pytest.Collector) -> None:
+def _attach(report: Report, entries: list[Entry], stop: Stop | None, node: pytest.Item | pytest.Collector) -> None:
     line = node.location[1] if isinstance(node, pytest.Item) else None
     for entry in entries:
         entry.test, entry.file, entry.line = node.nodeid, str(node.path), None if line is None else line + 1

@@ -69,6 +69,7 @@ def notes(ledger: Ledger) -> list[str]:
         for entry in entries:
             layers[f"{what}: {counted(sum(each.checks for each in entries), 'check')}"][entry.layer] = None
     found = [f"{note} ({_some(list(names))})" for note, names in layers.items()]
+    found += sorted(ledger.left_out)
     return found + [f"not run: {counted(count, 'test')}: {why}" for why, count in sorted(ledger.not_run.items())]
 
 
@@ -80,6 +81,8 @@ def conclusion(ledger: Ledger, settings: Settings) -> str:
         parts.append(f"{counted(len(others), 'test')} failed without a verdict ({_some(others, 2)})")
     if ledger.not_run:
         parts.append(f"{counted(ledger.not_run.total(), 'test')} not run")
+    if ledger.left_out:
+        parts.append(f"{len(ledger.left_out)} more left out")
     state = {"pass": "PASSED", "fail": "FAILED", "error": "COULD NOT RUN", "inconclusive": "NOT PASSED"}[ledger.verdict]
     return f"Gate {state}: {'; '.join(filter(None, parts)) or 'no layers'} (seed {settings.seed}, {settings.effort})"
 

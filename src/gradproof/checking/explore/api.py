@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 import gradproof.settings
-from gradproof.checking.api import conclude
+from gradproof.checking.api import attempted, conclude
 from gradproof.checking.explore.draw import Draw
 from gradproof.checking.explore.failure import describe, replayed, spelling
 from gradproof.checking.explore.search import Search
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from gradproof.symbolic.derivation import Derivation
 
 
+@attempted
 def explore(
     layer: Callable[..., Any],
     /,
@@ -91,7 +92,9 @@ def explore(
                 break
             searches.append(search := Search(runners, max_examples))
             if search.failure:
-                result, error = describe(search, spelling(here and here.f_back, layer, len(args), given))
+                result, error = describe(
+                    search, spelling(here and here.f_back and here.f_back.f_back, layer, len(args), given)
+                )
                 break
         else:
             result, error = summarise(searches, max_examples), None
@@ -100,7 +103,7 @@ def explore(
     return conclude(replace(result, seconds=time.monotonic() - started), error)
 
 
-_DEFAULTS = dict(explore.__kwdefaults__ or {})
+_DEFAULTS = dict(inspect.unwrap(explore).__kwdefaults__ or {})
 
 
 def _require_positive(name: str, value: Any, types: tuple[type, ...]) -> None:

@@ -1,29 +1,14 @@
 """What goes on beside a search: progress on a terminal, and whether `torch.compile` gives up."""
 
 import logging
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from gradproof.checking.explore.trials import FAILED, Trial
+from gradproof.terminal import progress
 
 FELL_BACK = "torch.compile fell back to eager; raise torch._dynamo.config.recompile_limit, or list fewer sizes"
-
-
-@contextmanager
-def _progress() -> Iterator[Callable[[str], None]]:
-    """Gives a function that shows a line of text. Off a terminal, nothing is written."""
-    if not (sys.stderr and sys.stderr.isatty()):
-        yield lambda _: None
-        return
-    from rich.console import Console
-    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-
-    columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as display:
-        task = display.add_task("exploring")
-        yield lambda text: display.update(task, description=text)
 
 
 @contextmanager
@@ -41,7 +26,7 @@ def watching(layer: str, not_checked: dict[str, str]) -> Iterator[Callable[[Tria
             not_checked[f"the compiled code, from draw {outcomes.total() + 1} on"] = FELL_BACK
         return True
 
-    with _progress() as show, ExitStack() as stack:
+    with progress() as show, ExitStack() as stack:
         logger.addFilter(note)
         stack.callback(logger.removeFilter, note)
         yield tick

@@ -118,6 +118,14 @@ MOST_SUBSETS = 4
 OTHER_VALUES = 0.75
 """A second call gets the arguments times this: other values, in most layers' domain."""
 
+# Audits.
+
+MOST_CALLS, MOST_CALLS_AT_A_PLACE = 256, 32
+"""Distinct calls that are kept of one op: a few for each block of a deep model; and of one op in one module, so that an
+argument which changes at each step cannot use them all."""
+LARGEST_SAVED, MOST_SAVED = 2**24, 2**27
+"""Entries of one tensor, whose check takes about a hundred times its memory; and of all that waits for one op."""
+
 # Layers that draw their own noise.
 
 FALSE_ALARM_RATE = 5e-7

@@ -2,7 +2,9 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -57,3 +59,22 @@ def accepts(function: Callable[..., Any], args: Sequence[Any], keywords: Mapping
     except TypeError:
         return False
     return True
+
+
+def identity_of(layer: Any, depth: int = 4) -> Hashable:
+    """What a layer is made of, without its values: a test may build the same one anew for each draw."""
+    layer = _target(layer)
+    if isinstance(layer, nn.Module):
+        return frozenset(map(type, layer.modules()))
+    if isinstance(layer, FunctionType):
+        held = list(layer.__defaults__ or ())
+        for cell in layer.__closure__ or ():
+            with suppress(ValueError):  # The variable is not assigned yet.
+                held.append(cell.cell_contents)
+        return layer.__code__, *(identity_of(each, depth - 1) for each in held if depth and callable(each))
+    if isinstance(layer, MethodType):
+        return layer.__func__, identity_of(layer.__self__, depth)
+    if isinstance(layer, type) and issubclass(layer, torch.autograd.Function):
+        return identity_of(layer.forward, depth), identity_of(layer.backward, depth)
+    inner = getattr(layer, "__dict__", {}).get("__wrapped__")
+    return id(type(layer)), name_of(layer), identity_of(inner, depth - 1) if inner and depth else None

@@ -1,5 +1,6 @@
 """What a check leaves out that its user may take to be covered, and what to try when the layer refuses the call."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from gradproof.checking.layers.base import LayerError
@@ -10,6 +11,7 @@ from gradproof.checking.layers.pytorch.training import leaves_among
 from gradproof.checking.numerics.tensors import is_inexact
 
 MAX_LISTED, MAX_TRIED = 5, 16
+IS_OFF = "requires_grad is off here and on for another argument; set it, or pass wrt="
 
 
 def left_out(call: LayerCall, first: Pass, reference: ReferenceCall | None) -> dict[str, str]:
@@ -19,9 +21,7 @@ def left_out(call: LayerCall, first: Pass, reference: ReferenceCall | None) -> d
         has_none = _without_gradient(call, reference)
         for position, slot in enumerate(call.slots):
             if is_inexact(slot.tensor) and not (slot.varies or slot.captured or position in has_none):
-                reasons.setdefault(
-                    slot.name, "requires_grad is off here and on for another argument; set it, or pass wrt="
-                )
+                reasons.setdefault(slot.name, IS_OFF)
     ours = {*map(id, first.leaves), *map(id, first.fed)}
     for held in leaves_among(first.nodes):
         if id(held) not in ours:
@@ -57,7 +57,7 @@ def _without_gradient(call: LayerCall, reference: ReferenceCall | None) -> set[i
     return slots
 
 
-def advice(call: LayerCall, args: tuple[Any, ...]) -> str:
+def advice(call: LayerCall, args: Sequence[Any]) -> str:
     """What may help, as a clause for the message of a refusal. The call must be isolated."""
     indices = set(range(len(call.variables)))
     if _runs(call, frozen=indices):

@@ -1,0 +1,1 @@
+"""`audit`: check each hand-written backward pass that some code calls."""
