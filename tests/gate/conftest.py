@@ -60,6 +60,9 @@ class Project:
     def gate(self, *args):
         return self.command("check", *LEAN, *args)
 
+    def audit(self, *args):
+        return self.command("audit", *LEAN, *args)
+
     def command(self, *args):
         return self._run(main(args, standalone_mode=False))
 

@@ -1,6 +1,7 @@
 """The whole check as a function from a prepared call to a report. It does not raise a verdict, diagnose or publish."""
 
 import math
+import operator
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
@@ -16,7 +17,7 @@ from gradproof.checking.layers.pytorch.call import Call, GradientCall
 from gradproof.checking.layers.pytorch.prepare import LayerCall
 from gradproof.checking.layers.pytorch.refusals import is_refusal
 from gradproof.checking.layers.pytorch.state import isolated
-from gradproof.checking.layers.pytorch.symmetry import is_symmetric, reads_one_triangle, symmetrised
+from gradproof.checking.layers.pytorch.symmetry import is_diagonal, is_symmetric, reads_one_triangle, symmetrised
 from gradproof.checking.numerics.tensors import all_finite, dtype_name, magnitudes, moved
 from gradproof.checking.options import Options
 from gradproof.checking.probes import PROBES
@@ -196,7 +197,7 @@ def _on_symmetric_matrices(report: Report, start: Start) -> bool:
     indices = [
         k
         for k, (slot, gradient) in enumerate(zip(call.variables, start.claim.gradients, strict=True))
-        if report.readings[slot.name].failed and not (slot.captured or k in report.symmetric)
+        if report.readings[slot.name].failed and k not in report.symmetric
         if is_symmetric(gradient, slot.tensor, math.sqrt(subject.precision.eps))
         if reads_one_triangle(call, k, subject.outputs)
     ]
@@ -204,6 +205,9 @@ def _on_symmetric_matrices(report: Report, start: Start) -> bool:
         report.symmetric.update(indices)
         report.call, report.readings, report.probes = symmetrised(call, indices), {}, []
         _judge(report)
+    for k in indices:  # A triangular factor that starts as a diagonal matrix looks the same.
+        if not report.failures and is_diagonal(call, k):
+            report.add([messages.Wording(subject, "gradient", k).undecided("diagonal")])
     return bool(indices)
 
 
@@ -223,7 +227,10 @@ def _away_from_zero(report: Report, start: Start, judge_call: JudgeCall) -> None
         steps = [magnitudes(x) * subject.draws.spread(x) * 2 * each for x, each in zip(point, moving, strict=True)]
         found = {}
         with suppress(LayerError):
-            found = judge_call(start.call.at(list(map(moved, point, steps))), zero) if zero and any(moving) else {}
+            there = start.call.at(list(map(moved, point, steps)))
+            # Where an output overflows, the move has left the domain.
+            if zero and any(moving) and all(map(operator.ge, map(all_finite, there.forward().outputs), subject.finite)):
+                found = judge_call(there, zero)
         for k, reading in found.items():
             if reading.failed or reading.finding.resolution:
                 report.add([messages.at_moved_values(reading) if reading.failed else reading])

@@ -1,4 +1,4 @@
-"""Draws that a correct layer may not have been written for: -inf, empty segments, slack, other flags and axes.
+"""Draws that a correct layer may not have been written for: -inf, empty segments, slack, other flags, wild gates.
 
 They are tried, but a failure there counts only if the layer and the truth both show that they take the draw.
 """
@@ -6,7 +6,6 @@ They are tried, but a failure there counts only if the layer and the truth both 
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from torch import Tensor
 
@@ -16,12 +15,19 @@ from gradproof.checking.explore.segments import SLACK
 from gradproof.checking.explore.sources import Floats, Source
 from gradproof.checking.explore.switches import ABOUT_GRADIENT, Switches
 from gradproof.checking.explore.values import MASKS, SHIFTED
-from gradproof.checking.layers.pytorch.operators import OperatorMode, poison, traits
 from gradproof.checking.numerics.tensors import all_finite
 from gradproof.checking.options import Options
+from gradproof.checking.probes import PROBES
+from gradproof.checking.probes.memory import Poisoning
 from gradproof.results import FORWARD, Result
 
 NAMES_LOGITS = re.compile(r"logit|score|log_?p", re.I)
+NO_CHANCE = 8
+"""So many entries are not all of one sign by chance."""
+IN_PLACE = ("mutation", "backward_twice")
+"""The probes that a flag such as `inplace` is meant to break."""
+AT_INFINITY = ("first_call", "unwritten_memory")
+"""The probes that leave the values as they are, and so can run at -inf."""
 
 
 def masked(draw: Draw) -> list[str]:
@@ -30,10 +36,12 @@ def masked(draw: Draw) -> list[str]:
 
 
 def narrowed(options: Options, draw: Draw) -> Options:
-    """A flag may waive what the probes ask, as `inplace` does. At -inf, only the first derivative is customary."""
+    """What may be asked of the layer at this draw. At -inf, that is only the first derivative."""
     if any(isinstance(value, bool) for value in draw.switches.values()):
-        options = replace(options, probes=[])
-    return replace(options, order=1, jvp=False, probes=[]) if masked(draw) else options
+        options = replace(options, probes=[name for name in PROBES if options.runs(name) and name not in IN_PLACE])
+    if masked(draw):
+        options = replace(options, order=1, jvp=False, probes=list(filter(options.runs, AT_INFINITY)))
+    return options
 
 
 def logits(caller: Caller, base: Draw, sources: Sequence[Source]) -> Iterator[str]:
@@ -58,14 +66,6 @@ def logits(caller: Caller, base: Draw, sources: Sequence[Source]) -> Iterator[st
                 yield name
 
 
-class _Poisoning(OperatorMode):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func.namespace == "aten":
-            poison(traits(func), result)
-        return result
-
-
 def _has_values(glance: Glance | None) -> bool:
     """Outputs of -inf are in order: they are the log-probabilities of what is left out."""
     return glance is not None and all(all_finite(y.to_dense().clamp(min=0)) for y in glance.outputs)
@@ -73,7 +73,7 @@ def _has_values(glance: Glance | None) -> bool:
 
 def complaint(caller: Caller, draw: Draw) -> str:
     """What shows that these values are not for this layer, if anything."""
-    if not _has_values(caller.layer(draw, _Poisoning())):
+    if not _has_values(caller.layer(draw, Poisoning())):
         return "the forward pass is not finite"
     if caller.options.against is not None:
         truth = caller.truth(draw)
@@ -90,17 +90,33 @@ def excuse(caller: Caller, draw: Draw, result: Result, error: Exception | None) 
         why = complaint(caller, draw) or _of_values(caller, draw, wrong, error)
         if why:
             return f"when {sources[0].name} {sources[0].phrase(draw.kinds[sources[0].name])}, {why}"
+    if FORWARD not in wrong and (gates := _gates(caller)) and not _has_values(caller.layer(draw)):
+        inside = replace(draw, regions={**draw.regions, **gates})
+        if _has_values(caller.layer(inside)):
+            return f"the forward pass overflows, but not while {' and '.join(gates)} is in the range of a gate"
     if draw.switches and (why := _of_switches(caller, draw, wrong, error)):
         return f"with {', '.join(draw.changes)}, {why}"
     return ""
 
 
+def _gates(caller: Caller) -> dict[str, str]:
+    """The tensors that the example keeps in a gate's range, each with that range. A scan blows up outside it."""
+    floats = [each for each in caller.space.maker.sources if isinstance(each, Floats)]
+    floats = [each for each in floats if each.like.numel() >= NO_CHANCE and each.range[0] < each.range[1]]
+    return {each.name: region for each in floats for region in ("negative", "from 0 to 1") if region in each.regions}
+
+
 def _of_values(caller: Caller, draw: Draw, wrong: set[str], error: Exception | None) -> str:
     if SLACK in draw.kinds.values() and (error or FORWARD in wrong):
         return "the layer raises or gives other values, so it may ask that the offsets cover the data"
-    # Autograd too gives NaN for the temperature of masked logits, so only a reference can ask for better.
-    if masked(draw) and caller.options.against is None and wrong.isdisjoint(masked(draw)):
-        return f"the gradient of {min(wrong)} meets 0 times infinity"
+    # Autograd too gives NaN for the temperature of masked logits, and behind an infinite output. So there only a
+    # reference can ask for better.
+    if masked(draw) and caller.options.against is None:
+        glance = caller.layer(draw)
+        is_finite = glance and all(map(all_finite, glance.outputs))
+        is_nan = glance and not all(map(all_finite, glance.gradients.values()))
+        if is_nan and (wrong.isdisjoint(masked(draw)) or not is_finite):
+            return "the backward pass meets 0 times infinity"
     return ""
 
 

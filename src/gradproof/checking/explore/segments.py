@@ -1,6 +1,5 @@
 """Integer tensors that cut an axis of another tensor: the offsets of packed sequences, and lengths."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -8,16 +7,16 @@ import numpy as np
 from torch import Tensor
 
 from gradproof.checking.explore.draw import GIVEN, Draw
-from gradproof.checking.explore.sizes import Length
+from gradproof.checking.explore.sizes import Dimensions, Length, extent
 from gradproof.checking.explore.sources import Limits, Outside, Shape, Source
 from gradproof.checking.explore.values import Array
 
 UNEVEN, EMPTY, SLACK = "uneven", "empty", "slack"
 FLAT = "with the batch"
-"""The region of offsets that run through all rows of a batch, where the example has one row."""
+"""The form of offsets that run through all rows of a batch, where the example has one row."""
 
 
-class Form(NamedTuple):
+class Notation(NamedTuple):
     """How a tensor spells the edges of the segments, which run from 0 to the total."""
 
     lacks_first: bool = False
@@ -32,12 +31,12 @@ class Form(NamedTuple):
         return np.diff(edges) if self.is_differenced else edges[self.lacks_first : len(edges) - self.lacks_last]
 
 
-OFFSETS, STARTS, ENDS = Form(), Form(lacks_last=True), Form(lacks_first=True)
-COUNTS = Form(lacks_first=True, is_differenced=True)
+OFFSETS, STARTS, ENDS = Notation(), Notation(lacks_last=True), Notation(lacks_first=True)
+COUNTS = Notation(lacks_first=True, is_differenced=True)
 
 
 class Segments(Source):
-    """Cuts the product of the `axes`, and in the region `FLAT` of the `batch` too."""
+    """Cuts the shortest of the `spans`; in the form `FLAT`, all its rows of the `batch` laid end to end."""
 
     phrases = {  # noqa: RUF012
         UNEVEN: "has uneven segments",
@@ -49,19 +48,28 @@ class Segments(Source):
     follows_sizes = True
 
     def __init__(
-        self, name: str, like: Tensor, form: Form, axes: Sequence[Length], batch: Length | None, total: int
+        self,
+        name: str,
+        like: Tensor,
+        notation: Notation,
+        spans: Sequence[Dimensions],
+        batch: Length | None,
+        sizes: Mapping[str, int],
     ) -> None:
         super().__init__(name, like)
-        self.form, self.axes, self.batch = form, axes, batch
-        self.kinds = [kind for kind in self.phrases if kind != SLACK or not form.lacks_last]
-        self.example = form.edges(self.given(tuple(like.shape)), total)
+        self.notation, self.spans, self.batch = notation, spans, batch
+        self.kinds = [kind for kind in self.phrases if kind != SLACK or not notation.lacks_last]
+        self.example = notation.edges(self.given(tuple(like.shape)), self._total(Draw(sizes)))
+
+    def _total(self, draw: Draw) -> int:
+        rows = self.batch.at(draw.sizes) if self.batch and draw.forms.get(self.name) == FLAT else 1
+        return rows * min(extent(span, draw.sizes) for span in self.spans)
 
     def values(self, kind: str, shape: Shape, rng: np.random.Generator, draw: Draw, limits: Limits) -> Array:
-        axes = [*self.axes, self.batch] if self.batch and draw.regions.get(self.name) == FLAT else self.axes
-        total = math.prod(length.at(draw.sizes) for length in axes)
-        count = shape[0] - 1 + self.form.lacks_first + self.form.lacks_last
+        total = self._total(draw)
+        count = shape[0] - 1 + self.notation.lacks_first + self.notation.lacks_last
         if kind == GIVEN and count == len(self.example) - 1 and total % self.example[-1] == 0:
-            return self.form.spelt(self.example * (total // self.example[-1]))
+            return self.notation.spelt(self.example * (total // self.example[-1]))
         # Two tensors that cut axes of one length, as for queries and keys, cut them alike.
         rng = np.random.default_rng(draw.seed)
         filled = min(count - max(count // 3, 1), total) if kind == EMPTY and count > 1 else count
@@ -72,11 +80,10 @@ class Segments(Source):
         if kind == "lopsided":
             lengths = np.array([*[1] * (filled - 1), end - filled + 1])
         lengths = rng.permutation([*lengths, *[0] * (count - filled)])
-        return self.form.spelt(np.array([0, *lengths.cumsum()]))
+        return self.notation.spelt(np.array([0, *lengths.cumsum()]))
 
-    def longest(self, tensor: Tensor, sizes: Mapping[str, int]) -> int:
-        total = math.prod(length.at(sizes) for length in self.axes)
-        return int(np.diff(self.form.edges(np.array(tensor.tolist()), total)).max(initial=0))
+    def longest(self, tensor: Tensor, draw: Draw) -> int:
+        return int(np.diff(self.notation.edges(np.array(tensor.tolist()), self._total(draw))).max(initial=0))
 
 
 class Lengths(Source):
