@@ -42,11 +42,11 @@ def test_a_suite_without_ops_does_not_pass(project):
     assert project.audit().status == 3
 
 
-def test_ops_of_a_package_that_nothing_called_are_inconclusive_also_under_xdist(project, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(project.root), prepend=":")
+def test_ops_of_a_package_that_nothing_called_are_inconclusive_also_under_xdist(project):
+    project.write("conftest.py", "")
     project.write("tests/test_ops.py", GOOD)
     run = project.audit("--package", "kernels", "-n", "1")
-    assert (run.status, run.rows) == (3, {"Good": "PASS", "Bad": "INCONCLUSIVE"})
+    assert (run.status, run.rows) == (3, {"Good": "PASS", "Bad": "INCONCLUSIVE"}), run.text
     assert "Bad: nothing called it" in run.text
     assert project.audit("--package", "no_such_package").status == 2
 

@@ -89,7 +89,7 @@ def conclusion(ledger: Ledger, settings: Settings) -> str:
 
 def _row(layer: Layer) -> tuple[str, ...]:
     margin = "-" if layer.margin is None else f"{layer.margin:.2g}"
-    where = f"{', '.join(layer.dtypes)}; {', '.join(layer.devices)}"
+    where = f"{', '.join(layer.dtypes)}; {', '.join(layer.devices)}".strip("; ,")
     return layer.verdict.upper(), _printable(layer.name), str(layer.checks), margin, f"{layer.seconds:.2f}s", where
 
 

@@ -15,7 +15,8 @@ def ops_in(package: str) -> tuple[list[Op], dict[str, str]]:
     unreadable = dict(_import_all(package))
     if package in unreadable:
         raise UsageError(f"--package {package}: {unreadable[package]}")
-    ops = filter(None, map(op_of, _subclasses(torch.autograd.Function)))
+    # A class that others derive from is called through them.
+    ops = filter(None, (op_of(each) for each in _subclasses(torch.autograd.Function) if not each.__subclasses__()))
     found = {op.full_name: op for op in ops if f"{op.module}.".startswith(f"{package}.")}
     return [found[name] for name in sorted(found)], unreadable
 
