@@ -198,3 +198,10 @@ def test_a_reference_that_cancels_is_no_sharper_than_its_rounding():
 def test_a_small_loss_that_is_packed_into_the_output_is_judged(dtype, factor, expected):
     penalty = scaled(lambda x: 0.01 * x.square().mean(), factor)
     assert verdict(lambda x: torch.cat([x.sin().flatten(), penalty(x)[None]]), randn(48, 48, dtype=dtype)) == expected
+
+
+def test_a_float32_sum_in_which_one_term_swallows_the_rest_is_rounding():
+    logits = randn(2, 50_000, dtype=F32) / 4 - 18
+    logits[:, 0] = 0
+    target = torch.tensor([1, 1])
+    assert [verdict(scaled(F.cross_entropy, k), logits, target, probes=[]) for k in (1, 1.02)] == ["pass", "fail"]

@@ -32,6 +32,8 @@ class Noise(NamedTuple):
     """Values that this dtype holds exactly are left alone, as true rounding leaves them."""
     still: frozenset[int] = frozenset()
     """Variables that are left alone."""
+    accumulates: bool = False
+    """Whether a long sum is rounded at each addition, and not only at the end."""
 
 
 class Layer(Protocol):

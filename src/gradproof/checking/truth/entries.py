@@ -118,7 +118,8 @@ class Entries:
         linear = math.sqrt(eps) if where == "terms" else working / policy.LINEAR_UNITS
         amplitude = min(max(eps * policy.LINEAR_UNITS, linear), policy.MOST_AMPLITUDE)
         plain = None if self.truth.is_twin else self.values if where == "terms" else self.unpinned
-        noise = Noise(where, amplitude, self.subject.draws.random.getrandbits(32))
+        accumulates = not coarsest(*self.own.precisions).is_half  # Half precision is summed in float32.
+        noise = Noise(where, amplitude, self.subject.draws.random.getrandbits(32), accumulates=accumulates)
         # Round values may be on the edge of the domain, as labels are.
         return self.true.simulate(noise, plain) or self.true.simulate(noise._replace(exact_in=torch.float8_e5m2), plain)
 

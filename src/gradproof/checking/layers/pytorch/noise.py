@@ -9,8 +9,17 @@ import torch
 from torch import Tensor
 
 from gradproof.checking.layers.base import Noise
-from gradproof.checking.layers.pytorch.operators import PRODUCTS, OperatorMode, each, memory_of, tensors_among, traits
+from gradproof.checking.layers.pytorch.operators import (
+    PRODUCTS,
+    SUMS,
+    OperatorMode,
+    each,
+    memory_of,
+    tensors_among,
+    traits,
+)
 from gradproof.checking.layers.pytorch.record import Step
+from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.precision import DOUBLE, precision_of
 from gradproof.checking.numerics.tensors import Draws, Tensors, is_inexact
 
@@ -21,13 +30,13 @@ class Disturber(OperatorMode):
         self.noise, self._draws = noise, Draws(noise.seed)
         self.amplitude = noise.amplitude
 
-    def disturb(self, value: Any, in_place: bool = False) -> Any:
+    def disturb(self, value: Any, in_place: bool = False, times: int = 1) -> Any:
         """Zeros and infinities stay as they are."""
         if not isinstance(value, Tensor) or not is_inexact(value) or value.layout != torch.strided:
             return value
         if value._is_zerotensor() or (in_place and 0 in value.stride()):
             return value
-        factors = self._draws.factors(value, self.amplitude)
+        factors = self._draws.factors(value, self.amplitude * times)
         if self.noise.exact_in and not value.is_complex():
             factors = (
                 (value - value.to(self.noise.exact_in).to(value)).sign_().abs_().nan_to_num_().mul_(factors - 1).add_(1)
@@ -45,7 +54,12 @@ class Results(Disturber):
         # An infinite order makes a norm a maximum, which its derivative finds again by comparing.
         if not known.is_exact and not any(isinstance(arg, float) and math.isinf(arg) for arg in args):
             for result in tensors_among(returned):
-                self.disturb(result, in_place=True)
+                terms = (
+                    args[0].numel() // max(result.numel(), 1) if self.noise.accumulates and known.name in SUMS else 0
+                )
+                # A power of two, since each amplitude has its own table of factors.
+                times = 1 << int(math.sqrt(terms) / policy.SHORT_SUM).bit_length()
+                self.disturb(result, in_place=True, times=times)
         return returned
 
     def as_recorded(self, step: Step, run: Callable[[], Any]) -> Any:

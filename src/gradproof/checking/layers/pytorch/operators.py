@@ -31,9 +31,10 @@ MOVING = _names(
 )
 RESHAPING = _names("as_strided squeeze t transpose unsqueeze")
 PRODUCTS = _names("_scaled_mm addbmm addmm baddbmm bmm convolution convolution_backward dot mm mv")
+SUMS = _names("linalg_vector_norm mean nansum sum var")
 FUSED = _names(
     """_log_softmax _log_softmax_backward_data _softmax _softmax_backward_data elu_backward gelu gelu_backward
-    log_sigmoid_backward mish_backward native_batch_norm native_batch_norm_backward native_group_norm
+    log_sigmoid_backward logsumexp mish_backward native_batch_norm native_batch_norm_backward native_group_norm
     native_group_norm_backward native_layer_norm native_layer_norm_backward sigmoid_backward silu_backward
     softplus_backward tanh_backward"""
 )
