@@ -22,6 +22,9 @@ LIBRARY_UNITS, DOUBLE_UNITS = 8, 32
 kernels compute in float32 and round once. In float64 the truth rounds as much as the layer."""
 SAMPLE_FACTOR = 3
 """An entry is allowed this many times the largest deviation that sampling shows: about six standard deviations."""
+SHORT_SUM = 4
+"""A sum of n terms may be off by the root of n over this, in units of its accumulator. torch's softmax over a vocabulary
+needs that: one large term swallows the small ones that follow it."""
 OWN_UNITS = 64
 """A layer's own rounding counts up to this many times what is allowed outright on its largest entry: room for a
 sequential float32 sum of a million terms. In half precision it counts once, so that a long sum there fails."""
@@ -117,6 +120,14 @@ MOST_SUBSETS = 4
 """Of more inputs or outputs than this, a sample is singled out, so that the cost stays bounded."""
 OTHER_VALUES = 0.75
 """A second call gets the arguments times this: other values, in most layers' domain."""
+
+# Audits.
+
+MOST_CALLS, MOST_CALLS_AT_A_PLACE = 256, 32
+"""Distinct calls that are kept of one op: a few for each block of a deep model; and of one op in one module, so that an
+argument which changes at each step cannot use them all."""
+LARGEST_SAVED, MOST_SAVED = 2**24, 2**27
+"""Entries of one tensor, whose check takes about a hundred times its memory; and of all that waits for one op."""
 
 # Layers that draw their own noise.
 
