@@ -23,7 +23,12 @@ class Recorder:
     """A correct layer that notes what it is given."""
 
     def __init__(self, layer):
-        self.layer, self.calls = layer, []
+        calls = []  # Not an attribute, since those are put back after a check.
+        self.layer, self._calls = layer, lambda: calls
+
+    @property
+    def calls(self):
+        return self._calls()
 
     def __call__(self, *args):
         self.calls.append([x.detach().clone() for x in args])
