@@ -1,3 +1,4 @@
+import queue
 import random
 import subprocess
 import sys
@@ -23,15 +24,16 @@ class Recorder:
     """A correct layer that notes what it is given."""
 
     def __init__(self, layer):
-        calls = []  # Not an attribute, since those are put back after a check.
-        self.layer, self._calls = layer, lambda: calls
+        # A check puts back any list that the layer can reach, but not a queue.
+        self.layer, self._queue, self._calls = layer, queue.SimpleQueue(), []
 
     @property
     def calls(self):
-        return self._calls()
+        self._calls += [self._queue.get() for _ in range(self._queue.qsize())]
+        return self._calls
 
     def __call__(self, *args):
-        self.calls.append([x.detach().clone() for x in args])
+        self._queue.put([x.detach().clone() for x in args])
         return self.layer(*args)
 
 
