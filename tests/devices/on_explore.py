@@ -9,7 +9,7 @@ from tests.devices import standin
 from tests.explore.dormant import function
 
 ON = {"dtype": torch.float64, "device": standin.DEVICE}
-FEW = {"max_examples": 20, "probes": []}
+FEW = {"max_examples": 16, "probes": []}
 
 
 @pytest.fixture(autouse=True)

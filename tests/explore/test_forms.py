@@ -1,4 +1,3 @@
-import queue
 import random
 import subprocess
 import sys
@@ -24,16 +23,10 @@ class Recorder:
     """A correct layer that notes what it is given."""
 
     def __init__(self, layer):
-        # A check puts back any list that the layer can reach, but not a queue.
-        self.layer, self._queue, self._calls = layer, queue.SimpleQueue(), []
-
-    @property
-    def calls(self):
-        self._calls += [self._queue.get() for _ in range(self._queue.qsize())]
-        return self._calls
+        self.layer, self.calls = layer, []
 
     def __call__(self, *args):
-        self._queue.put([x.detach().clone() for x in args])
+        self.calls.append([x.detach().clone() for x in args])
         return self.layer(*args)
 
 

@@ -23,8 +23,8 @@ kernels compute in float32 and round once. In float64 the truth rounds as much a
 SAMPLE_FACTOR = 3
 """An entry is allowed this many times the largest deviation that sampling shows: about six standard deviations."""
 SHORT_SUM = 4
-"""A sum of n terms may be off by the root of n over this, in units of its accumulator. torch's softmax over a vocabulary
-needs that: one large term swallows the small ones that follow it."""
+"""A sum of n terms may be off by the root of n over this, in units of its accumulator. torch's softmax over a
+vocabulary needs that: one large term swallows the small ones that follow it."""
 OWN_UNITS = 64
 """A layer's own rounding counts up to this many times what is allowed outright on its largest entry: room for a
 sequential float32 sum of a million terms. In half precision it counts once, so that a long sum there fails."""

@@ -26,6 +26,7 @@ ENTRIES = frozenset(
 MOST_FUNCTIONS = 256
 """The nearest are read. Beyond them lies a framework, not the layer."""
 SMALL = 1024
+"""Of a container, so many items are followed. A longer one is data or a log."""
 STOCK = frozenset(vars(nn.Module()))
 REGISTRIES = ("_parameters", "_buffers", "_modules")
 
@@ -113,7 +114,7 @@ class Reach:
             if len(value) > SMALL and ATOMS.issuperset(map(type, value.values() if isinstance(value, dict) else value)):
                 return  # A table of numbers or text, such as a vocabulary.
             self.containers.append(value)
-        for key, held in items(value):
+        for key, held in items(value)[:SMALL]:
             self._follow(f"{name}[{key!r}]", held)
         if isinstance(value, UserDict | UserList):
             self._follow(name, value.data)

@@ -68,8 +68,8 @@ def _holds_values(value: Any) -> bool:
 
 
 class Snapshot:
-    """A module is put back whole. Anything else is if a tensor was stored in it: what a layer only notes there, such as
-    a count of its calls, stays."""
+    """A module is put back whole. Anything else is if a tensor was stored in it. What a layer only notes stays: a count
+    of its calls, or what it appends to a list and does not read back."""
 
     def __init__(self, reach: Reach, copied: Collection[int]) -> None:
         """`copied` has the identities of the tensors whose own memory the layer never gets."""
@@ -87,22 +87,23 @@ class Snapshot:
         owners = {id(binding.owner) for binding, _ in changed if _holds_values(binding.get())}
         return [(binding, was) for binding, was in changed if id(binding.owner) in owners]
 
-    def _refilled(self) -> Iterator[tuple[Any, Any]]:
+    def _refilled(self, with_logs: bool) -> Iterator[tuple[Any, Any]]:
         for container, saved in self._containers:
             now, was = _contents(container), _contents(saved)
-            if len(now) == len(was) and all(map(operator.is_, now, was)):
+            is_log = isinstance(container, list | deque) and not with_logs and id(container) not in self._whole
+            if (len(now) == len(was) or (is_log and len(now) > len(was))) and all(map(operator.is_, now, was)):
                 continue
             kept = set(map(id, now)) & set(map(id, was))
             if id(container) in self._whole or any(_holds_values(each) for each in now + was if id(each) not in kept):
                 yield container, saved
 
     def has_changed(self) -> bool:
-        return bool(self._rebound() or list(self._refilled()) or any(each.has_changed() for each in self._values))
+        return bool(self._rebound() or list(self._refilled(True)) or any(each.has_changed() for each in self._values))
 
-    def restore(self) -> None:
+    def restore(self, with_logs: bool) -> None:
         for values in self._values:
             values.restore()
         for binding, was in self._rebound():
             binding.set(was)
-        for container, was in list(self._refilled()):
+        for container, was in list(self._refilled(with_logs)):
             refill(container, was)

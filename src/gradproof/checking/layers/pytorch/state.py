@@ -120,7 +120,7 @@ class State:
         ]
         if self.modules or self.reach.bindings or self.reach.containers or self.tensors:
             self.snapshot = Snapshot(self.reach, set(map(id, captured)))
-            undo.append(self.snapshot.restore)
+            undo.append(self._restore)
         for tensor in (*self.tensors, *captured):
             undo.append(functools.partial(refill, vars(tensor), dict(vars(tensor))))
             if tensor.is_leaf and not nn.parameter.is_lazy(tensor):
@@ -154,13 +154,17 @@ class State:
                 restore()
         if keep_modules:
             return
-        if self.rewinds_all and self.snapshot:
-            self.snapshot.restore()
+        if self.rewinds_all:
+            self._restore()
         for module, numbers in self._counters:
             vars(module).update(numbers)
         for module, name, buffer in self._buffers:
             copy = None if buffer is None else buffer.detach().clone()
             module._buffers[name] = widen(copy, dtype) if dtype and copy is not None else copy
+
+    def _restore(self) -> None:
+        if self.snapshot:
+            self.snapshot.restore(with_logs=self.rewinds_all)
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
