@@ -12,7 +12,7 @@ import torch
 
 import gradproof as gp
 from benchmarks.check_speed import seconds
-from gradproof.checking.layers.pytorch.intercept import Recording
+from gradproof.checking.layers.pytorch.catching.intercept import Recording
 from tests.audit.model import FAULTS, built
 
 

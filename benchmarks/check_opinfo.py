@@ -11,7 +11,7 @@ from collections import Counter
 import torch
 
 from gradproof.checking.judge import judge
-from gradproof.checking.layers.pytorch.prepare import prepare
+from gradproof.checking.layers.pytorch.preparing.prepare import prepare
 from gradproof.checking.options import Options
 
 FACTORS = {"float64": 1.001, "float32": 1.01, "float16": 1.05, "bfloat16": 1.25}

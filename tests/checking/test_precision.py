@@ -205,3 +205,7 @@ def test_a_float32_sum_in_which_one_term_swallows_the_rest_is_rounding():
     logits[:, 0] = 0
     target = torch.tensor([1, 1])
     assert [verdict(scaled(F.cross_entropy, k), logits, target, probes=[]) for k in (1, 1.02)] == ["pass", "fail"]
+
+
+def test_an_underflow_far_below_the_other_entries_is_no_failure():
+    assert verdict(lambda x: (-1e20 * x).exp(), torch.tensor([1e-20, 1.1e-18]), probes=[]) != "fail"

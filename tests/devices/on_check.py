@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import gradproof as gp
-from gradproof.checking.layers.pytorch.passes import Pass
+from gradproof.checking.layers.pytorch.running.passes import Pass
 from tests.checking.layers import BF16, F32, F64, randn, scaled, verdict
 from tests.devices.standin import COUNT, DEVICE
 

@@ -8,10 +8,10 @@ from gradproof import attempts, settings
 from gradproof.checking.diagnose.api import Diagnosis
 from gradproof.checking.diagnose.culprits import culprits
 from gradproof.checking.judge import Report, judge
-from gradproof.checking.layers.pytorch import intercept
-from gradproof.checking.layers.pytorch.against import as_formula, prepare_against
-from gradproof.checking.layers.pytorch.names import identity_of, name_of
-from gradproof.checking.layers.pytorch.omissions import advice, left_out
+from gradproof.checking.layers.pytorch.catching import intercept
+from gradproof.checking.layers.pytorch.preparing.against import as_formula, prepare_against
+from gradproof.checking.layers.pytorch.preparing.omissions import advice, left_out
+from gradproof.checking.layers.pytorch.values.names import identity_of, name_of
 from gradproof.checking.options import Options
 from gradproof.errors import GradientError, Inconclusive, UsageError, explained
 from gradproof.results import Result, publish

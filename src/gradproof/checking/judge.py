@@ -12,12 +12,17 @@ from gradproof.checking import messages
 from gradproof.checking.evidence import Reading
 from gradproof.checking.layers.base import LayerError
 from gradproof.checking.layers.pytorch.adapter import TorchLayer
-from gradproof.checking.layers.pytorch.against import ReferenceCall, reference_for
-from gradproof.checking.layers.pytorch.call import Call, GradientCall
-from gradproof.checking.layers.pytorch.prepare import LayerCall
-from gradproof.checking.layers.pytorch.refusals import is_refusal
-from gradproof.checking.layers.pytorch.state import isolated
-from gradproof.checking.layers.pytorch.symmetry import is_diagonal, is_symmetric, reads_one_triangle, symmetrised
+from gradproof.checking.layers.pytorch.preparing.against import ReferenceCall, reference_for
+from gradproof.checking.layers.pytorch.preparing.prepare import LayerCall
+from gradproof.checking.layers.pytorch.preparing.symmetry import (
+    is_diagonal,
+    is_symmetric,
+    reads_one_triangle,
+    symmetrised,
+)
+from gradproof.checking.layers.pytorch.running.call import Call, GradientCall
+from gradproof.checking.layers.pytorch.running.refusals import is_refusal
+from gradproof.checking.layers.pytorch.state.isolation import isolated
 from gradproof.checking.numerics.tensors import all_finite, dtype_name, magnitudes, moved
 from gradproof.checking.options import Options
 from gradproof.checking.probes import PROBES

@@ -31,7 +31,7 @@ UNDECIDED = {
     "better-conditioned values or a wider dtype",
     "blunt": "finite differences in {precision} could not have seen a zeroed or doubled {place}; pass against= with a "
     "plain PyTorch version, let the kernel take float64, or check smaller sizes",
-    "saturated": "{name} is off only in tiny entries, by what rounding in {precision} could do inside a kernel; use "
+    "saturated": "{name} is off only in tiny entries, by what rounding or underflow in {precision} could do; use "
     "values at which it does not saturate",
     "kinks": "so many kinks or ties meet here that {name} could not be placed among them; use other values",
     "diagonal": "{name} is right if {variable} is a symmetric matrix, and wrong if it is a triangular one; give it "

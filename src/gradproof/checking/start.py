@@ -11,11 +11,11 @@ from torch.autograd.function import BackwardCFunction
 
 from gradproof.checking.layers.base import LayerError
 from gradproof.checking.layers.pytorch.adapter import TorchLayer
-from gradproof.checking.layers.pytorch.against import ReferenceCall
-from gradproof.checking.layers.pytorch.call import Call
-from gradproof.checking.layers.pytorch.passes import Pass
-from gradproof.checking.layers.pytorch.refusals import require_memory
-from gradproof.checking.layers.pytorch.training import is_hand_written
+from gradproof.checking.layers.pytorch.preparing.against import ReferenceCall
+from gradproof.checking.layers.pytorch.running.call import Call
+from gradproof.checking.layers.pytorch.running.passes import Pass
+from gradproof.checking.layers.pytorch.running.refusals import require_memory
+from gradproof.checking.layers.pytorch.running.training import is_hand_written
 from gradproof.checking.numerics.tensors import Cotangents, Draws, Tensors, all_finite, as_real, identical
 from gradproof.checking.options import Options
 from gradproof.checking.subject import Claim, Subject

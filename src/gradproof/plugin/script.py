@@ -20,7 +20,7 @@ class Script:
         return _File.from_parent(parent, path=module_path, script=self)
 
     def run(self, path: Path) -> None:
-        from ..checking.layers.pytorch.steps import stopped_after
+        from ..checking.layers.pytorch.catching.steps import stopped_after
 
         with pytest.MonkeyPatch.context() as patches, stopped_after(self.steps):
             patches.setattr(sys, "argv", [str(path), *self.args])

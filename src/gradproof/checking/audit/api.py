@@ -11,8 +11,8 @@ from torch import nn
 from gradproof import attempts, settings
 from gradproof.checking.api import conclude
 from gradproof.checking.audit.calls import explore_call, judge_call, reproduction, table_lines, undecided
-from gradproof.checking.layers.pytorch.intercept import Recording, SavedCall
-from gradproof.checking.layers.pytorch.ops import Op
+from gradproof.checking.layers.pytorch.catching.intercept import Recording, SavedCall
+from gradproof.checking.layers.pytorch.catching.ops import Op
 from gradproof.checking.messages import where
 from gradproof.errors import UsageError
 from gradproof.results import Result, publish

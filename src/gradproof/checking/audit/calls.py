@@ -13,9 +13,9 @@ import torch
 from gradproof import settings, targets
 from gradproof.checking.api import examine
 from gradproof.checking.explore.api import explore
-from gradproof.checking.layers.pytorch.against import as_formula
-from gradproof.checking.layers.pytorch.intercept import SavedCall
-from gradproof.checking.layers.pytorch.omissions import IS_OFF
+from gradproof.checking.layers.pytorch.catching.intercept import SavedCall
+from gradproof.checking.layers.pytorch.preparing.against import as_formula
+from gradproof.checking.layers.pytorch.preparing.omissions import IS_OFF
 from gradproof.checking.options import Options
 from gradproof.errors import GradientError, Inconclusive, UsageError
 from gradproof.results import Finding, Result, unpublished

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from gradproof.checking.layers.pytorch.ops import Op, op_of
+from gradproof.checking.layers.pytorch.catching.ops import Op, op_of
 from gradproof.errors import UsageError
 
 

@@ -8,8 +8,8 @@ from torch import nn
 
 from gradproof.checking.judge import Report, judge
 from gradproof.checking.layers.base import LayerError
-from gradproof.checking.layers.pytorch.intercept import Recording, SavedCall
-from gradproof.checking.layers.pytorch.prepare import prepare
+from gradproof.checking.layers.pytorch.catching.intercept import Recording, SavedCall
+from gradproof.checking.layers.pytorch.preparing.prepare import prepare
 from gradproof.checking.messages import where
 from gradproof.errors import UsageError
 

@@ -19,8 +19,8 @@ from gradproof.checking.explore.spaces import Request, Setting, spaces_for
 from gradproof.checking.explore.summary import summarise
 from gradproof.checking.explore.trials import Runner
 from gradproof.checking.explore.watch import watching
-from gradproof.checking.layers.pytorch.against import as_formula
-from gradproof.checking.layers.pytorch.names import name_of
+from gradproof.checking.layers.pytorch.preparing.against import as_formula
+from gradproof.checking.layers.pytorch.values.names import name_of
 from gradproof.checking.options import Options
 from gradproof.errors import UsageError, explained
 from gradproof.results import Result

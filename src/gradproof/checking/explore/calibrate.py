@@ -23,9 +23,9 @@ from gradproof.checking.explore.sources import (
 )
 from gradproof.checking.explore.trials import FAILED, MISMATCH, NOT_FINITE, OUTSIDE, PASSED, Runner, Trial
 from gradproof.checking.layers.base import LayerError
-from gradproof.checking.layers.pytorch.against import reference_for
-from gradproof.checking.layers.pytorch.state import isolated
-from gradproof.checking.layers.pytorch.symmetry import is_symmetric, reads_one_triangle
+from gradproof.checking.layers.pytorch.preparing.against import reference_for
+from gradproof.checking.layers.pytorch.preparing.symmetry import is_symmetric, reads_one_triangle
+from gradproof.checking.layers.pytorch.state.isolation import isolated
 from gradproof.errors import UsageError
 
 BLOCKS = (8, 16, 32, 64, 128)

@@ -12,10 +12,10 @@ from gradproof.checking.explore.guard import Guard, may_compile
 from gradproof.checking.explore.spaces import Space
 from gradproof.checking.judge import Report, judge
 from gradproof.checking.layers.base import LayerError
-from gradproof.checking.layers.pytorch.against import reference_for
-from gradproof.checking.layers.pytorch.call import Call
-from gradproof.checking.layers.pytorch.prepare import LayerCall
-from gradproof.checking.layers.pytorch.state import isolated
+from gradproof.checking.layers.pytorch.preparing.against import reference_for
+from gradproof.checking.layers.pytorch.preparing.prepare import LayerCall
+from gradproof.checking.layers.pytorch.running.call import Call
+from gradproof.checking.layers.pytorch.state.isolation import isolated
 from gradproof.checking.numerics.tensors import Tensors, identical
 from gradproof.checking.options import Options
 

@@ -10,7 +10,7 @@ from gradproof.checking.explore.draw import Draw
 from gradproof.checking.explore.sizes import nearest
 from gradproof.checking.explore.trials import Runner
 from gradproof.checking.explore.values import Array
-from gradproof.checking.layers.pytorch.operators import OperatorMode, tensors_among
+from gradproof.checking.layers.pytorch.tape.operators import OperatorMode, tensors_among
 
 LIMIT = np.array([1025**2, 6000])
 """The most that is spent unasked: a square of scores past a block of 1024, or a short loop of 500 steps."""

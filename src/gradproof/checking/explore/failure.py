@@ -22,8 +22,8 @@ from gradproof.checking.explore.spaces import Setting, Space
 from gradproof.checking.explore.switches import Switches
 from gradproof.checking.explore.trials import Runner
 from gradproof.checking.explore.values import REGIONS
-from gradproof.checking.layers.pytorch.names import name_of
-from gradproof.checking.layers.pytorch.prepare import LayerCall
+from gradproof.checking.layers.pytorch.preparing.prepare import LayerCall
+from gradproof.checking.layers.pytorch.values.names import name_of
 from gradproof.errors import UsageError
 from gradproof.results import Result
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gradproof.checking.layers.pytorch.operators import each, tensors_among
+from gradproof.checking.layers.pytorch.tape.operators import each, tensors_among
 from gradproof.checking.numerics.tensors import CPU, is_inexact
 
 POSITIONS = {"index", "indices", "offsets", "repeats", "target"}

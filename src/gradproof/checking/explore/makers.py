@@ -24,8 +24,8 @@ from gradproof.checking.explore.sizes import (
 )
 from gradproof.checking.explore.sources import Floats, Labels, Limits, Noise, Outside, Shape, Source
 from gradproof.checking.explore.values import REGIONS, Array
-from gradproof.checking.layers.pytorch.names import argument_names
-from gradproof.checking.layers.pytorch.prepare import LayerCall
+from gradproof.checking.layers.pytorch.preparing.prepare import LayerCall
+from gradproof.checking.layers.pytorch.values.names import argument_names
 from gradproof.checking.numerics.tensors import CPU, Tensors, is_inexact
 from gradproof.errors import UsageError
 

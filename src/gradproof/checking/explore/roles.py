@@ -13,7 +13,7 @@ from gradproof.checking.explore.segments import COUNTS, ENDS, OFFSETS, STARTS, L
 from gradproof.checking.explore.sizes import Dimensions, Length, extent
 from gradproof.checking.explore.sources import Booleans, Floats, Labels, Permutation, Source
 from gradproof.checking.explore.values import Array
-from gradproof.checking.layers.pytorch.call import Slot
+from gradproof.checking.layers.pytorch.running.call import Slot
 from gradproof.checking.numerics.tensors import CPU, is_inexact
 
 # A few small integers can be read in several ways. Where they can, the usual names decide.

@@ -16,13 +16,13 @@ from gradproof.checking.explore.makers import Maker, Rules, after_example, after
 from gradproof.checking.explore.segments import Segments
 from gradproof.checking.explore.sizes import allowed_sizes, nearest
 from gradproof.checking.explore.sources import Outside
-from gradproof.checking.layers.pytorch.against import prepare_against, reference_for
-from gradproof.checking.layers.pytorch.arguments import Arguments
-from gradproof.checking.layers.pytorch.names import argument_names
-from gradproof.checking.layers.pytorch.nests import tensors_in
-from gradproof.checking.layers.pytorch.prepare import LayerCall
-from gradproof.checking.layers.pytorch.reach import Reach
-from gradproof.checking.layers.pytorch.state import State, isolated
+from gradproof.checking.layers.pytorch.preparing.against import prepare_against, reference_for
+from gradproof.checking.layers.pytorch.preparing.prepare import LayerCall
+from gradproof.checking.layers.pytorch.state.isolation import State, isolated
+from gradproof.checking.layers.pytorch.state.reach import Reach
+from gradproof.checking.layers.pytorch.values.arguments import Arguments
+from gradproof.checking.layers.pytorch.values.names import argument_names
+from gradproof.checking.layers.pytorch.values.nests import tensors_in
 from gradproof.checking.numerics.tensors import is_inexact
 from gradproof.errors import UsageError
 

@@ -13,8 +13,8 @@ from gradproof.checking.explore.draw import BATCH, MAX_BATCH_AXES
 from gradproof.checking.explore.makers import Maker, after_example, after_formula
 from gradproof.checking.explore.sizes import ANY_SIZE
 from gradproof.checking.explore.sources import Outside
-from gradproof.checking.layers.pytorch.against import as_formula
-from gradproof.checking.layers.pytorch.prepare import prepare
+from gradproof.checking.layers.pytorch.preparing.against import as_formula
+from gradproof.checking.layers.pytorch.preparing.prepare import prepare
 from gradproof.errors import UsageError
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from dataclasses import replace
 from gradproof.checking.explore.draw import BATCH, Draw
 from gradproof.checking.explore.search import Search
 from gradproof.checking.explore.trials import BROKEN, PASSED, REFUSED, WEAK, Trial
-from gradproof.checking.layers.pytorch.names import name_of
+from gradproof.checking.layers.pytorch.values.names import name_of
 from gradproof.results import Finding, Result
 
 MIN_PASSES, MIN_SHARE = 8, 0.2

@@ -13,9 +13,9 @@ from gradproof.checking.explore.caller import Caller
 from gradproof.checking.explore.draw import Draw, Position
 from gradproof.checking.explore.sizes import small_sizes
 from gradproof.checking.explore.sources import Outside
-from gradproof.checking.layers.pytorch.names import accepts, argument_names
-from gradproof.checking.layers.pytorch.operators import OperatorMode
-from gradproof.checking.layers.pytorch.prepare import LayerCall
+from gradproof.checking.layers.pytorch.preparing.prepare import LayerCall
+from gradproof.checking.layers.pytorch.tape.operators import OperatorMode
+from gradproof.checking.layers.pytorch.values.names import accepts, argument_names
 
 
 def _words(pattern: str) -> re.Pattern[str]:

@@ -13,7 +13,7 @@ from gradproof.checking.explore.sources import Outside
 from gradproof.checking.explore.spaces import Space
 from gradproof.checking.explore.values import EXTREME
 from gradproof.checking.judge import EARLY, Report
-from gradproof.checking.layers.pytorch.omissions import left_out
+from gradproof.checking.layers.pytorch.preparing.omissions import left_out
 from gradproof.checking.options import Options
 from gradproof.errors import FormulaError, UsageError
 from gradproof.results import FORWARD, Result

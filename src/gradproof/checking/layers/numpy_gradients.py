@@ -6,7 +6,7 @@ from typing import Any
 
 import optree
 
-from gradproof.checking.layers.pytorch.arguments import Arguments
+from gradproof.checking.layers.pytorch.values.arguments import Arguments
 from gradproof.errors import UsageError
 
 SPELLINGS = ("d{}", "{}", "d_{}", "grad_{}", "{}_grad", "g{}")

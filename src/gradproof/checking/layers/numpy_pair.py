@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from gradproof.checking.layers.numpy_gradients import match
-from gradproof.checking.layers.pytorch.arguments import Arguments
-from gradproof.checking.layers.pytorch.names import accepts, argument_names
-from gradproof.checking.layers.pytorch.passes import WrongShape
+from gradproof.checking.layers.pytorch.running.passes import WrongShape
+from gradproof.checking.layers.pytorch.values.arguments import Arguments
+from gradproof.checking.layers.pytorch.values.names import accepts, argument_names
 from gradproof.checking.numerics.tensors import is_inexact
 from gradproof.errors import UsageError
 

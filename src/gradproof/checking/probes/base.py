@@ -11,8 +11,8 @@ from torch import Tensor
 from gradproof.checking import messages
 from gradproof.checking.evidence import Reading
 from gradproof.checking.layers.base import Kind
-from gradproof.checking.layers.pytorch.call import Call
-from gradproof.checking.layers.pytorch.passes import Pass
+from gradproof.checking.layers.pytorch.running.call import Call
+from gradproof.checking.layers.pytorch.running.passes import Pass
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.decide import Estimate, Term, decide
 from gradproof.checking.numerics.precision import precision_of

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from gradproof.checking.layers.base import LayerError
-from gradproof.checking.layers.pytorch.call import Call
-from gradproof.checking.layers.pytorch.nests import tensors_in
+from gradproof.checking.layers.pytorch.running.call import Call
+from gradproof.checking.layers.pytorch.values.nests import tensors_in
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.tensors import Tensors, all_finite, as_native, as_real, is_inexact
 from gradproof.checking.probes.base import Baseline, Failures

@@ -1,6 +1,6 @@
 """The first call at a shape, where an autotuner tries its kernels on the real buffers."""
 
-from gradproof.checking.layers.pytorch.rehearsal import Rehearsal
+from gradproof.checking.layers.pytorch.preparing.rehearsal import Rehearsal
 from gradproof.checking.numerics.tensors import identical
 from gradproof.checking.probes.base import Baseline, Failures
 

@@ -6,8 +6,8 @@ import torch
 
 from gradproof.checking import messages
 from gradproof.checking.layers.base import LayerError
-from gradproof.checking.layers.pytorch.passes import Pass
-from gradproof.checking.layers.pytorch.training import leaves_among
+from gradproof.checking.layers.pytorch.running.passes import Pass
+from gradproof.checking.layers.pytorch.running.training import leaves_among
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.tensors import identical
 from gradproof.checking.probes.base import Baseline, Failures

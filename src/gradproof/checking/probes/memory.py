@@ -9,8 +9,16 @@ import torch
 from torch import Tensor
 
 from gradproof.checking.layers.base import LayerError
-from gradproof.checking.layers.pytorch.layouts import INT32, Layout, NoRoom, Plan, arrange, beside_nan, far_apart
-from gradproof.checking.layers.pytorch.operators import OperatorMode, poison, tensors_among, traits
+from gradproof.checking.layers.pytorch.running.layouts import (
+    INT32,
+    Layout,
+    NoRoom,
+    Plan,
+    arrange,
+    beside_nan,
+    far_apart,
+)
+from gradproof.checking.layers.pytorch.tape.operators import OperatorMode, poison, tensors_among, traits
 from gradproof.checking.probes.base import Baseline, Failures
 
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from gradproof.checking.layers.base import LayerError
-from gradproof.checking.layers.pytorch.call import overlaps
-from gradproof.checking.layers.pytorch.layouts import Layout, Plan, arrange, layouts_of, offset_layout
-from gradproof.checking.layers.pytorch.refusals import is_refusal
+from gradproof.checking.layers.pytorch.running.call import overlaps
+from gradproof.checking.layers.pytorch.running.layouts import Layout, Plan, arrange, layouts_of, offset_layout
+from gradproof.checking.layers.pytorch.running.refusals import is_refusal
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.tensors import Tensors, as_native, as_real
 from gradproof.checking.probes.base import Baseline, Failures

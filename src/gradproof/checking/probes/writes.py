@@ -3,7 +3,7 @@
 import torch
 
 from gradproof.checking import messages
-from gradproof.checking.layers.pytorch.passes import Pass
+from gradproof.checking.layers.pytorch.running.passes import Pass
 from gradproof.checking.numerics.tensors import as_real, identical
 from gradproof.checking.probes.base import Baseline, Failures
 

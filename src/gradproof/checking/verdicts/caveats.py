@@ -7,7 +7,7 @@ import torch
 
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.decide import Decision, Estimate
-from gradproof.checking.numerics.tensors import all_finite, norm, peak
+from gradproof.checking.numerics.tensors import all_finite, finite, norm, peak
 from gradproof.checking.truth.arithmetic import Quantity
 from gradproof.checking.truth.differences import Differences
 from gradproof.checking.truth.entries import Entries
@@ -41,7 +41,12 @@ class Mismatch:
                 return reason
             if self._gates_coincide() or self._rounding_crosses_a_kink():
                 return "kinks"
-        return "saturated" if self._is_in_a_hidden_tail() else None
+        return "saturated" if self._is_in_a_hidden_tail() or self._is_flushed() else None
+
+    def _is_flushed(self) -> bool:
+        """An intermediate value that underflows may afterwards be multiplied by any amount."""
+        least = torch.finfo(torch.float32).eps ** 2 * peak(finite(self.decision.expected))
+        return bool((self.decision.error <= least)[self.wrong].all()) and self.fault == "accuracy"
 
     def _overflow_is_forced(self) -> bool:
         pairs = list(zip(self.entries.values, self.entries.own.results, strict=True))

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from gradproof.checking.layers.base import Kind, LayerError, Noise
-from gradproof.checking.layers.pytorch.call import Call, GradientCall
-from gradproof.checking.layers.pytorch.nests import tensors_in
-from gradproof.checking.layers.pytorch.noise import DISTURBERS, Results, Terms
-from gradproof.checking.layers.pytorch.operators import KINKED, ROUNDING, traits
-from gradproof.checking.layers.pytorch.record import Recorder, Tape
-from gradproof.checking.layers.pytorch.replay import Program, predicts
-from gradproof.checking.layers.pytorch.state import State, without_autocast
+from gradproof.checking.layers.pytorch.running.call import Call, GradientCall
+from gradproof.checking.layers.pytorch.state.isolation import State, without_autocast
+from gradproof.checking.layers.pytorch.tape.noise import DISTURBERS, Results, Terms
+from gradproof.checking.layers.pytorch.tape.operators import KINKED, ROUNDING, traits
+from gradproof.checking.layers.pytorch.tape.record import Recorder, Tape
+from gradproof.checking.layers.pytorch.tape.replay import Program, predicts
+from gradproof.checking.layers.pytorch.values.nests import tensors_in
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.precision import DOUBLE, Precision, coarsest, precision_of
 from gradproof.checking.numerics.tensors import Cotangents, Draws, Tensors, identical, moved, narrow, wide

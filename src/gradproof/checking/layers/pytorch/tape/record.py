@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradproof.checking.layers.pytorch.operators import (
+from gradproof.checking.layers.pytorch.tape.operators import (
     KINKED,
     PRODUCTS,
     OperatorMode,

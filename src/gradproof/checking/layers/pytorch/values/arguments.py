@@ -7,8 +7,8 @@ from typing import Any
 import optree
 from torch import Tensor
 
-from gradproof.checking.layers.pytorch.nests import ATOMS, Holder
-from gradproof.checking.layers.pytorch.subclasses import dressed, is_special, is_wrapper
+from gradproof.checking.layers.pytorch.values.nests import ATOMS, Holder
+from gradproof.checking.layers.pytorch.values.subclasses import dressed, is_special, is_wrapper
 
 
 class Arguments:

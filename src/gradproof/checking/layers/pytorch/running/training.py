@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from gradproof.checking.layers.pytorch.subclasses import MAIN_GRAD, plain
+from gradproof.checking.layers.pytorch.values.subclasses import MAIN_GRAD, plain
 from gradproof.checking.numerics.tensors import Tensors
 
 

@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from gradproof.checking.layers.base import LayerError
-from gradproof.checking.layers.pytorch.nests import tensors_in
-from gradproof.checking.layers.pytorch.passes import Arrange, Pass, Within
-from gradproof.checking.layers.pytorch.snapshot import refill, set_versions
-from gradproof.checking.layers.pytorch.state import State, Undo
-from gradproof.checking.layers.pytorch.subclasses import give_attributes, plain
+from gradproof.checking.layers.pytorch.running.passes import Arrange, Pass, Within
+from gradproof.checking.layers.pytorch.state.isolation import State, Undo
+from gradproof.checking.layers.pytorch.state.snapshot import refill, set_versions
+from gradproof.checking.layers.pytorch.values.nests import tensors_in
+from gradproof.checking.layers.pytorch.values.subclasses import give_attributes, plain
 from gradproof.checking.numerics.tensors import Cotangents, Tensors, as_native, as_real, narrow, wide_device, widen
 
 # Copies reuse addresses. Each gets a version of its own, so that a cache keyed on address and version stays valid.

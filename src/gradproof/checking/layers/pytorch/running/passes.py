@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.autograd.graph import _engine_run_backward
 
 from gradproof.checking.layers.base import LayerError
-from gradproof.checking.layers.pytorch import training
-from gradproof.checking.layers.pytorch.subclasses import is_wrapper, plain
+from gradproof.checking.layers.pytorch.running import training
+from gradproof.checking.layers.pytorch.values.subclasses import is_wrapper, plain
 from gradproof.checking.numerics.tensors import Cotangents, Tensors, as_native, as_real, is_inexact, narrow
 from gradproof.errors import UsageError
 

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradproof.checking.layers.pytorch.reach import Reach
-from gradproof.checking.layers.pytorch.snapshot import Snapshot, refill
+from gradproof.checking.layers.pytorch.state.reach import Reach
+from gradproof.checking.layers.pytorch.state.snapshot import Snapshot, refill
 from gradproof.checking.numerics.tensors import CPU, widen
 
 Undo = list[Callable[[], object]]

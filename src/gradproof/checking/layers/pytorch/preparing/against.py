@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from gradproof.checking.layers.pytorch.call import Call
-from gradproof.checking.layers.pytorch.names import accepts, name_of
-from gradproof.checking.layers.pytorch.prepare import LayerCall, prepare
-from gradproof.checking.layers.pytorch.reach import Reach
-from gradproof.checking.layers.pytorch.state import State, without_autocast
+from gradproof.checking.layers.pytorch.preparing.prepare import LayerCall, prepare
+from gradproof.checking.layers.pytorch.running.call import Call
+from gradproof.checking.layers.pytorch.state.isolation import State, without_autocast
+from gradproof.checking.layers.pytorch.state.reach import Reach
+from gradproof.checking.layers.pytorch.values.names import accepts, name_of
 from gradproof.checking.numerics.tensors import Tensors, wide_device
 from gradproof.errors import UsageError
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradproof.checking.layers.base import LayerError
-from gradproof.checking.layers.pytorch.call import Call
+from gradproof.checking.layers.pytorch.running.call import Call
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.precision import precision_of
 from gradproof.checking.numerics.tensors import (

@@ -3,8 +3,8 @@
 import dis
 import re
 
-from gradproof.checking.layers.pytorch.operators import is_freed
-from gradproof.checking.layers.pytorch.passes import Pass, WrongShape
+from gradproof.checking.layers.pytorch.running.passes import Pass, WrongShape
+from gradproof.checking.layers.pytorch.tape.operators import is_freed
 from gradproof.errors import UsageError
 
 UNSUPPORTED = re.compile(

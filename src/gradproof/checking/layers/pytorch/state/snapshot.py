@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradproof.checking.layers.pytorch.nests import tensors_in
-from gradproof.checking.layers.pytorch.reach import Binding, Reach
-from gradproof.checking.layers.pytorch.subclasses import is_wrapper, plain
+from gradproof.checking.layers.pytorch.state.reach import Binding, Reach
+from gradproof.checking.layers.pytorch.values.nests import tensors_in
+from gradproof.checking.layers.pytorch.values.subclasses import is_wrapper, plain
 from gradproof.checking.numerics.tensors import identical
 
 set_versions = torch._C._autograd._unsafe_set_version_counter

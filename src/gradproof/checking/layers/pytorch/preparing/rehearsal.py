@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 
 from gradproof.checking.layers.base import LayerError
-from gradproof.checking.layers.pytorch.call import Call
-from gradproof.checking.layers.pytorch.operators import OperatorMode, memory_of, tensors_among
-from gradproof.checking.layers.pytorch.refusals import is_refusal, require_memory
-from gradproof.checking.layers.pytorch.state import isolated
-from gradproof.checking.layers.pytorch.training import is_hand_written, leaves_among
+from gradproof.checking.layers.pytorch.running.call import Call
+from gradproof.checking.layers.pytorch.running.refusals import is_refusal, require_memory
+from gradproof.checking.layers.pytorch.running.training import is_hand_written, leaves_among
+from gradproof.checking.layers.pytorch.state.isolation import isolated
+from gradproof.checking.layers.pytorch.tape.operators import OperatorMode, memory_of, tensors_among
 from gradproof.checking.numerics.tensors import Cotangents, Draws, Tensors, narrow
 from gradproof.errors import UsageError
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradproof.checking.layers.base import Noise
-from gradproof.checking.layers.pytorch.operators import (
+from gradproof.checking.layers.pytorch.tape.operators import (
     PRODUCTS,
     SUMS,
     OperatorMode,
@@ -18,7 +18,7 @@ from gradproof.checking.layers.pytorch.operators import (
     tensors_among,
     traits,
 )
-from gradproof.checking.layers.pytorch.record import Step
+from gradproof.checking.layers.pytorch.tape.record import Step
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.precision import DOUBLE, precision_of
 from gradproof.checking.numerics.tensors import Draws, Tensors, is_inexact

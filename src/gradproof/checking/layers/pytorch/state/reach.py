@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from gradproof.checking.layers.pytorch.nests import ATOMS, SEQUENCES, attributes, items
+from gradproof.checking.layers.pytorch.values.nests import ATOMS, SEQUENCES, attributes, items
 
 LIBRARIES = frozenset({"torch", "numpy", "gradproof", "triton", "pytest", "_pytest", *sys.stdlib_module_names})
 """Their code holds nothing of the user's, except by wrapping it."""

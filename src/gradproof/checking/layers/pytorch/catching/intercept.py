@@ -17,11 +17,11 @@ from torch.autograd.function import _SingleLevelFunction
 from torch.utils._python_dispatch import _disable_current_modes
 
 from gradproof import attempts
-from gradproof.checking.layers.pytorch.arguments import Arguments
-from gradproof.checking.layers.pytorch.names import identity_of
-from gradproof.checking.layers.pytorch.nests import ATOMS
-from gradproof.checking.layers.pytorch.ops import Op, op_of
-from gradproof.checking.layers.pytorch.subclasses import dressed, is_special, is_wrapper, plain
+from gradproof.checking.layers.pytorch.catching.ops import Op, op_of
+from gradproof.checking.layers.pytorch.values.arguments import Arguments
+from gradproof.checking.layers.pytorch.values.names import identity_of
+from gradproof.checking.layers.pytorch.values.nests import ATOMS
+from gradproof.checking.layers.pytorch.values.subclasses import dressed, is_special, is_wrapper, plain
 from gradproof.checking.numerics import policy
 from gradproof.errors import UsageError
 

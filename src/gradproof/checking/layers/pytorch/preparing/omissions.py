@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradproof.checking.layers.base import LayerError
-from gradproof.checking.layers.pytorch.against import ReferenceCall
-from gradproof.checking.layers.pytorch.passes import Pass
-from gradproof.checking.layers.pytorch.prepare import LayerCall
+from gradproof.checking.layers.pytorch.preparing.against import ReferenceCall
+from gradproof.checking.layers.pytorch.preparing.prepare import LayerCall
+from gradproof.checking.layers.pytorch.running.passes import Pass
 from gradproof.checking.numerics.tensors import is_inexact
 
 MAX_LISTED, MAX_TRIED = 5, 16

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradproof.checking.layers.pytorch.operators import each, poison, tensors_among, traits
-from gradproof.checking.layers.pytorch.record import Recorder, Step, Tape, Value
+from gradproof.checking.layers.pytorch.tape.operators import each, poison, tensors_among, traits
+from gradproof.checking.layers.pytorch.tape.record import Recorder, Step, Tape, Value
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.tensors import Tensors, as_real, finite, identical, is_inexact, peak, wide, widen
 

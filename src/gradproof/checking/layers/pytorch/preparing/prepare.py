@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradproof.checking.layers.pytorch.arguments import Arguments
-from gradproof.checking.layers.pytorch.call import Call, Slot
-from gradproof.checking.layers.pytorch.names import argument_names, name_of
-from gradproof.checking.layers.pytorch.reach import Reach
-from gradproof.checking.layers.pytorch.rehearsal import Rehearsal, has_peers, rehearse
-from gradproof.checking.layers.pytorch.state import State
-from gradproof.checking.layers.pytorch.subclasses import PLAIN, is_wrapper, plain
+from gradproof.checking.layers.pytorch.preparing.rehearsal import Rehearsal, has_peers, rehearse
+from gradproof.checking.layers.pytorch.running.call import Call, Slot
+from gradproof.checking.layers.pytorch.state.isolation import State
+from gradproof.checking.layers.pytorch.state.reach import Reach
+from gradproof.checking.layers.pytorch.values.arguments import Arguments
+from gradproof.checking.layers.pytorch.values.names import argument_names, name_of
+from gradproof.checking.layers.pytorch.values.subclasses import PLAIN, is_wrapper, plain
 from gradproof.checking.numerics.tensors import all_finite, is_inexact
 from gradproof.errors import UsageError
 

@@ -1,0 +1,1 @@
+"""Catching the calls of hand-written backward passes in running code."""

@@ -1,0 +1,1 @@
+"""From what the user passed to a call and its reference."""

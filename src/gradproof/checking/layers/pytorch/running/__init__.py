@@ -1,0 +1,1 @@
+"""Running a layer many times over: forward and backward passes on copies."""

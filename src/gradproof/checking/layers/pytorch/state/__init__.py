@@ -1,0 +1,1 @@
+"""What a layer reads or changes beside its arguments, and putting that back."""

@@ -1,0 +1,1 @@
+"""Watching torch's operators: the one recorder, the float64 replay, and simulated rounding."""
