@@ -1,7 +1,7 @@
 """Building and registering a faulty layer, its twin, and the call that tells them apart."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -21,35 +21,42 @@ class Witness:
     call: Callable = once
 
 
-CASES: list[Case] = []
-FORWARDS = {}
-"""Each case's forward code, by name: plain PyTorch, so autograd can confirm the label."""
-WITNESSES: dict[str, Witness] = {}
+@dataclass
+class Registry:
+    """One set of cases."""
+
+    cases: list[Case] = field(default_factory=list)
+    forwards: dict[str, Callable] = field(default_factory=dict)
+    """Each case's forward code, by name: plain PyTorch, so autograd can confirm the label."""
+    witnesses: dict[str, Witness] = field(default_factory=dict)
+
+    def pair(self, name, forward, *, wrong, why, witness, against=True, stateful=False, **shared):
+        """Register "<layer>/<fault>" and its twin.
+
+        Decorates a backward that takes `faulty`, the cotangents, then the arguments. With `stateful`, it decorates
+        a factory instead, which takes `faulty` and returns a forward and a backward that take `ctx`.
+        """
+
+        def register(code):
+            title = name.partition("/")[0].title().replace("-", "")
+
+            def build(faulty):
+                if stateful:
+                    return function(title, *map(without_autocast, code(faulty)))
+                return kernel(title, without_autocast(forward), without_autocast(partial(code, faulty)))
+
+            common = {"against": forward if against else None, **shared}
+            self.cases.append(Case(name, build(True), wrong=wrong, why=why, **common))
+            self.cases.append(Case(f"{name}/fixed", build(False), why="The fault is removed.", **common))
+            self.forwards[name] = self.forwards[f"{name}/fixed"] = forward
+            self.witnesses[name] = self.witnesses[f"{name}/fixed"] = witness
+            return code
+
+        return register
 
 
-def pair(name, forward, *, wrong, why, witness, against=True, stateful=False, **shared):
-    """Register "<layer>/<fault>" and its twin.
-
-    Decorates a backward that takes `faulty`, the cotangents, then the arguments. With `stateful`, it decorates a
-    factory instead, which takes `faulty` and returns a forward and a backward that take `ctx`.
-    """
-
-    def register(code):
-        title = name.partition("/")[0].title().replace("-", "")
-
-        def build(faulty):
-            if stateful:
-                return function(title, *map(without_autocast, code(faulty)))
-            return kernel(title, without_autocast(forward), without_autocast(partial(code, faulty)))
-
-        common = {"against": forward if against else None, **shared}
-        CASES.append(Case(name, build(True), wrong=wrong, why=why, **common))
-        CASES.append(Case(f"{name}/fixed", build(False), why="The fault is removed.", **common))
-        FORWARDS[name] = FORWARDS[f"{name}/fixed"] = forward
-        WITNESSES[name] = WITNESSES[f"{name}/fixed"] = witness
-        return code
-
-    return register
+REGISTRY = Registry()
+CASES, pair = REGISTRY.cases, REGISTRY.pair
 
 
 def function(title, forward, backward):
