@@ -25,6 +25,7 @@ CORPORA = {
     "unseen": "tests.corpus.unseen",
     "unseen2": "tests.corpus.unseen2",
     "unseen3": "tests.corpus.unseen3",
+    "unseen4": "tests.corpus.unseen4",
     "reported": "tests.corpus.reported",
     "dormant": "tests.explore.dormant",
     "woken": "tests.explore.woken",

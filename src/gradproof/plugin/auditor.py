@@ -1,5 +1,6 @@
 """`--gradproof-audit`: each test runs as it is, and then the backward passes that it called are checked."""
 
+import sys
 from collections.abc import Generator
 
 import pytest
@@ -16,33 +17,29 @@ class Auditor:
 
         self.audit = Audit(None, None, explore)
 
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        session.config.add_cleanup(self.audit.recording.__enter__().__exit__)
+
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self) -> Generator[None, object, object]:
-        with self.audit.recording:
-            return (yield)
+        returned = yield
+        self.audit.check_new_calls(raising=False)  # Those that no test took over.
+        return returned
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
         """The checks run before the test's fixtures end. A test's own failure comes before theirs."""
         __tracebackhide__ = True
+        recording, is_ignored = self.audit.recording, bool(marked(item).get("ignore"))
+        recording.is_paused, has_passed = is_ignored, False
         try:
             returned = yield
-        except (Exception, pytest.fail.Exception, pytest.skip.Exception):
-            self._check(item, raising=False)
-            raise
-        self._check(item, raising=True)
-        return returned
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, object, object]:
-        return (yield from self.pytest_runtest_call(item))
-
-    def _check(self, item: pytest.Item, raising: bool) -> None:
-        __tracebackhide__ = True
-        if marked(item).get("ignore"):
-            self.audit.recording.forget()
-        else:
-            self.audit.check_new_calls(raising)
+            has_passed = True
+            return returned
+        finally:
+            recording.is_paused = False
+            if not (is_ignored or isinstance(sys.exception(), KeyboardInterrupt)):
+                self.audit.check_new_calls(raising=has_passed)
 
     def report(self, ledger: Ledger) -> None:
         ledger.left_out |= dict.fromkeys(f"not checked: {what}: {why}" for what, why in self.audit.not_checked.items())

@@ -48,8 +48,7 @@ class Gate:
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         ledger, option = self.ledger, self.config.option
         ledger.join(self.loose.ledger)
-        wanted = (*self.settings.devices, *self.settings.require_devices)
-        missing = {device: ledger.not_run[NO_DEVICE.format(device)] for device in wanted}
+        missing = {device: ledger.not_run[NO_DEVICE.format(device)] for device in self.settings.require_devices}
         concerned = self.gating or self.json or option.gradproof_require_devices or ledger.entries
         if not (concerned or any(missing.values())) or any(getattr(option, name, None) for name in _LISTS_ONLY):
             return

@@ -76,8 +76,8 @@ class Layer:
             sum(entry.checks for entry in entries),
             max((math.inf if math.isnan(margin) else margin for margin in margins), default=None),
             sum(entry.seconds for entry in entries),
-            sorted({entry.result.dtype for entry in entries}),
-            sorted({entry.result.device for entry in entries}),
+            sorted({entry.result.dtype for entry in entries} - {""}),
+            sorted({entry.result.device for entry in entries} - {""}),
         )
 
 

@@ -1,8 +1,10 @@
 """What no test's report can tell: tests and files that were left out, and checks that ended outside any test."""
 
+import ast
 import os
 import re
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ from .ledger import Ledger
 from .recorder import Recorder
 
 _HAS_TESTS = re.compile(r"^\s*(async\s+)?def test", re.MULTILINE)
-_CHECKS = re.compile(r"\b(gp|gradproof)\.(check|explore|audit)\(")
+_CHECKS = re.compile(r"gradproof.*\b(check|explore|audit)\(", re.DOTALL)
 _KEY = "gradproof_loose_ends"
 
 
@@ -26,6 +28,7 @@ class LooseEnds:
         self.sources: list[Callable[[Ledger], None]] = []
         """Each adds what it knows to the ledger, once the tests have run."""
         self._modules: set[Path] = set()
+        self._collected: list[pytest.Item] = []
         self._has_collected = False
 
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
@@ -33,8 +36,12 @@ class LooseEnds:
         if isinstance(collector, pytest.File):
             self._modules.add(collector.path.resolve())
 
-    def pytest_deselected(self, items: list[pytest.Item]) -> None:
-        self.ledger.not_run["deselected"] += len(items)
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        self._collected.append(item)
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        if count := len(set(self._collected).difference(session.items)):
+            self.ledger.not_run["deselected"] = count
 
     def pytest_warning_recorded(self, warning_message: Any) -> None:
         if isinstance(warning_message.message, pytest.PytestCollectionWarning):
@@ -43,7 +50,8 @@ class LooseEnds:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
         ledger, gating = self.ledger, self.recorder.gating
-        entries, lost = self.recorder.take()  # From an interrupted test, or a module that has no test.
+        self.recorder.put_aside()
+        entries, lost = self.recorder.outside, self.recorder.lost_outside
         ledger.entries += entries
         if gating:
             ledger.problems |= dict.fromkeys(lost, "error")
@@ -52,8 +60,10 @@ class LooseEnds:
                     ledger.problems["a check did not pass outside any test that finished"] = outcome
             for begun in attempts.under_way:
                 ledger.problems[f"the check of {begun.layer} had not ended when the tests did"] = "inconclusive"
-            for file in self._uncollected() if self._has_collected else ():
-                ledger.left_out[f"not run: {os.path.relpath(file)}: pytest did not collect it"] = None
+            for place in (
+                (*map(os.path.relpath, self._uncollected()), *self._passed_over()) if self._has_collected else ()
+            ):
+                ledger.left_out[f"not run: {place}: pytest did not collect it"] = None
         for source in self.sources:
             source(ledger)
         if (output := getattr(self.config, "workeroutput", None)) is not None:
@@ -63,6 +73,21 @@ class LooseEnds:
     def pytest_testnodedown(self, node: Any) -> None:
         if text := getattr(node, "workeroutput", {}).get(_KEY):
             self.ledger.join(Ledger.from_text(text))
+
+    def _passed_over(self) -> Iterator[str]:
+        """Tests in a collected file that a later one of the same name hides, or whose class is not named Test."""
+        if any("::" in given for given in self.config.args):
+            return
+        distinct = {
+            (item.path.resolve(), getattr(item, "originalname", item.name), item.parent) for item in self._collected
+        }
+        found = Counter((file, name) for file, name, _ in distinct)
+        for file in sorted({file for file, _ in found if file.suffix == ".py"}):
+            tree = ast.parse(file.read_bytes())
+            bodies = [tree.body, *(node.body for node in ast.walk(tree) if isinstance(node, ast.ClassDef))]
+            defined = Counter(node.name for body in bodies for node in body if isinstance(node, ast.FunctionDef))
+            for name in (name for name in defined if name.startswith("test_") and defined[name] > found[file, name]):
+                yield f"{os.path.relpath(file)}::{name}"
 
     def _uncollected(self) -> Iterator[Path]:
         """Files with tests, and those with checks that nothing imported."""

@@ -57,7 +57,9 @@ class Matrix:
 
     def _fixtures(self, metafunc: pytest.Metafunc) -> set[str]:
         """The names of those that the test can see."""
-        holders: list[object] = [metafunc.module, *getattr(metafunc.cls, "__mro__", ())]
+        holders: list[object] = [metafunc.module]
+        for node in metafunc.definition.listchain():
+            holders += node.obj.__mro__ if isinstance(node, pytest.Class) else ()
         for plugin in self.config.pluginmanager.get_plugins():
             file = Path(getattr(plugin, "__file__", None) or "")
             if file.name != "conftest.py" or metafunc.definition.path.is_relative_to(file.parent):

@@ -48,6 +48,8 @@ class Recorder:
         self.published: list[Published] = []
         self.broken: list[Attempt] = []
         """Those that raised without a verdict."""
+        self.outside: list[Entry] = []
+        self.lost_outside: list[str] = []
         self.expectations = Expectations()
         results.listeners.append(self.record)
         attempts.on_error.append(self.record_error)
@@ -88,6 +90,12 @@ class Recorder:
         texts = (f"the check of {each.layer} raised {type(each.error).__name__}: {each.error}" for each in lost)
         return list(entries.values()), list(dict.fromkeys(texts))
 
+    def put_aside(self) -> None:
+        """What has ended belongs to no test, so the marks of the next one must not excuse it."""
+        entries, lost = self.take()
+        self.outside += entries
+        self.lost_outside += lost
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self) -> None:
         """A gate gives the same verdict each time, also on `torch.randn(...)`. Fixtures may seed again."""
@@ -109,6 +117,8 @@ class Recorder:
             entries, _ = self.take()
             stops: list[Stop] = [entry.result.verdict for entry in entries if entry.result.verdict != "pass"]
             _attach(report, entries, gravest(stops) or "error", collector)
+        else:
+            self.put_aside()
         return report
 
     # Outermost, so that xfail marks and unittest's outcomes have been applied.

@@ -1,14 +1,17 @@
 """A script as the one test of a run, so that its audit has the gate's reports."""
 
-import runpy
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, cast
 
 import pytest
 
 from ..errors import GradientError, Inconclusive, UsageError
+from . import GATE
+from .gate import Gate
+from .summary import counted
 
 
 class Script:
@@ -19,17 +22,24 @@ class Script:
     def pytest_pycollect_makemodule(self, module_path: Path, parent: pytest.Collector) -> "_File":
         return _File.from_parent(parent, path=module_path, script=self)
 
-    def run(self, path: Path) -> None:
-        from ..checking.layers.pytorch.catching.steps import stopped_after
+    def run(self, item: pytest.Item) -> None:
+        from ..checking.layers.pytorch.catching.steps import Enough, stopping_after
 
-        with pytest.MonkeyPatch.context() as patches, stopped_after(self.steps):
-            patches.setattr(sys, "argv", [str(path), *self.args])
-            patches.syspath_prepend(path.parent)
-            try:
-                runpy.run_path(str(path), run_name="__main__")
-            except SystemExit as leaving:
-                if leaving.code:
-                    raise UsageError(f"{path.name} exited with {leaving.code!r}") from None
+        path, patches, main = item.path, pytest.MonkeyPatch(), ModuleType("__main__")
+        item.addfinalizer(patches.undo)  # The checks come first, and the ops may look for the script's own names.
+        patches.setattr(sys, "argv", [str(path), *self.args])
+        patches.setitem(sys.modules, "__main__", main)
+        patches.syspath_prepend(path.parent)
+        main.__file__ = str(path)
+        try:
+            with stopping_after(self.steps):
+                exec(compile(path.read_bytes(), path, "exec"), vars(main))
+        except Enough:
+            rest = f"not run: the rest of {path.name}, after {counted(self.steps, 'step')}; see --steps"
+            cast(Gate, item.config.pluginmanager.get_plugin(GATE)).ledger.left_out[rest] = None
+        except SystemExit as leaving:
+            if leaving.code:
+                raise UsageError(f"{path.name} exited with {leaving.code!r}") from None
 
 
 class _File(pytest.File):
@@ -44,7 +54,7 @@ class _File(pytest.File):
 class _Run(pytest.Item):
     def runtest(self) -> None:
         assert isinstance(self.parent, _File)
-        self.parent.script.run(self.path)
+        self.parent.script.run(self)
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         if isinstance(excinfo.value, GradientError | Inconclusive | UsageError):

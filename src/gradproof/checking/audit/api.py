@@ -11,8 +11,9 @@ from torch import nn
 from gradproof import attempts, settings
 from gradproof.checking.api import conclude
 from gradproof.checking.audit.calls import explore_call, judge_call, reproduction, table_lines, undecided
-from gradproof.checking.layers.pytorch.catching.intercept import Recording, SavedCall
+from gradproof.checking.layers.pytorch.catching.intercept import Recording
 from gradproof.checking.layers.pytorch.catching.ops import Op
+from gradproof.checking.layers.pytorch.catching.saved import SavedCall
 from gradproof.checking.messages import where
 from gradproof.errors import UsageError
 from gradproof.results import Result, publish
@@ -44,8 +45,8 @@ class Audit:
     def __init__(self, model: nn.Module | None, ops: Mapping[str, Mapping[str, Any]] | None, explore: bool) -> None:
         if not isinstance(model, nn.Module | None):
             raise UsageError(f"audit takes a module or nothing, not a {type(model).__name__}")
-        given = settings.Settings().updated({"ops": ops}, "audit").ops
-        self._table = {**(settings.active.ops or settings.load(Path.cwd()).ops), **given}
+        self._given = settings.Settings().updated({"ops": ops}, "audit").ops
+        self._table = {**(settings.active.ops or settings.load(Path.cwd()).ops), **self._given}
         self._explores, self.recording = explore, Recording(model)
         self.results: list[Result] = []
         """One for each distinct call, and with `explore` one more for each op."""
@@ -56,11 +57,12 @@ class Audit:
         self.recording.__enter__()
         return self
 
-    def __exit__(self, kind: object, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         __tracebackhide__ = True
         self.recording.__exit__()
-        if kind is None:
-            self.check_new_calls(is_last=True)
+        # If the block raised, that stays the error, but a gate still learns of what was wrong until then.
+        if kind is None or issubclass(kind, Exception):
+            self.check_new_calls(raising=kind is None, is_last=kind is None)
 
     @property
     def not_checked(self) -> dict[str, str]:
@@ -70,6 +72,8 @@ class Audit:
                 found[op.name] = why
             elif why := self.recording.unsaved.get(op):
                 found[f"some calls of {op.name}"] = why
+        called = {name for op in self.recording.counts for name in (op.name, op.full_name)}
+        found |= {f"the entry {name}": "no op of that name was called" for name in self._given.keys() - called}
         return found
 
     def __str__(self) -> str:
@@ -89,9 +93,9 @@ class Audit:
     def check_new_calls(self, raising: bool = True, is_last: bool = False) -> None:
         """Judge what was recorded since the last time, and publish the results."""
         __tracebackhide__ = True
-        by_op: dict[Op, list[SavedCall]] = {op: [] for op in self.recording.unsaved if op not in self._verdicts}
-        for call in self.recording.take():
-            by_op.setdefault(call.op, []).append(call)
+        by_op: dict[Op, list[list[SavedCall]]] = {op: [] for op in self.recording.unsaved if op not in self._verdicts}
+        for repeats in self.recording.take():
+            by_op.setdefault(repeats[0].op, []).append(repeats)
         by_op = {op: calls for op, calls in by_op.items() if "skip" not in op.entry_in(self._table)}
         if not (by_op or is_last):
             return
@@ -110,26 +114,32 @@ class Audit:
             gravest = replace(gravest, notes=gravest.notes + notes, not_checked=gravest.not_checked | self.not_checked)
             (conclude if raising else publish)(gravest)
 
-    def _judge(self, by_op: Mapping[Op, list[SavedCall]]) -> list[Result]:
+    def _judge(self, by_op: Mapping[Op, list[list[SavedCall]]]) -> list[Result]:
         found: list[Result] = []
         with progress() as show:
             for done, (op, calls) in enumerate(by_op.items()):
                 judged, entry = [], op.entry_in(self._table)
-                for position, call in enumerate(calls):
+                for position, repeats in enumerate(calls):
                     show(f"auditing {op.name}: op {done + 1} of {len(by_op)}, call {position + 1} of {len(calls)}")
-                    # The probes would make the same calls for the same kind in another module.
-                    judged.append((call, judge_call(call, entry, probed=call.kind not in self._probed)))
-                    if judged[-1][1].passed:
-                        self._probed.add(call.kind)
+                    judged.append(self._gravest(repeats, entry))
                 results = _placed(judged, entry)
                 if not calls:
                     results = [undecided(op.name, self.recording.unsaved[op], "no call of it could be kept")]
                 elif self._explores and op not in self._verdicts and all(result.passed for result in results):
-                    explored = explore_call(calls[0], entry)
-                    results.append(replace(explored, notes=[where([calls[0].path], op.place), *explored.notes]))
+                    explored = explore_call(calls[0][0], entry)
+                    results.append(replace(explored, notes=[where([calls[0][0].path], op.place), *explored.notes]))
                 self._verdicts.setdefault(op, []).extend(result.verdict for result in results)
                 found += results
         return found
+
+    def _gravest(self, repeats: list[SavedCall], entry: Mapping[str, Any]) -> tuple[SavedCall, Result]:
+        judged = []
+        for call in repeats:
+            # The probes would make the same calls for the same kind in another module.
+            judged.append((call, result := judge_call(call, entry, probed=call.kind not in self._probed)))
+            if result.passed:
+                self._probed.add(call.kind)
+        return min(judged, key=lambda pair: GRAVEST_FIRST.index(pair[1].verdict))
 
 
 def _placed(judged: list[tuple[SavedCall, Result]], entry: Mapping[str, Any]) -> list[Result]:
@@ -140,6 +150,7 @@ def _placed(judged: list[tuple[SavedCall, Result]], entry: Mapping[str, Any]) ->
         notes = [where([call.path, *alike], call.op.place), *result.notes]
         if not result.passed and all(each.verdict != result.verdict for each in results):
             notes.append(reproduction(call, entry))
-            notes += [table_lines(call.op.name)] * (result.verdict == "inconclusive")
+            is_by_probe = any(finding.probe for finding in result.findings.values())
+            notes += [table_lines(call.op.name)] * (not is_by_probe and "against" not in entry)
         results.append(replace(result, notes=notes))
     return results

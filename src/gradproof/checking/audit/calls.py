@@ -4,6 +4,7 @@ import os
 import re
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,16 @@ import torch
 from gradproof import settings, targets
 from gradproof.checking.api import examine
 from gradproof.checking.explore.api import explore
-from gradproof.checking.layers.pytorch.catching.intercept import SavedCall
+from gradproof.checking.layers.base import LayerError
+from gradproof.checking.layers.pytorch.catching.saved import SavedCall
 from gradproof.checking.layers.pytorch.preparing.against import as_formula
 from gradproof.checking.layers.pytorch.preparing.omissions import IS_OFF
+from gradproof.checking.layers.pytorch.preparing.prepare import prepare
+from gradproof.checking.layers.pytorch.state.isolation import isolated
+from gradproof.checking.numerics import policy
+from gradproof.checking.numerics.tensors import as_real, norm, wide
 from gradproof.checking.options import Options
-from gradproof.errors import GradientError, Inconclusive, UsageError
+from gradproof.errors import FormulaError, GradientError, Inconclusive, UsageError
 from gradproof.results import Finding, Result, unpublished
 
 Entry = Mapping[str, Any]
@@ -33,20 +39,46 @@ def loaded(entry: Entry) -> dict[str, Any]:
 
 
 def judge_call(call: SavedCall, entry: Entry, probed: bool) -> Result:
-    given: dict[str, Any] = loaded(entry) | ({} if probed else {"probes": []})
-    wrt, against = given.pop("wrt", None), given.pop("against", None)
-    options = Options(as_formula(against, call.kwargs) or against, settings.active.seed, **given)
     try:
+        given: dict[str, Any] = {"order": 1 + call.builds_graph} | loaded(entry) | ({} if probed else {"probes": []})
+        wrt, against = given.pop("wrt", None), given.pop("against", None)
+        options = Options(as_formula(against, call.kwargs) or against, settings.active.seed, **given)
         with call.setting():
             result, _ = examine(call.op.layer, call.args, call.kwargs, wrt, options)
-    except UsageError as error:
-        if entry:  # It may well be the entry that does not fit.
-            raise
-        return undecided(call.op.name, str(error), "it cannot be checked")
+            if result.passed and not _repeats_the_run(call):
+                detail = "it reads a switch or state that has changed since; end the audit while that still holds"
+                return undecided(call.op.name, detail, "its gradient is right now, but the audited run got another")
+    except (UsageError, FormulaError) as error:
+        if call.builds_graph and "order" not in entry:  # An op that refuses a second derivative gives no wrong one.
+            return judge_call(call, {**entry, "order": 1}, probed)
+        return undecided(
+            call.op.name, str(error), "it cannot be checked" + " with its entry in the table" * bool(entry)
+        )
     # The caller's own `requires_grad` is part of the call.
     return replace(
         result, layer=call.op.name, not_checked={k: why for k, why in result.not_checked.items() if why != IS_OFF}
     )
+
+
+def _repeats_the_run(saved: SavedCall) -> bool:
+    """Whether the op, called again, gives the gradients that it gave in the audited run."""
+    if not saved.cotangents:
+        return True
+    call = prepare(saved.op.layer, saved.args, saved.kwargs)
+    slots = list(call.arguments.slot_of.values())
+    with isolated(0, call), suppress(LayerError):
+        run = call.forward()
+        if call.state.is_random or len(set(slots)) != len(saved.gradients):
+            return True
+        sent = [saved.cotangents[y.output_nr] if y.requires_grad else None for y in run.native]
+        found = dict(zip(call.varied, run.backward([v if v is None else as_real(v) for v in sent]), strict=True))
+        pairs = [
+            (wide(found[k]), wide(as_real(g)))
+            for k, g in zip(slots, saved.gradients, strict=True)
+            if k in found and g is not None
+        ]
+        return not any(a.shape == b.shape and norm(a - b) > policy.CLEAR_SHARE * norm(b) for a, b in pairs)
+    return True
 
 
 def explore_call(call: SavedCall, entry: Entry) -> Result:
@@ -72,7 +104,11 @@ def reproduction(call: SavedCall, entry: Entry) -> str:
     except Exception as error:
         Path(file).unlink()
         return f"its arguments could not be saved: {error}"
-    options = loaded(entry) | {"kwargs": call.kwargs or None, "seed": settings.active.seed or None}
+    options = (
+        ({"order": 2} if call.builds_graph else {})
+        | loaded(entry)
+        | {"kwargs": call.kwargs or None, "seed": settings.active.seed or None}
+    )
     spelled = [
         f"{key}={getattr(value, '__name__', None) or repr(value)}"
         for key, value in options.items()

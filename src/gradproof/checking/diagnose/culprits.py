@@ -8,7 +8,8 @@ from torch import nn
 
 from gradproof.checking.judge import Report, judge
 from gradproof.checking.layers.base import LayerError
-from gradproof.checking.layers.pytorch.catching.intercept import Recording, SavedCall
+from gradproof.checking.layers.pytorch.catching.intercept import Recording
+from gradproof.checking.layers.pytorch.catching.saved import SavedCall
 from gradproof.checking.layers.pytorch.preparing.prepare import prepare
 from gradproof.checking.messages import where
 from gradproof.errors import UsageError
@@ -42,7 +43,7 @@ def _failing_ops(report: Report) -> Iterator[str]:
     with report.resumed(), recording, suppress(LayerError):
         call.forward().backward(report.start.claim.cotangents)
     wrong: dict[object, list[SavedCall]] = {}
-    for saved in recording.take():
+    for saved in (each for calls in recording.take() for each in calls):
         if _fails(saved, report):
             wrong.setdefault(saved.op, []).append(saved)
     for calls in wrong.values():

@@ -126,8 +126,11 @@ OTHER_VALUES = 0.75
 MOST_CALLS, MOST_CALLS_AT_A_PLACE = 256, 32
 """Distinct calls that are kept of one op: a few for each block of a deep model; and of one op in one module, so that an
 argument which changes at each step cannot use them all."""
-LARGEST_SAVED, MOST_SAVED = 2**24, 2**27
-"""Entries of one tensor, whose check takes about a hundred times its memory; and of all that waits for one op."""
+MOST_REPEATS = 8
+"""The tests of a suite in which one distinct call is checked. Each may set a switch that no argument shows."""
+LARGEST_SAVED, MOST_SAVED = 2**24, 2**26
+"""Entries of one tensor, whose check takes about a hundred times its memory; and of the first calls of one op
+that wait. The latest calls and the gradients take up to five times as much again."""
 
 # Layers that draw their own noise.
 

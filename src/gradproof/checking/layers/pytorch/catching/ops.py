@@ -5,6 +5,7 @@ import inspect
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 import torch
@@ -16,21 +17,33 @@ GENERATED = "GeneratedBackwardFor_"
 @dataclass(frozen=True)
 class Op:
     name: str
-    layer: Any
-    """What `check` takes: the class, or the custom op."""
+    definition: Any
+    """The class, or the custom op."""
     backward: Any
 
     @property
+    def layer(self) -> Any:
+        """What `check` takes. The arguments are recorded behind any `apply` that the class has of its own."""
+        is_class = isinstance(self.definition, type)
+        return (
+            MethodType(vars(torch.autograd.Function)["apply"].__func__, self.definition)
+            if is_class
+            else self.definition
+        )
+
+    @property
     def module(self) -> str:
-        return str(getattr(self.layer if isinstance(self.layer, type) else self.backward, "__module__", ""))
+        return str(getattr(self.definition if isinstance(self.definition, type) else self.backward, "__module__", ""))
 
     @property
     def full_name(self) -> str:
-        return f"{self.module}:{self.layer.__qualname__}" if isinstance(self.layer, type) else self.name
+        return f"{self.module}:{self.definition.__qualname__}" if isinstance(self.definition, type) else self.name
 
     @property
     def spelling(self) -> str:
-        return self.name if isinstance(self.layer, type) else f"torch.ops.{self.layer}".removesuffix(".default")
+        return (
+            self.name if isinstance(self.definition, type) else f"torch.ops.{self.definition}".removesuffix(".default")
+        )
 
     @property
     def place(self) -> str:

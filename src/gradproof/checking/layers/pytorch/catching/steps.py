@@ -1,8 +1,8 @@
 """Ending a training script after some steps."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
@@ -10,33 +10,30 @@ import torch
 
 from gradproof import attempts
 
+_ENGINE = "_engine_run_backward"
+"""Both `backward` and `grad` end there, however a script has imported them."""
 
-class _Enough(BaseException):
-    """Not an `Exception`, which a training loop may catch."""
+
+class Enough(SystemExit):
+    """A training loop does not catch this, and a thread ends of it in silence."""
 
 
 @contextmanager
-def stopped_after(steps: int) -> Iterator[None]:
-    """The block is left after this many backward passes. Those inside another do not count."""
-    depth = taken = 0
+def stopping_after(steps: int) -> Iterator[None]:
+    """Raises `Enough` after this many backward passes. Those inside another, or that build a graph, do not count."""
+    run, depth, taken = getattr(torch.autograd, _ENGINE), 0, 0
 
-    def counting(run: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(run)
-        def counted(*args: Any, **kwargs: Any) -> Any:
-            nonlocal depth, taken
-            depth += 1
-            try:
-                returned = run(*args, **kwargs)
-            finally:
-                depth -= 1
-            taken += not (depth or attempts.under_way)
-            if taken >= steps and not depth:
-                raise _Enough
-            return returned
+    @functools.wraps(run)
+    def counted(outputs: Any, seeds: Any, retain: bool, create: bool, *args: Any, **kwargs: Any) -> Any:
+        nonlocal depth, taken
+        depth += 1
+        try:
+            returned = run(outputs, seeds, retain, create, *args, **kwargs)
+        finally:
+            depth -= 1
+        if not (depth or create or attempts.under_way) and (taken := taken + 1) >= steps:
+            raise Enough
+        return returned
 
-        return counted
-
-    # Both `backward` and `grad` end here, however the script has imported them.
-    name = "_engine_run_backward"
-    with suppress(_Enough), mock.patch.object(torch.autograd, name, counting(getattr(torch.autograd, name))):
+    with mock.patch.object(torch.autograd, _ENGINE, counted):
         yield

@@ -49,7 +49,7 @@ def _parts(value: object, is_output: bool) -> list[tuple[str, Any]]:
     return [*((f"[{key!r}]", item) for key, item in held), *named]
 
 
-def _walk(root: object, is_output: bool = False) -> Iterator[tuple[str, Any, Any]]:
+def walk(root: object, is_output: bool = False) -> Iterator[tuple[str, Any, Any]]:
     """Depth first: each path, what is there, and what holds that. A shared object is opened once."""
     pending: list[tuple[str, Any, Any]] = [("", root, None)]
     opened = set()
@@ -67,14 +67,14 @@ def tensors_in(nest: Any) -> Tensors:
         return [nest]
     if type(nest) in (list, tuple) and all(isinstance(each, Tensor) and not vars(each) for each in nest):
         return list(nest)
-    return [value for _, value, _ in _walk(nest, is_output=True) if isinstance(value, Tensor)]
+    return [value for _, value, _ in walk(nest, is_output=True) if isinstance(value, Tensor)]
 
 
 class Holder:
     """An object that may have tensors in it."""
 
     def __init__(self, value: object, name: str) -> None:
-        self.value, found = value, list(_walk(value))
+        self.value, found = value, list(walk(value))
         self.tensors = {name + path: each for path, each, _ in found if isinstance(each, Tensor)}
         above = set(map(id, self.tensors.values()))
         while more := {id(holder) for _, each, holder in found[1:] if id(each) in above} - above:
