@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -158,3 +159,53 @@ def test_check_on_a_model_names_the_op_or_else_the_parameter_nearest_the_loss():
     layers[2].register_forward_hook(lambda _, args, y: 2 * y - y.detach())
     with pytest.raises(gp.GradientError, match=r"nearest the loss is d\(1.weight\)"):
         gp.check(layers, randn(4, 3, dtype=F32))
+
+
+class Scale(torch.autograd.Function):
+    """Right only while the gain is 1."""
+
+    @staticmethod
+    def forward(ctx, x, options):
+        return x * options.gain
+
+    backward = staticmethod(lambda ctx, dy: (dy, None))
+
+
+@pytest.mark.parametrize("gains", [(1.0, 2.0, 1.0), (torch.ones(3), torch.full((3,), 2.0))], ids=["number", "latest"])
+def test_calls_differ_by_the_values_in_objects_and_the_latest_is_checked_too(gains):
+    x = randn(3, dtype=F32).requires_grad_()
+    error, _ = failure(lambda: [Scale.apply(x, SimpleNamespace(gain=gain)) for gain in gains])
+    assert isinstance(error, gp.GradientError)
+
+
+def test_a_switch_that_was_reset_before_the_check_leaves_no_verdict():
+    factor = [3]
+    layer = custom(lambda x: 2 * x, lambda dy, x: factor[0] * dy)
+
+    def run():
+        layer(randn(3).requires_grad_()).sum().backward()
+        factor[0] = 2
+
+    assert "the audited run got another" in str(failure(run)[0])
+
+
+def test_a_second_derivative_is_checked_where_the_code_builds_one():
+    square, x = custom(torch.square, lambda dy, x: 2 * x.detach() * dy), randn(3).requires_grad_()
+    with gp.audit():
+        square(x).sum().backward()
+    assert "(order 2) is wrong" in str(failure(lambda: torch.autograd.grad(square(x).sum(), x, create_graph=True))[0])
+
+
+def test_a_call_that_raises_does_not_count_and_odd_arguments_do_not_stop_the_code():
+    class Doubling(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x, extra: 2 * x)
+        backward = staticmethod(lambda ctx, dy: (2 * dy, None))
+
+    (cycle := []).append(cycle)
+    x, quantised = randn(3).requires_grad_(), torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8)
+    with gp.audit() as audit:
+        Doubling.apply(x, quantised)
+        Doubling.apply(x, cycle)
+        with pytest.raises(RuntimeError):
+            SwiGLU.apply(x, randn(4), False)
+    assert str(audit).startswith("1 op in 2 calls") and "not checked: some calls of Doubling" in str(audit)

@@ -62,8 +62,23 @@ def test_a_script_gets_its_arguments_and_is_stopped(project):
         sys.exit("never stopped")
         """,
     )
-    assert project.command("audit", "--run", "train.py", "--lr", "3").rows == {"Good": "PASS"}
+    run = project.command("audit", "--run", "train.py", "--lr", "3")
+    assert run.rows == {"Good": "PASS"} and "not run: the rest of train.py, after 2 steps" in run.text
     assert project.command("audit", "--steps", "3", "--run", "train.py", "--lr", "3").status == 1
     run = project.command("audit", "--run", "train.py")
     assert run.status == 2 and "train.py exited with 'never stopped'" in run.text
     assert project.command("audit", "--run", "missing.py").status == 2
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        "Bad.apply(x)",
+        "@pytest.mark.xfail\ndef test_a(): Bad.apply(x)\ndef test_b(): Bad.apply(x)",
+        "@pytest.fixture\ndef y(): Bad.apply(x)\n@pytest.mark.gradproof(ignore=True)\ndef test_a(y): ...",
+    ],
+    ids=["at import", "after an xfail", "in the fixture of an ignored test"],
+)
+def test_no_call_is_lost_between_tests(project, test):
+    project.write("tests/test_ops.py", f"import pytest\n{GOOD}{test}")
+    assert project.audit().status == 1

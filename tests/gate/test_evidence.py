@@ -27,6 +27,8 @@ UNITTEST = "class T(unittest.TestCase):\n    def test_it(self):\n        with se
         ("def test_it(): quietly(mistyped)", 2, "the check of sin raised UsageError"),
         ("def test_it(): (t := threading.Thread(target=mistyped)).start(); t.join()", 2, "raised UsageError"),
         ("quietly(mistyped)", 2, "raised UsageError"),
+        ("pytestmark = pytest.mark.xfail\nquietly(check, 'Bad', 'fail')", 1, "outside any test"),
+        ("def test_good(): check('Again')", 0, "test_made_up.py::test_good: pytest did not collect it"),
         ("def test_it(): pytest.raises(gp.UsageError, mistyped)", 0, "Gate PASSED"),
         (UNITTEST.format("gp.UsageError", "mistyped()"), 0, "Gate PASSED"),
         (UNITTEST.format("KeyError", "{}[0]") + "        quietly(check, 'Bad', 'fail')", 1, "The test caught this"),

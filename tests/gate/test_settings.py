@@ -166,3 +166,14 @@ def test_a_project_keeps_its_own_device(project, own):
     run = project.gate()
     assert (run.status, run.rows) == (0, {"mine": "PASS"})
     assert "not run" not in run.text
+
+
+def test_a_fixture_of_an_outer_class_is_kept(project):
+    project.tests("""
+        class TestOuter:
+            @pytest.fixture
+            def device(self): return "mine"
+            class TestInner:
+                def test_it(self, device): check(device)
+    """)
+    assert project.gate().rows == {"mine": "PASS"}

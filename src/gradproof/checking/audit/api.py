@@ -93,9 +93,11 @@ class Audit:
     def check_new_calls(self, raising: bool = True, is_last: bool = False) -> None:
         """Judge what was recorded since the last time, and publish the results."""
         __tracebackhide__ = True
-        by_op: dict[Op, list[list[SavedCall]]] = {op: [] for op in self.recording.unsaved if op not in self._verdicts}
+        by_op: dict[Op, list[list[SavedCall]]] = {}
         for repeats in self.recording.take():
             by_op.setdefault(repeats[0].op, []).append(repeats)
+        judged = {op.full_name for op in (*by_op, *self._verdicts)}
+        by_op |= {op: [] for op in self.recording.unsaved if op.full_name not in judged}
         by_op = {op: calls for op, calls in by_op.items() if "skip" not in op.entry_in(self._table)}
         if not (by_op or is_last):
             return

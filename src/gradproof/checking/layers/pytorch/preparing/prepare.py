@@ -130,13 +130,13 @@ def _passed(layer: object, arguments: Arguments) -> Slots:
 
 
 def _is_readable(name: str, tensor: Tensor) -> bool:
-    """A tensor that wraps others, such as a quantised weight, goes to the layer as it is."""
+    """A quantised tensor, or one that wraps others, goes to the layer as it is."""
     if nn.parameter.is_lazy(tensor):
         raise UsageError(f"the parameter {name} is not initialised yet; call the module once first")
     if is_wrapper(tensor) and tensor.requires_grad:
         kind = type(tensor).__name__
         raise UsageError(f"{name} is a {kind}, which wraps other tensors; pass those, and build it inside the layer")
-    return not is_wrapper(tensor)
+    return not (is_wrapper(tensor) or tensor.is_quantized)
 
 
 def _undressed(tensor: Tensor) -> Tensor:
