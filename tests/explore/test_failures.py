@@ -89,3 +89,20 @@ def test_dormant_faults_are_found_and_their_twins_pass(case):
         failure(case.fn, *args, shapes=case.shapes, **options)
     else:
         assert gp.explore(case.fn, *args, shapes=case.shapes, **options).passed
+
+
+@pytest.mark.parametrize("ignored", [1, -100])
+def test_labels_take_the_value_that_is_to_be_ignored(ignored):
+    def loss(logits, target, ignore_index):
+        trained = torch.nn.functional.cross_entropy(logits, target.clamp(min=0), reduction="none")
+        return trained - (trained * (target == ignore_index)).detach()
+
+    with pytest.raises(gp.GradientError):
+        gp.explore(
+            loss,
+            randn(4, 5),
+            torch.tensor([2, 4, 3, 2]),
+            ignored,
+            against=lambda z, t, k: torch.nn.functional.cross_entropy(z, t, ignore_index=k, reduction="none"),
+            probes=[],
+        )

@@ -46,7 +46,7 @@ def test_ops_of_a_package_that_nothing_called_are_inconclusive_also_under_xdist(
     project.write("conftest.py", "")
     project.write("tests/test_ops.py", GOOD)
     run = project.audit("--package", "kernels", "-n", "1")
-    assert (run.status, run.rows) == (3, {"Good": "PASS", "Bad": "INCONCLUSIVE"}), run.text
+    assert run.status == 3 and "2 layers: 1 pass, 1 inconclusive" in run.text
     assert "Bad: nothing called it" in run.text
     assert project.audit("--package", "no_such_package").status == 2
 

@@ -192,7 +192,8 @@ def after_example(call: LayerCall, shapes: str | None, sizes: Mapping[str, Any] 
         if slots[k].captured and any(length.name for length in found):
             raise UsageError(f"{slots[k].name} is a parameter of the module, so its shape cannot vary")
         lengths[k] = found
-    sources = sources_for(slots, lengths, given.sizes)
+    named = zip(call.arguments.names, call.arguments.leaves, strict=True)
+    sources = sources_for(slots, lengths, given.sizes, {name: leaf for name, leaf in named if type(leaf) is int})
     maker = Maker(sources, allowed_sizes(given.names, sizes), lambda draw: shapes_at(lengths, draw.sizes))
     maker.ordinary = maker.ordinary.with_sizes(given.sizes)
     return maker

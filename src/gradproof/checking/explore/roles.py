@@ -20,6 +20,7 @@ from gradproof.checking.numerics.tensors import CPU, is_inexact
 NAMES_EDGES = re.compile(r"off(set|s)|^cu(_|m|$)|ptr|start|bound|splits|cuts|edges", re.I)
 NAMES_LENGTHS = re.compile(r"len|size|count", re.I)
 NAMES_INDEX = re.compile(r"index|indices|idx|ids?$|target|label", re.I)
+NAMES_IGNORED = re.compile(r"ignore", re.I)
 
 
 def _is_permutation(tensor: Tensor) -> bool:
@@ -37,17 +38,24 @@ def _is_float_mask(tensor: Tensor) -> bool:
     return len(distinct) == 2 and torch.equal(distinct, distinct.round())
 
 
-def sources_for(slots: Sequence[Slot], shapes: Sequence[Dimensions], sizes: Mapping[str, int]) -> list[Source]:
-    """For the tensors of an example, given their axes and the example's sizes."""
+def sources_for(
+    slots: Sequence[Slot], shapes: Sequence[Dimensions], sizes: Mapping[str, int], numbers: Mapping[str, int]
+) -> list[Source]:
+    """For the tensors of an example, given their axes, the example's sizes and its integer arguments."""
     sources: list[Source] = []
     for k, slot in enumerate(slots):
         taken = [source.spans[0] for source in sources if isinstance(source, Segments)]
-        sources.append(_source(slot, shapes[k], [*shapes[:k], *shapes[k + 1 :]], sizes, taken))
+        sources.append(_source(slot, shapes[k], [*shapes[:k], *shapes[k + 1 :]], sizes, taken, numbers))
     return sources
 
 
 def _source(
-    slot: Slot, own: Dimensions, others: Sequence[Dimensions], sizes: Mapping[str, int], taken: Sequence[Dimensions]
+    slot: Slot,
+    own: Dimensions,
+    others: Sequence[Dimensions],
+    sizes: Mapping[str, int],
+    taken: Sequence[Dimensions],
+    numbers: Mapping[str, int],
 ) -> Source:
     tensor = slot.tensor.detach()
     if tensor.layout != torch.strided or tensor.is_quantized or (is_inexact(tensor) and tensor.element_size() < 2):
@@ -67,6 +75,16 @@ def _source(
         filled = [axis for axis in filled if not axis.name or axis != own[0]]
         if filled and (pool.min() == pool.max() > 1 or NAMES_LENGTHS.search(slot.name)):
             return Lengths(slot.name, tensor, filled)
+    # An argument such as `ignore_index` does nothing until a label equals it.
+    marks = [
+        n for name, n in numbers.items() if NAMES_IGNORED.search(name) or (0 <= n < pool.max() and "blank" not in name)
+    ]
+    pool = np.append(
+        pool,
+        np.array(
+            [n for n in marks if n not in pool and n >= torch.iinfo(tensor.dtype).min] * (1 + len(pool) // 4), int
+        ),
+    )
     return _indices(slot.name, tensor, pool, own, [axis for shape in others for axis in shape], sizes)
 
 
