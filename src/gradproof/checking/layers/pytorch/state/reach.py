@@ -40,6 +40,8 @@ class Binding(NamedTuple):
 
     def get(self) -> Any:
         with suppress(LookupError, AttributeError, ValueError):
+            if isinstance(self.owner, type):  # As it is stored, not as it binds.
+                return vars(self.owner)[self.key]
             return self.owner[self.key] if self.is_item else getattr(self.owner, self.key)
 
     def set(self, value: Any) -> None:
