@@ -33,6 +33,14 @@ def test_what_generated_code_demands_of_the_sizes_is_listed_where_it_is_needed(o
         derivation.forward(np.ones(4))
 
 
+def test_a_derivative_is_not_refuted_where_its_expression_is_undefined():
+    derivation = gp.derive("input x[N], s\noutput y[i] = x[i] * s")
+    proof = derivation.prove("diff(mean(k in 1000 - N, s), s) = 1")
+    assert (proof.status, proof.assumes) == ("proved", ("1000 - N > 0",))
+    assert derivation.prove("diff(log(s), s) = 1 / abs(s)").status != "refuted"
+    assert derivation.prove("diff(sum(k in 1000 - N, s), s) = 1000 - N").status == "refuted"
+
+
 def test_contradictory_assumptions_prove_nothing():
     derivation = gp.derive("input x[N], s\nassume s > 0, s < 0\noutput y[i] = x[i] * s")
     assert derivation.prove("y[i] = 7").status == "undecided"

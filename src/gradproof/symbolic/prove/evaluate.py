@@ -106,6 +106,8 @@ class Evaluator:
         if isinstance(expr, Stop | Surrogate):
             return self.value(expr.args[0], at)
         if isinstance(expr, Diff):
+            # What has no value has no derivative, though the rules may give it one.
+            self.value(expr.args[0], at)
             self._cell(expr.args[1], at)
             return self.value(self.derivatives.expanded(expr), at)
         if isinstance(expr, Expect):
