@@ -15,12 +15,16 @@ DECLARATIONS = {
     "w": "input w[N, M]",
     "z": "input z[M]",
     "s": "input s",
+    "e": "input e[..., N]",
+    "v": "input v[(M, 2)]",
     "m": "data m[N]",
+    "r": "noise r[N]",
     "t": "index t[N] in M",
     "u": "index u[M] in N or -1",
     "c": "const c = 0.5",
 }
 SHAPES = {"x": ["N"], "w": ["N", "M"], "z": ["M"], "s": [], "m": ["N"]}
+SHAPES |= {"e": ["...", "N"], "v": ["M", "2"], "r": ["N"]}
 RANGES = [*"NMNMNMNNNNMNM2", "N - 1", "N - 2", "N - M + 1", "N + 1", "2 * N - 1", "floor(N / 2)", "min(M, 2)"]
 
 # In a template, each capital stands for a new part: E an expression, L a leaf, I a whole number, T a test.
@@ -35,6 +39,7 @@ FORMS = [
     *["exp(E)", "log(E)", "tanh(E)", "sigmoid(E)", "erf(E)", "sin(E)", "cos(E)", "exp(I - I) * L", "sqrt((I - I)^2)"],
     *["abs(E)", "sign(E)", "floor(E)", "round(E)", "max(E, E)", "min(E, L)", "clip(E, -1, 1)", "clip(E, L, L)"],
     *["stop(E) * L", "surrogate(E, E)", "round(I / 2) * L", "floor(I / I)", "I / N"],
+    *["sum(@, E / N)", "sum(@, where(T, L / sqrt(M), 0))", "L / sum(@, L) * N"],
     *["log(sum(@, exp(E)))", "log(sum(@, L * exp(L)))", "log(sum(@, abs(L) * exp(L)))", "log(1 + exp(E))"],
     *["exp(L) / sum(@, exp(L))", "sum(@, L * exp(L)) / sum(@, L * exp(L))", "1 / (1 + exp(-E))", "log(sigmoid(E))"],
     *["log(L * exp(L) + exp(L))", "log(sum(@, where(T, exp(L), 0)))", "L * exp(L) / (L + exp(L))"],
@@ -83,7 +88,8 @@ class Writer:
 
     def __init__(self, draw):
         self.draw = draw
-        self.shapes = {"x": ["N"]} | {name: SHAPES[name] for name in (self.pick("wwzs"), self.pick("xzsm"))}
+        self.shapes = {"x": ["N"]} | {name: SHAPES[name] for name in (self.pick("wwzsev"), self.pick("xzsmr"))}
+        self.ranges = [*RANGES, *["..."] * 8 * ("e" in self.shapes), *["2"] * 3 * ("v" in self.shapes)]
         self.guards = []
         """Tests that keep a subscript on its axis, and that no `where` holds yet."""
 
@@ -93,10 +99,12 @@ class Writer:
     def formula(self, depths):
         lines, has_hazard = [], len(depths) > 1 and self.pick([False] * 4 + [True])
         for name, depth in zip("fgh", depths, strict=False):
-            scope = {index: self.pick(RANGES) for index in "ij"[: self.pick([1, 0, 1, 2])]}
+            scope = {index: self.pick(self.ranges) for index in "ij"[: self.pick([1, 0, 1, 2])]}
             if has_hazard and not lines:
                 scope = {"i": "N"}
-            head = entry(name, [f"{index} in {size}" for index, size in scope.items()])
+            binders = [f"{index} in {size}" for index, size in scope.items()]
+            is_split = len(scope) == 2 and "..." not in scope.values() and self.pick([False] * 3 + [True])
+            head = entry(name, [f"({', '.join(binders)})"] if is_split else binders)
             is_output = len(lines) == len(depths) - 1 or self.pick([False] * 5 + [True])
             if has_hazard and len(lines) < 2:
                 body = self.filled(self.pick(READERS if lines else HAZARDS), scope, 1)
@@ -105,7 +113,8 @@ class Writer:
             lines.append(f"{'output ' * is_output}{head} = {body}")
             self.shapes[name] = list(scope.values())
         used = {"x", *re.findall(r"\w+", " ".join(lines))}
-        used |= {"z"} if used & {"M", "t"} and not used & {"w", "u"} else set()
+        used |= {"e"} & self.shapes.keys()
+        used |= {"z"} if used & {"M", "t"} and not used & {"w", "u", "v"} else set()
         return "\n".join([*(line for name, line in DECLARATIONS.items() if name in used), *lines])
 
     def expression(self, scope, depth):
@@ -129,7 +138,8 @@ class Writer:
             if character == "@":
                 # The name may shadow one in scope, but not one of the same reduction.
                 index = self.pick([name for name in "kkllij" if not re.search(rf"{name} in [^@]*, $", text)] or "n")
-                scopes[-1] = {name: size for name, size in scope.items() if name != index} | {index: self.pick(RANGES)}
+                scopes[-1] = {name: size for name, size in scope.items() if name != index}
+                scopes[-1][index] = self.pick(self.ranges)
                 character = f"{index} in {scopes[-1][index]}"
             elif character == "#":
                 scopes[-1], character = scope | {"k": "N"}, "k in N"
@@ -175,7 +185,7 @@ class Writer:
         if text[0] in "tu" and size != {"t": "M", "u": "N"}[text[0]]:
             text += " + 1"
         if self.pick([True] * 7 + [False]):
-            self.guards.append(f"0 <= {text} < {size}")
+            self.guards.append(f"0 <= {text} < {'sum(..., 1)' if size == '...' else size}")
         return text
 
 
@@ -211,6 +221,8 @@ def point(formula: Formula, rng: random.Random, *, plain=False):
         if name in formula.choices:
             limit, sentinels = formula.choices[name]
             options, dtype = [*range(run.whole(limit, {})), *sentinels] or [0], np.int64
+        elif formula.kinds.get(name) == "noise":
+            options, dtype = [n / 8 for n in range(8)], np.float32
         elif name in formula.kinds:
             options, dtype = [scale * value for value in pool], np.float32
         else:

@@ -16,7 +16,9 @@ REDUCTIONS = ("sum", "mean", "amax", "amin")
 
 
 def read(text):
-    return ast.parse(text.strip().replace("^", "**").replace("...", "batch"), mode="eval").body
+    """`...` is the index `batch`, or its size `Batch`."""
+    text = text.strip().replace("^", "**").replace("in ...", "in Batch").replace("...", "batch")
+    return ast.parse(text, mode="eval").body
 
 
 def constant(value):

@@ -103,13 +103,14 @@ def is_met(run, condition, at):
 
 def fails(formula, claim, found):
     """Asserts that the sides differ at the counterexample. Returns False if the interpreter cannot tell."""
-    run = Run(formula, found.sizes, {})
+    run = Run(formula, {name.replace("...", "Batch"): size for name, size in found.sizes.items()}, {})
+    indices = {name.replace("...", "batch"): value for name, value in found.indices.items()}
     for name in [*formula.kinds, *(f"d{name}" for name in formula.outputs)]:
-        unread = 0 if name in formula.choices else 1
+        unread = 0 if formula.kinds.get(name) in ("index", "noise") else 1
         run.arrays[name] = {at: Dual(Number(found.values.get((name, at), unread), 0.0)) for at in run.places(name)}
     run.sizes = run.sizes | found.constants
     try:
-        is_wrong = differs(run, *read(claim.replace(" = ", ", ")).elts, found.indices)
+        is_wrong = differs(run, *read(claim.replace(" = ", ", ")).elts, indices)
     except (Undefined, Unwieldy, OverflowError):
         return False
     is_visible = len(found.left) < 30 and run.largest / run.smallest < 1e30

@@ -15,7 +15,7 @@ from gradproof.symbolic import functions
 from gradproof.symbolic.prove import Proof
 from tests.fuzz.formulas import SMALL, formulas
 from tests.fuzz.proofs import check_proofs
-from tests.fuzz.values import check_values
+from tests.fuzz.values import FEATURES, check_values
 
 KEPT = tomllib.loads(Path(__file__).with_name("kept.toml").read_text(encoding="utf-8"))["texts"]
 
@@ -39,6 +39,7 @@ def tally_of(check, strategy, examples):
 def test_generated_code_agrees_with_the_interpreter():
     tally = tally_of(check_values, formulas(), 200)
     assert min(tally[function] for function in ("forward", "backward", "jvp", "double_backward")) > 300
+    assert all(tally[f"with {feature}"] for feature in FEATURES)
 
 
 def test_what_is_proved_holds_in_the_interpreter():

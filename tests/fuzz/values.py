@@ -20,6 +20,8 @@ SLACK = 8
 UNITS = {np.float32: 2.0**-24, np.float64: 2.0**-53}
 RANGES = {np.float32: 1e30, np.float64: 1e280}
 """How far apart the values of a run may lie, for floats to hold it and its derivatives."""
+FEATURES = {"batch axes": r"\.\.\.", "a split axis": r"\w\[\(", "noise": "noise"}
+BATCHES = {0: [(0,), (2, 0)], 1: [(), (1,)], 4: [(4,), (2, 2)]}
 
 
 def duals(array, *directions):
@@ -36,6 +38,7 @@ def duals(array, *directions):
 def check_values(text, seed, points=2):
     """Returns a count of what was compared."""
     derivation, formula, rng, tally = gp.derive(text), Formula(text), random.Random(seed), Counter()
+    tally.update(f"with {feature}" for feature, sign in FEATURES.items() if re.search(sign, text))
     for _ in range(points):
         at = point(formula, rng)
         try:
@@ -59,8 +62,12 @@ class Trial:
         self.a, self.b = (
             {name: np.float32(rng.choices(steps, k=x.size)).reshape(x.shape) for name, x in self.inputs} for _ in "ab"
         )
-        self.arguments = [at.arrays[name] for name in formula.kinds]
-        self.cotangents = [at.arrays[f"d{name}"] for name in formula.outputs]
+        # The interpreter has an axis for each subscript. The caller has several for `...`, and one for a split.
+        batch = at.sizes.get("Batch", 1)
+        shapes = derivation.shapes(at.sizes | {"...": rng.choice(BATCHES.get(batch, [(batch,), (1, batch)]))})
+        self.shapes = {name: tuple(max(length, 0) for length in shape) for name, shape in shapes.items()}
+        self.arguments = [at.arrays[name].reshape(self.shapes[name]) for name in formula.kinds]
+        self.tangents = [step.reshape(self.shapes[name]) for name, step in self.a.items()]
 
     @property
     def inputs(self):
@@ -86,13 +93,14 @@ class Trial:
             self.derivation.forward(*self.arguments)
         except ValueError as refusal:
             return self.check_refusal(run, str(refusal))
+        self.cotangents = [self.at.arrays[f"d{name}"].reshape(self.shapes[name]) for name in self.formula.outputs]
         is_defined = None not in outputs.values()
         off_axis = [] if is_defined else self.off_axis()
         for dtype, unit in UNITS.items():
             fits = max(run.largest, 1 / run.smallest) < RANGES[dtype] and run.margin > SLACK * unit
             has_slopes = is_defined and run.is_smooth and max(run.largest / run.smallest, run.steepest) < RANGES[dtype]
             for spelling in (self.in_numpy, self.in_torch) if fits else ():
-                found = spelling(dtype, has_slopes)
+                found = {name: self.by_subscripts(name, each) for name, each in spelling(dtype, has_slopes).items()}
                 self.where = f"{spelling.__name__}, {dtype.__name__}"
                 for (n, place), truth in outputs.items():
                     if truth is not None:
@@ -109,6 +117,11 @@ class Trial:
                     self.compare("double_backward", self.along(self.b, second), loss.ab, unit)
         self.check_half_precision()
         return None
+
+    def by_subscripts(self, function, results):
+        outputs, inputs = [f"d{name}" for name in self.formula.outputs], self.formula.inputs
+        names = {"backward": inputs, "double_backward": outputs + inputs}.get(function, outputs)
+        return [each.reshape(self.at.arrays[name].shape) for each, name in zip(results, names, strict=True)]
 
     def check_refusal(self, run, message):
         """The code may refuse sizes that fail the test that it names, and an index that has no value to take."""
@@ -130,10 +143,6 @@ class Trial:
         return sum(np.sum(step.astype(np.float64) * gradient) for step, gradient in pairs)
 
     def compare(self, function, found, truth, unit):
-        if np.isnan(found) and 0 in self.at.sizes.values():
-            # The language allows this: a factor that left a sum over an argument's empty axis may be NaN.
-            self.tally["NaN beside an empty argument"] += 1
-            return
         allowed = SLACK * unit * (truth.stray + truth.size) + 1e-40 * unit
         if not np.isfinite(allowed):
             raise Unwieldy
@@ -142,12 +151,10 @@ class Trial:
         self.tally[function] += 1
 
     def cast(self, arrays, dtype):
-        return [array.astype(dtype) if array.dtype.kind == "f" else array for array in arrays]
+        return [array.astype(dtype if array.dtype.kind == "f" else array.dtype) for array in arrays]
 
     def in_numpy(self, dtype, has_slopes):
-        arguments, cotangents, a = (
-            self.cast(each, dtype) for each in (self.arguments, self.cotangents, self.a.values())
-        )
+        arguments, cotangents, a = (self.cast(each, dtype) for each in (self.arguments, self.cotangents, self.tangents))
         for array in (*arguments, *cotangents, *a):
             array.flags.writeable = False
         given = {"forward": [], "backward": cotangents, "jvp": a, "double_backward": a + cotangents}
@@ -163,7 +170,7 @@ class Trial:
     def in_torch(self, dtype, has_slopes):
         arguments, cotangents, a = (
             list(map(torch.from_numpy, self.cast(each, dtype)))
-            for each in (self.arguments, self.cotangents, self.a.values())
+            for each in (self.arguments, self.cotangents, self.tangents)
         )
         by_name = dict(zip(self.formula.kinds, arguments, strict=True))
         inputs = [by_name[name].requires_grad_() for name in self.formula.inputs]

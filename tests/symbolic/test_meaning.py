@@ -92,6 +92,50 @@ def test_an_empty_output_has_a_gradient():
     assert derivation.backward(np.ones(0), np.ones(1))[0].tolist() == [0]
 
 
+@pytest.mark.parametrize(
+    "empty",
+    [
+        "sum(i, (x[i] + s) / N)",
+        "sum(i in N, s^2 / N)",
+        "sum(i, x[i] * sqrt(s))",
+        "sum(i, x[i] * root)",
+        "sum(i, j, x[i] * sqrt(z[j] * s))",
+        "sum(j, where(j < N, z[j] * s / N, 0))",
+        "sum(i, (x[i] - centre) * s / sqrt(centre^2 + 1))",
+    ],
+)
+def test_a_sum_over_an_empty_axis_is_zero_whatever_its_terms(empty):
+    derivation = gp.derive(f"input x[N], z[M], s\nroot = sqrt(s)\ncentre = mean(i, x[i])\noutput y = {empty} + s^2")
+    point = np.ones(0), np.ones(2), np.array(-3.0)
+    assert derivation.forward(*point) == derivation.apply(*map(torch.from_numpy, point)) == 9
+    assert [each.tolist() for each in derivation.backward(1.0, *point)] == [[], [0, 0], -6]
+    assert derivation.jvp(*point, *point) == 18
+    assert [each.tolist() for each in derivation.double_backward(*point, 1.0, *point)] == [18, [], [0, 0], -6]
+
+
+@pytest.mark.parametrize(("name", "shape"), [("batchnorm", (0, 2)), ("batchnorm2d", (3, 2, 0, 3))])
+def test_an_empty_batch_gives_the_parameters_no_gradient(name, shape):
+    x, ones = np.ones(shape), np.ones(2)
+    assert [each.tolist() for each in gp.derive(name).backward(x, x, ones, ones)[1:]] == [[0, 0], [0, 0]]
+
+
+@pytest.mark.parametrize("scale", [2.0**40, 2.0**-40])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "log(sigmoid(sum(j in 2, x[i]^2) / (sqrt(sum(j, z[j]^2)) * sqrt(sum(j in N, s^2)))))",
+        "sum(j, z[j] * z[j]) / (sqrt(sum(j, x[j]^2)) * sqrt(sum(j in N - 2, s^2)))",
+    ],
+)
+def test_second_order_forms_no_fourth_power_of_an_argument(body, scale):
+    derivation = gp.derive(f"input x[N], z[M], s\noutput y[i in N] = {body}")
+    point = np.array([0.75, 1.25, 1.5]) * scale, np.array([2.0, 1]) * scale, np.array(0.75 * scale)
+    arguments = [*(np.abs(each - scale) for each in point), np.array([1.25, -1.5, 2]), *point]
+    narrow = derivation.double_backward(*(np.asarray(each, np.float32) for each in arguments))
+    for found, expected in zip(narrow, derivation.double_backward(*arguments), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-4)
+
+
 def test_a_python_number_is_not_rounded_to_half_precision():
     x = torch.linspace(0, 25, 500).bfloat16()
     expected = torch.fake_quantize_per_tensor_affine(x.float(), 0.1, 0, 0, 255).bfloat16()

@@ -10,7 +10,7 @@ from typing import Literal, cast
 from sympy import Expr, Rational, Symbol
 
 from ..errors import Place
-from .indices import is_never_negative, substitute, symbol_names
+from .indices import Vacant, is_never_negative, substitute, symbol_names
 from .nodes import Choices, Compare, Element, Index, compare, element, names_in
 
 Kind = Literal["input", "data", "index", "noise"]
@@ -170,6 +170,11 @@ class Formula:
         sizes += [each.choices.size for each in self.arguments if each.choices]
         computed = (size for size in dict.fromkeys(sizes) if not is_never_negative(size))
         return (*(compare(size, ">=", 0) for size in computed), *self.requirements)
+
+    @cached_property
+    def vacant(self) -> Vacant:
+        """The sizes that a caller can make zero."""
+        return frozenset(size_sources(self.arguments, self.constants))
 
     @cached_property
     def names(self) -> frozenset[str]:

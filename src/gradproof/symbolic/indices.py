@@ -13,6 +13,9 @@ from .nodes import Compare, Element, Index, Reduction, compare, rebuilt
 
 INDEX_NAMES = "ijklmnpqrs"
 
+Vacant = frozenset[Expr]
+"""The named sizes that may be zero. Proofs have none; in generated code, an argument's axis may be empty."""
+
 
 @lru_cache(maxsize=4096)
 def free_indices(expr: Expr) -> frozenset[Index]:
@@ -28,6 +31,12 @@ def ordered_indices(expr: Expr) -> tuple[Index, ...]:
     free = free_indices(expr)
     named = [index for entry in entries for index in entry.subscripts if index in free]
     return tuple(dict.fromkeys([*named, *sorted(free, key=Index.sort_key)]))
+
+
+def is_covered(expr: Expr) -> bool:
+    """Whether `expr` is no larger than an array that it reads."""
+    entries = expr.atoms(Element)
+    return not entries or any(free_indices(expr) <= free_indices(entry) for entry in entries)
 
 
 def fresh_name(wanted: str, taken: Collection[str]) -> str:
@@ -140,9 +149,21 @@ def is_never_negative(expr: Expr, given: Expr = S.Zero) -> bool:
     return bool(relaxed.is_nonnegative)
 
 
-def may_be_empty(index: Index) -> bool:
-    """Whether its size is computed, and so may be zero or less where no axis is empty, or less where one is."""
-    return not (index.size.is_positive and is_never_negative(index.size))
+@lru_cache(maxsize=4096)
+def is_positive(expr: Expr, vacant: Vacant) -> bool:
+    """For all sizes. SymPy takes each as positive."""
+    zeroable = {size: sympy.Dummy(integer=True, nonnegative=True) for size in vacant & expr.free_symbols}
+    return bool(expr.xreplace(zeroable).is_positive)
+
+
+def may_be_empty(index: Index, vacant: Vacant = frozenset()) -> bool:
+    """Whether its size may be zero or less, or less than zero where any axis is empty."""
+    return not (is_positive(index.size, vacant) and is_never_negative(index.size))
+
+
+def within(vacant: Vacant, indices: Iterable[Index]) -> Vacant:
+    """The sizes that may still be zero where these indices have values."""
+    return vacant and vacant - {index.size for index in indices}
 
 
 @lru_cache(maxsize=4096)

@@ -9,7 +9,17 @@ from sympy import Expr, S
 
 from .formula import Argument, Definition, Formula
 from .functions import RULES
-from .indices import free_indices, fresh_index, fresh_name, renaming, substitute, symbol_names, unshadowed
+from .indices import (
+    Vacant,
+    free_indices,
+    fresh_index,
+    fresh_name,
+    renaming,
+    substitute,
+    symbol_names,
+    unshadowed,
+    within,
+)
 from .nodes import Element, Index, compare, element, names_in
 from .slopes import Path, paths
 from .sums import Guard, guarded, is_finite, not_empty, total, unguarded
@@ -46,7 +56,8 @@ def reverse(formula: Formula, naming: Callable[[str], str] = "d{}".format, *, co
     """Differentiate `formula`.
 
     With `contain`, an entry that no branch taken reads passes back exactly zero, even where its own slope is
-    NaN. That changes nothing where all values are finite, so proofs and reports do without it.
+    NaN, and so does a sum over an empty axis. That changes nothing where all values are finite and all named sizes
+    positive, so proofs and reports do without it.
     """
     return _Sweep(formula, naming, contain).run()
 
@@ -78,17 +89,22 @@ def _reuses(body: Expr, result: Element) -> dict[Expr, Expr]:
     return {body: result} if type(body) in RULES else {}
 
 
-def _reads_all(entry: Element, head: Element, summed: tuple[Expr, ...]) -> bool:
+def _reads_all(entry: Element, head: Element, summed: tuple[Expr, ...], vacant: Vacant) -> bool:
     """Whether `entry` goes through its whole array as the summed indices go through their values."""
     sizes = {index: index.size for index in entry.subscripts if isinstance(index, Index)}
-    return list(sizes.values()) == [index.size for index in head.subscripts] and not not_empty(
-        set(summed) - sizes.keys()
-    )
+    is_whole = list(sizes.values()) == [index.size for index in head.subscripts]
+    return is_whole and not not_empty(set(summed) - sizes.keys(), vacant)
+
+
+def _is_count(expr: Expr) -> bool:
+    """Whether it is positive, given that `total` guards each count that could be zero."""
+    return is_finite(expr, frozenset()) and bool(expr.is_positive)
 
 
 class _Sweep:
     def __init__(self, formula: Formula, naming: Callable[[str], str], contain: bool) -> None:
         self.formula, self.contain = formula, contain
+        self.vacant: Vacant = formula.vacant if contain else frozenset()
         self.taken = set(formula.names)
         self.names = {array.name: self._fresh(naming(array.name)) for array in formula.differentiable}
         self.heads = {array.name: self._head(array) for array in formula.differentiable}
@@ -168,14 +184,17 @@ class _Sweep:
                 found = [replace(path, slope=path.slope.xreplace(reuses)) for path in found]
             cotangent = element(gradient, result.subscripts)
             inherited = unguarded(substitute(live, renamed))[0]
-            terms = []
+            terms, vacant = [], within(self.vacant, source.subscripts)
             for path in found:
                 summed = (*result.subscripts, *path.bound)
                 contained = replace(path, guards=(*inherited, *path.guards))
-                term = (path if is_finite(path.slope) else contained).term(source, cotangent)
-                terms.append(unshadowed(total(summed, term), clashes))
-                if self.contain and (contained.guards or not _reads_all(path.entry, source, summed)):
-                    self.reach[name].append(total(summed, replace(contained, slope=S.One).term(source)))
+                term = (path if is_finite(path.slope, within(vacant, summed)) else contained).term(source, cotangent)
+                terms.append(unshadowed(total(summed, term, vacant), clashes))
+                if self.contain and (contained.guards or not _reads_all(path.entry, source, summed, vacant)):
+                    # With the same guards, a count gives way in `_live` to a read that is certain.
+                    filled = not_empty((index for index in summed if index.size in vacant), vacant)
+                    counted = replace(contained, slope=S.One, guards=(*filled, *contained.guards))
+                    self.reach[name].append(total(summed, counted.term(source), vacant))
                 else:
                     self.reach[name].append(S.One)
             if found:
@@ -191,12 +210,14 @@ class _Sweep:
         """A guarded one: where the entries of a definition are read by some branch taken."""
         # A positive count says as much as a one, and a read under more guards adds nothing to it.
         terms = [unguarded(term) for term in dict.fromkeys(self.reach[definition.name])]
-        terms = [(guards, S.One if is_finite(count) and count.is_positive else count) for guards, count in terms]
+        terms = [(guards, S.One if _is_count(count) else count) for guards, count in terms]
         certain = [set(guards) for guards, count in terms if count is S.One]
         if set() in certain:
             return S.One
         reads = dict.fromkeys(
-            guarded(guards, count) for guards, count in terms if not any(each < set(guards) for each in certain)
+            guarded(guards, count)
+            for guards, count in terms
+            if not any(each < set(guards) or (each == set(guards) and count is not S.One) for each in certain)
         )
         counted = sympy.Add(*reads)
         guards, count = unguarded(counted)

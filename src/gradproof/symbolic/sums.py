@@ -6,7 +6,7 @@ from typing import NamedTuple
 import sympy
 from sympy import Expr, S
 
-from .indices import free_indices, is_integral, limits, may_be_empty, substitute
+from .indices import Vacant, free_indices, is_integral, is_positive, limits, may_be_empty, substitute, within
 from .nodes import Chain, Compare, Delta, Index, Sum, Where, compare
 
 LARGEST_FINITE = 10**18
@@ -56,7 +56,7 @@ def unguarded(term: Expr) -> tuple[list[Guard], Expr]:
     return list(dict.fromkeys(guards)), product(*factors) if guards else term
 
 
-def total(indices: Sequence[Index], term: Expr) -> Expr:
+def total(indices: Sequence[Index], term: Expr, vacant: Vacant = frozenset()) -> Expr:
     """The sum of `term` over `indices`, with deltas contracted and whatever lacks the indices moved in front.
 
     `sum(p, delta(p, i) * c * x[p, j])` becomes `c * x[i, j]`.
@@ -64,9 +64,9 @@ def total(indices: Sequence[Index], term: Expr) -> Expr:
     remaining = list(indices)
     guards, value = unguarded(term)
     while remaining and (solved := solve_for_an_index(remaining, guarded(guards, value))):
-        index, solution, within = solved
+        index, solution, in_range = solved
         remaining.remove(index)
-        guards, value = unguarded(substitute(guarded([*within, *guards], value), {index: solution}))
+        guards, value = unguarded(substitute(guarded([*in_range, *guards], value), {index: solution}))
         guards = [guard for guard in guards if not (is_match(guard) and guard.test.left == guard.test.right)]
 
     used = free_indices(guarded(guards, value))
@@ -83,27 +83,28 @@ def total(indices: Sequence[Index], term: Expr) -> Expr:
     inner = [guard for guard in guards if not free_indices(guard.test).isdisjoint(summed)]
     if inner:
         # A factor that can be infinite must stay under the guard: outside, it would meet the zero.
-        inside += [factor for factor in outside if not is_finite(factor)]
-        outside = [factor for factor in outside if is_finite(factor)]
+        inside += [factor for factor in outside if not is_finite(factor, within(vacant, indices))]
+        outside = [factor for factor in outside if is_finite(factor, within(vacant, indices))]
     # Without terms a sum is zero, whatever stands in front of it, and a size below zero is no count.
-    exposed = [index for index in remaining if index not in used or not all(map(is_finite, outside))]
+    is_safe = bool(remaining) and all(is_finite(factor, vacant) for factor in outside)
+    filled = not_empty((index for index in remaining if index not in used or not is_safe), vacant)
     value = product(*outside, Sum(guarded(inner, sympy.Mul(*inside)), *summed))
-    return product(*deltas, guarded([*not_empty(exposed), *(guard for guard in guards if guard not in inner)], value))
+    return product(*deltas, guarded([*filled, *(guard for guard in guards if guard not in inner)], value))
 
 
-def not_empty(indices: Iterable[Index]) -> list[Guard]:
-    return [Guard(compare(index.size, ">", 0), True) for index in indices if may_be_empty(index)]
+def not_empty(indices: Iterable[Index], vacant: Vacant) -> list[Guard]:
+    return [Guard(compare(index.size, ">", 0), True) for index in indices if may_be_empty(index, vacant)]
 
 
-def is_finite(expr: Expr) -> bool:
+def is_finite(expr: Expr, vacant: Vacant) -> bool:
     """Whether `expr` is finite in floats for all values: it is a low power of sizes and indices, and no pole."""
     if expr.is_number:
         return bool(expr.is_real and abs(expr) <= LARGEST_FINITE)
     if expr.is_Pow:
         is_low = expr.exp.is_Rational and abs(expr.exp) <= 2
-        return bool(is_low and (expr.exp == 2 or expr.base.is_positive)) and is_finite(expr.base)
+        return bool(is_low and (expr.exp == 2 or is_positive(expr.base, vacant))) and is_finite(expr.base, vacant)
     if isinstance(expr, (sympy.Add, sympy.Mul, Chain)):
-        return all(map(is_finite, expr.args))
+        return all(is_finite(arg, vacant) for arg in expr.args)
     return bool(expr.is_Symbol and expr.is_integer)
 
 

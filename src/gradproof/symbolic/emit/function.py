@@ -20,11 +20,13 @@ class Function:
 
     def __init__(self, formula: Formula, name: str, forward: Collection[str]) -> None:
         """`forward` names the arguments and definitions of the forward pass."""
+        count = sum(each.name in forward for each in formula.inputs) * (name in ("jvp", "double_backward"))
+        tangents = [each.name for each in formula.arguments[:count]]
         # At second order, inlining would gather products of four and more arguments, which leave the range of floats.
-        formula = optimised(formula, forward, inline=name != "double_backward")
+        formula = optimised(formula, forward, tangents, inline=name != "double_backward")
         self.formula, self.name = formula, name
         self.names = python_names(formula)
-        self.lowering = lowering = Lowering(formula, self.names, forward)
+        self.lowering = lowering = Lowering(formula, self.names, forward, tangents)
         self.results: list[Op] = []
         for output in formula.outputs:
             self.results.append(lowering.result(formula.defined[output], self.results))

@@ -9,29 +9,45 @@ from sympy import Expr, S
 
 from ..formula import Definition, Formula
 from ..functions import Floor, Max, in_simpler_terms, rule_of
-from ..indices import entry_limits, free_indices, is_never_negative, limits, substitute
+from ..indices import Vacant, entry_limits, free_indices, is_never_negative, limits, substitute
 from ..nodes import Amax, Chain, Compare, Delta, Element, Index, Reduction, Stop, Sum, Surrogate, Where, compare
 from ..numerics.exact import INT64_LIMIT, LONGEST_AXIS, bound, fits_int64, needs_integers
 from ..reducers import reducer_of
-from ..sums import Guard, guarded, is_match, is_scatter, not_empty, product, solve_for_an_index, total, unguarded
+from ..sums import (
+    Guard,
+    guarded,
+    is_finite,
+    is_match,
+    is_scatter,
+    not_empty,
+    product,
+    solve_for_an_index,
+    total,
+    unguarded,
+)
 from .contract import conjunction, contracted
+from .magnitudes import TOGETHER, WITH_TANGENTS
 from .naming import Names
 from .program import Op, Program, Signed, Type, Value
+from .vacancy import vacant_sizes
 
 MAX_UNROLLED_POWER = 4
 """Up to here, repeated multiplication is as accurate as `pow`, and many times faster."""
 
 
 class Lowering:
-    def __init__(self, formula: Formula, names: Names, forward: Collection[str]) -> None:
+    def __init__(self, formula: Formula, names: Names, forward: Collection[str], tangents: Collection[str]) -> None:
         """`names` gives the Python name of each argument, constant and size. `forward` names the author's arrays."""
-        self.formula, self.names, self.forward = formula, names, forward
+        self.formula, self.names = formula, names
+        self.sources = dict.fromkeys(forward, (TOGETHER, WITH_TANGENTS)) | dict.fromkeys(tangents, (WITH_TANGENTS,))
         self.program = Program(array.sizes for array in formula.arrays.values())
         self.defined: dict[str, Value] = {}
-        self.known: dict[tuple[Expr, bool], Value] = {}
+        self.known: dict[tuple[Expr, bool, Vacant], Value] = {}
         self.requirements: dict[Compare, None] = {}
         """Tests on sizes without which whole-number arithmetic would overflow, or a size would divide by zero."""
+        vacancies = vacant_sizes(formula)
         for definition in formula.definitions:
+            self.vacant = vacancies[definition.name]
             self.defined[definition.name] = self.real(definition.body)
 
     def result(self, definition: Definition, returned: Sequence[Op]) -> Op:
@@ -93,9 +109,9 @@ class Lowering:
         return self._lowered(expr, True) if integral else self.real(expr)
 
     def _lowered(self, expr: Expr, integral: bool) -> Value:
-        if (expr, integral) not in self.known:
-            self.known[expr, integral] = self._lower(expr, integral)
-        return self.known[expr, integral]
+        if (key := (expr, integral, self.vacant)) not in self.known:
+            self.known[key] = self._lower(expr, integral)
+        return self.known[key]
 
     def _lower(self, expr: Expr, integral: bool) -> Value:
         program = self.program
@@ -203,7 +219,7 @@ class Lowering:
         if term.is_Add and not any(free_indices(term) <= free_indices(entry) for entry in term.atoms(Element)):
             return self.real(sympy.Add(*(Sum(part, *indices) for part in term.args)))
         if solve_for_an_index(indices, term):
-            return self._onto(onto, self.real(total(indices, term)))
+            return self._onto(onto, self.real(total(indices, term, self.vacant)))
         if isinstance(term, Sum) and not indices:
             return self._sum(term.indices, term.body, onto)
         guards, value = unguarded(term)
@@ -216,9 +232,9 @@ class Lowering:
         present = {index for each in (*masks, *(item.value for item in items)) for index in each.axes}
         counts = [Signed(self.real(index.size)) for index in indices if index not in present]
         # A factor that lacks an index is multiplied by the sum over it, which must not be done if that has no terms.
-        masks += self._masks(
-            not_empty(i for i in indices if i not in present or any(i not in f.value.axes for f in items))
-        )
+        risky = self._factors(product(*(factor for factor in factors if not is_finite(factor, self.vacant))))
+        exposed = [i for i in indices if i not in present or any(i not in each.value.axes for each in risky)]
+        masks += self._masks(not_empty(exposed, self.vacant))
         return self._onto(onto, contracted(program, [*items, *counts], present & set(indices), masks))
 
     def _onto(self, onto: Value | None, value: Value) -> Value:
@@ -266,7 +282,7 @@ class Lowering:
         array = self.formula.arrays[entry.name]
         if not isinstance(array, Definition):
             type: Type = "integer" if array.choices else "real"
-            op = self.program.argument(self.names[entry.name], type, array.sizes, is_own=entry.name in self.forward)
+            op = self.program.argument(self.names[entry.name], type, array.sizes, self.sources.get(entry.name, ()))
             return self._read(op, entry.subscripts)
         op, axes = self.defined[entry.name]
         subscripts = dict(zip(array.indices, entry.subscripts, strict=True))

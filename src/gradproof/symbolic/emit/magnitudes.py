@@ -13,6 +13,8 @@ Magnitude = dict[int, float]
 
 TOGETHER = -1
 """The source that all the formula's own arguments share."""
+WITH_TANGENTS = -2
+"""The source that they share with their tangents, which may be of their size as well as of size one."""
 MAX_SOURCES = 12
 """A value made from more counts as a source itself, or magnitudes would grow with the depth of a formula."""
 

@@ -13,37 +13,45 @@ import sympy
 from sympy import Expr, S
 
 from ..formula import Definition, Formula
-from ..indices import canonical, free_indices, ordered_indices, substitute, unshadowed
+from ..indices import Vacant, canonical, free_indices, ordered_indices, substitute, unshadowed, within
 from ..nodes import Delta, Element, Reduction, Sum, Where, rebuilt
 from ..numerics.hoisting import Rewriter, shape_of
 from ..sums import Guard, guarded, is_scatter, product, total, unguarded
+from .degrees import Degrees
+from .vacancy import settled, vacant_sizes
 
 MAX_INLINED_NODES = 150
 """Inlining doubles an expression at worst, so it must stop somewhere."""
 
 
-def optimised(formula: Formula, forward: Collection[str], *, inline: bool) -> Formula:
+def optimised(formula: Formula, forward: Collection[str], tangents: Collection[str], *, inline: bool) -> Formula:
     """The definitions named in `forward` are kept as written, so that every function computes them alike."""
     formula = formula.pruned()
+    vacancies, degrees = vacant_sizes(formula), Degrees(formula, forward, tangents)
     inlined: dict[str, Definition] = {}
 
-    def tidy(expr: Expr) -> Expr:
+    def tidy(expr: Expr, vacant: Vacant) -> Expr:
         if isinstance(expr, Element):
-            return inlined[expr.name].body_at(expr.subscripts) if expr.name in inlined else expr
+            return settled(inlined[expr.name].body_at(expr.subscripts), vacant) if expr.name in inlined else expr
         if isinstance(expr, Sum):
-            return S.Zero if _vanishes(expr, formula) else total(expr.indices, tidy(expr.body))
+            if _vanishes(expr, formula):
+                return S.Zero
+            return total(expr.indices, tidy(expr.body, within(vacant, expr.indices)), vacant)
         if isinstance(expr, Where):
-            return total((), Where(expr.args[0], *map(tidy, expr.args[1:])))
-        if expr.is_Mul:
-            return total((), product(*map(tidy, expr.args)))
-        return _collected(sympy.Add.make_args(sympy.Add(*map(tidy, expr.args)))) if expr.is_Add else expr
+            return total((), Where(expr.args[0], *(tidy(branch, vacant) for branch in expr.args[1:])))
+        if not (expr.is_Mul or expr.is_Add):
+            return expr
+        args = [tidy(arg, vacant) for arg in expr.args]
+        return total((), product(*args)) if expr.is_Mul else _collected(sympy.Add.make_args(sympy.Add(*args)))
 
     readings = Counter(entry.name for each in formula.definitions for entry in _entries(each.body))
     definitions = []
     for definition in formula.definitions:
         derived = definition.name not in forward
         if derived:
-            definition = definition.with_body(unshadowed(tidy(definition.body), [i.name for i in definition.indices]))
+            vacant = vacancies[definition.name]
+            body = degrees.balanced(tidy(settled(definition.body, vacant), vacant))
+            definition = definition.with_body(unshadowed(body, [index.name for index in definition.indices]))
         worth_it = derived
         if formula.is_large(definition.sizes):
             is_step = derived and readings[definition.name] == 1 and not definition.body.has(Reduction, Where)

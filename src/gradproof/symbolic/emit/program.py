@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from sympy import Expr, S
 
 from ..nodes import Index
-from .magnitudes import TOGETHER, Magnitude, excess, magnitude_of, of_product, reach
+from .magnitudes import Magnitude, excess, magnitude_of, of_product, reach
 from .spellings import SPELLINGS
 
 Type = Literal["number", "integer", "boolean", "real"]
@@ -62,11 +62,11 @@ class Program:
     ) -> Value:
         return Value(self.op(kind, operands, type, [index.size for index in axes], **details), tuple(axes))
 
-    def argument(self, name: str, type: Type, sizes: Sequence[Expr], *, is_own: bool) -> Op:
-        """It `is_own` unless it is a cotangent or a tangent, whose magnitude has nothing to do with the others'."""
+    def argument(self, name: str, type: Type, sizes: Sequence[Expr], sources: Iterable[int]) -> Op:
+        """`sources` are those that its magnitude shares with other arguments."""
         op = self.op("name", (), type, sizes, text=name)
-        if is_own and type == "real":
-            op.magnitude[TOGETHER] = 1
+        if type == "real":
+            op.magnitude.update(dict.fromkeys(sources, 1))
         return op
 
     def number(self, text: str) -> Value:

@@ -13,7 +13,7 @@ from sympy import Expr, S
 
 from ..formula import Definition, Formula
 from ..functions import RULES, Floor, Max, Power, in_simpler_terms
-from ..indices import canonical, entry_limits, free_indices, is_integral, may_be_empty, substitute
+from ..indices import canonical, entry_limits, free_indices, is_covered, is_integral, may_be_empty, substitute
 from ..nodes import (
     Chain,
     Compare,
@@ -79,7 +79,7 @@ class _Arranger(Rewriter):
             is_regrouped = len(args) > 2 or any(arg.is_Add for arg in args)
             is_spread = is_summed and any(map(_is_contraction, args))
             plain = sympy.Add(*args)
-            is_chain = is_regrouped or (is_summed and not is_spread and not _is_covered(plain))
+            is_chain = is_regrouped or (is_summed and not is_spread and not is_covered(plain))
             return Chain(*args) if is_chain and not plain.is_number and not is_integral(plain) else plain
         if isinstance(written, Mean):
             counts = (Max(index.size, 0) if may_be_empty(index) else index.size for index in written.indices)
@@ -150,18 +150,12 @@ def _has_root(written: Expr) -> bool:
     return any(not power.base.is_number and not evaluated(power.exp).is_Integer for power in written.atoms(sympy.Pow))
 
 
-def _is_covered(expr: Expr) -> bool:
-    """Whether `expr` is no larger than an array that it reads."""
-    entries = expr.atoms(Element)
-    return not entries or any(free_indices(expr) <= free_indices(entry) for entry in entries)
-
-
 def _is_contraction(expr: Expr) -> bool:
     """Whether a sum over `expr` can be had without computing `expr` itself, which would be too large."""
     if isinstance(expr, Where | sympy.Add):
         return any(map(_is_contraction, expr.args)) or (isinstance(expr, Where) and S.Zero in expr.args[1:])
     if expr.is_Mul:
-        return not _is_covered(expr) or any(
+        return not is_covered(expr) or any(
             isinstance(each, Delta | Where) and _is_contraction(each) for each in expr.args
         )
     return isinstance(expr, Delta)
