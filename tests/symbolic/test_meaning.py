@@ -1,6 +1,7 @@
 """Generated code means what the formula says, also where arrays and floats would make it mean something else."""
 
 import math
+import time
 
 import numpy as np
 import pytest
@@ -33,6 +34,16 @@ FORWARD = {
     ),
     "a fraction of a size": ("input x[N]\noutput y = sum(i, where(i < 7 * N / 100, x[i], 0))", ([1.0] * 100,), 7),
     "the same, with a name": ("input x[N]\nn = 0.07 * N\noutput y = sum(i, where(i < n, x[i], 0))", ([1.0] * 100,), 7),
+    "a fraction beside a choice of indices": (
+        "input x[N]\noutput y[i] = where(abs(where(x[i] > 0, i, 0) - N / 3) <= 2 / 3, x[i], 0)",
+        ([1.0, 2, 3, 4, 5],),
+        [0, 2, 3, 0, 0],
+    ),
+    "the floor of such a fraction": (
+        "input x[N]\noutput y[i] = floor(where(x[i] > 0, 29 * i, 0) * 0.01 * 100)",
+        ([1.0, 1, -1],),
+        [0, 29, 0],
+    ),
     "a remainder of large numbers": (
         "input x[N]\noutput y[i] = where(i * 2654435761 - 7 * floor(i * 2654435761 / 7) == 0, x[i], 0)",
         ([1.0] * 15,),
@@ -186,6 +197,28 @@ def test_a_formula_at_the_limits_is_derived_in_short_steps(body):
     text = f"input x[N], w[N]\noutput y[i] = {body}"
     assert check_values(text, seed=3, points=3)["double_backward"]
     assert len(gp.derive(text).source()) < 300 * len(body) + 30_000
+
+
+def test_a_long_product_is_printed_in_time():
+    names = [f"a{n}" for n in range(24)]
+    product = " * ".join(f"{name}[i]" for name in names)
+    derivation, start = gp.derive(f"input {'[N], '.join(names)}[N]\noutput y[i] = {product}"), time.process_time()
+    assert derivation.jvp(*np.ones((48, 1))) == [24]
+    assert time.process_time() - start < 3
+
+
+def test_a_report_on_deep_nesting_takes_under_ten_seconds():
+    derivation = gp.derive("input x[N], w[N]\noutput y[i] = " + "sigmoid(w[i] * " * 18 + "x[i]" + ")" * 18)
+    start = time.process_time()
+    assert "Closed form" in derivation.report()
+    assert time.process_time() - start < 10
+
+
+def test_a_formula_that_may_be_slow_is_announced_at_once_and_still_read():
+    steps = "".join(f"h{n + 1}[i] = h{n}[i] + 1\n" for n in range(200))
+    with pytest.warns(UserWarning, match="<formula> has 202 operations. Past 150"):
+        derivation = gp.derive(f"input h0[N]\n{steps}output y[i] = h200[i]")
+    assert derivation.forward(np.zeros(1)) == [200]
 
 
 @pytest.mark.parametrize(

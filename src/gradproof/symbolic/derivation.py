@@ -4,6 +4,7 @@ import difflib
 import math
 import numbers
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -28,6 +29,7 @@ from .parse import parse, parse_claim
 from .relax import relaxed, surrogate_inputs, under_other_clips
 from .reverse import Gradient, reverse
 from .terms import returning, terms_of
+from .workload import MAX_WORKLOAD, workload
 
 if TYPE_CHECKING:
     from ..document.model import Document
@@ -42,7 +44,11 @@ def derive(source: "str | os.PathLike[str] | Derivation", /, **constants: float)
 
 @lru_cache(maxsize=128)
 def _derived(text: str, name: str, file: str) -> "Derivation":
-    return Derivation(parse(text, name, file))
+    formula = parse(text, name, file)
+    if (count := workload(formula)) > MAX_WORKLOAD:
+        limit = f"Past {MAX_WORKLOAD}, its derivatives and its report may each take over 10 s."
+        warnings.warn(f"{file} has {count:,} operations. {limit}", stacklevel=3)
+    return Derivation(formula)
 
 
 def _located(source: object) -> tuple[str, str, str]:

@@ -9,7 +9,7 @@ import sympy
 from sympy import Expr, S
 
 from .functions import RULES, Floor
-from .nodes import Compare, Element, Index, Reduction, compare, rebuilt
+from .nodes import Compare, Element, Index, Reduction, compare, parts_of, rebuilt
 
 INDEX_NAMES = "ijklmnpqrs"
 
@@ -27,7 +27,7 @@ def free_indices(expr: Expr) -> frozenset[Index]:
 
 def ordered_indices(expr: Expr) -> tuple[Index, ...]:
     """The free indices, in the order of the entry that has most of them."""
-    entries = sorted(expr.atoms(Element), key=lambda entry: (-len(entry.subscripts), entry.sort_key()))
+    entries = sorted(parts_of(expr, Element), key=lambda entry: (-len(entry.subscripts), entry.sort_key()))
     free = free_indices(expr)
     named = [index for entry in entries for index in entry.subscripts if index in free]
     return tuple(dict.fromkeys([*named, *sorted(free, key=Index.sort_key)]))
@@ -35,7 +35,7 @@ def ordered_indices(expr: Expr) -> tuple[Index, ...]:
 
 def is_covered(expr: Expr) -> bool:
     """Whether `expr` is no larger than an array that it reads."""
-    entries = expr.atoms(Element)
+    entries = parts_of(expr, Element)
     return not entries or any(free_indices(expr) <= free_indices(entry) for entry in entries)
 
 
@@ -50,7 +50,7 @@ def fresh_index(size: Expr, taken: Collection[str]) -> Index:
 
 def symbol_names(*exprs: Expr) -> set[str]:
     """Every name in the expressions, bound or free: a fresh index should look like none of them."""
-    return {symbol.name for expr in exprs for symbol in expr.atoms(sympy.Symbol)}
+    return {symbol.name for expr in exprs for symbol in parts_of(expr, sympy.Symbol)}
 
 
 def renaming(indices: Iterable[Index], clashes: Collection[str], taken: Iterable[str]) -> dict[Index, Index]:
@@ -87,6 +87,8 @@ def substitute(expr: Expr, values: Mapping[Index, Expr]) -> Expr:
 
 def unshadowed(expr: Expr, scope: Collection[str]) -> Expr:
     """The same expression, in which no reduction reuses the name of an index that is in scope."""
+    if not parts_of(expr, Reduction):
+        return expr
     if isinstance(expr, Reduction):
         expr = rebound(expr, scope)
         scope = {*scope, *(index.name for index in expr.indices)}
@@ -96,7 +98,7 @@ def unshadowed(expr: Expr, scope: Collection[str]) -> Expr:
 def canonical(expr: Expr, depth: int = 0) -> Expr:
     """Name bound indices by their depth, so that expressions which differ only in those names compare equal."""
     if not isinstance(expr, Reduction):
-        return rebuilt(expr, lambda child: canonical(child, depth))
+        return rebuilt(expr, lambda child: canonical(child, depth)) if parts_of(expr, Reduction) else expr
     renamed = {index: Index(f"#{depth + n}", index.size) for n, index in enumerate(expr.indices)}
     return expr.func(canonical(substitute(expr.body, renamed), depth + len(renamed)), *renamed.values())
 

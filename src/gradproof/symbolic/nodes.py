@@ -237,6 +237,12 @@ def rebuilt(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
 
 
 @lru_cache(maxsize=16384)
+def parts_of(expr: Expr, kind: type) -> frozenset[Any]:
+    """As `expr.atoms(kind)`, but a part that long expressions share is gone through once."""
+    return frozenset([expr] * isinstance(expr, kind)).union(*(parts_of(arg, kind) for arg in expr.args))
+
+
+@lru_cache(maxsize=16384)
 def names_in(expr: Expr) -> frozenset[str]:
     """The arrays that `expr` reads."""
     return frozenset([expr.name] if isinstance(expr, Element) else []).union(*map(names_in, expr.args))

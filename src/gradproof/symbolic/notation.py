@@ -128,8 +128,9 @@ class Notation(StrPrinter):
         return _joined(terms)
 
     def _print_Chain(self, chain: Node) -> str:
-        text = _joined([self._term(term) for term in chain.args])
-        return self._tight(chain.args[0], "Pow") if len(chain.args) == 1 else f"({text})"
+        if len(chain.args) == 1:
+            return self._tight(chain.args[0], "Pow")
+        return f"({_joined([self._term(term) for term in chain.args])})"
 
     def _term(self, term: Expr) -> str:
         return f"({self._print(term)})" if term.is_Add else str(self._print(term))

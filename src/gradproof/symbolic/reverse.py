@@ -20,7 +20,7 @@ from .indices import (
     unshadowed,
     within,
 )
-from .nodes import Element, Index, compare, element, names_in
+from .nodes import Element, Index, Reduction, compare, element, names_in, parts_of
 from .slopes import Path, paths
 from .sums import Guard, guarded, is_finite, not_empty, total, unguarded
 
@@ -94,6 +94,17 @@ def _reads_all(entry: Element, head: Element, summed: tuple[Expr, ...], vacant: 
     sizes = {index: index.size for index in entry.subscripts if isinstance(index, Index)}
     is_whole = list(sizes.values()) == [index.size for index in head.subscripts]
     return is_whole and not not_empty(set(summed) - sizes.keys(), vacant)
+
+
+def _matched(body: Expr, indices: tuple[Index, ...], source: Element) -> dict[Index, Index]:
+    """Those of the indices that are the subscript of one axis of the source wherever it is read, with that axis's."""
+    entries = [entry.subscripts for entry in parts_of(body, Element) if entry.name == source.name]
+    bound = {index for reduction in parts_of(body, Reduction) for index in reduction.indices}
+    return {
+        used[0]: own
+        for own, *used in zip(source.subscripts, *entries, strict=True)
+        if len(set(used)) == 1 and used[0] in indices and used[0] not in bound and used[0].size == own.size
+    }
 
 
 def _is_count(expr: Expr) -> bool:
@@ -177,7 +188,12 @@ class _Sweep:
             # Only the terms that read the source, or a long sum would be renamed once for each of its terms.
             body = sympy.Add(*(term for term in sympy.Add.make_args(definition.body) if name in names_in(term)))
             is_whole = body == definition.body
-            renamed = renaming(definition.indices, clashes, self.taken | symbol_names(definition.head, body))
+            # Reports show each delta. Code is spared those that would only rename an index and then name it back.
+            matched = _matched(body, definition.indices, source) if self.contain else {}
+            unmatched = [index for index in definition.indices if index not in matched]
+            is_clash = any(index.name in clashes for index in unmatched)
+            renamed = renaming(unmatched, clashes, self.taken | symbol_names(definition.head, body)) if is_clash else {}
+            renamed |= matched
             result, body = substitute(definition.head, renamed), substitute(body, renamed)
             found = paths(body, [name], clashes | symbol_names(result) | self._scalars)
             if is_whole and (reuses := _reuses(body, result)):
@@ -186,7 +202,7 @@ class _Sweep:
             inherited = unguarded(substitute(live, renamed))[0]
             terms, vacant = [], within(self.vacant, source.subscripts)
             for path in found:
-                summed = (*result.subscripts, *path.bound)
+                summed = (*(index for index in result.subscripts if index not in matched.values()), *path.bound)
                 contained = replace(path, guards=(*inherited, *path.guards))
                 term = (path if is_finite(path.slope, within(vacant, summed)) else contained).term(source, cotangent)
                 terms.append(unshadowed(total(summed, term, vacant), clashes))

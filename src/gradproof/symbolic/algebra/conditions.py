@@ -11,10 +11,14 @@ from ..functions import RULES, Floor
 from ..indices import entry_limits, free_indices, is_integral, renaming, substitute, symbol_names
 from ..nodes import Compare, Diff, Element, Expect, Index, Reduction, Sum, Surrogate, Where, compare, evaluated
 from ..notation import Arrays, show
+from ..numerics.hoisting import operations
 from ..reducers import reducer_of, ties
 from .budget import spend
 from .linear import ANY, NONNEGATIVE, NONZERO, POSITIVE, SIGNS_OF, Signs
 from .theory import Derivatives
+
+STEPS_PER_OPERATION = 4
+"""What SymPy takes to put other indices into an expression."""
 
 _OPERATORS = {signs: operator for operator, signs in SIGNS_OF.items()}
 _OPPOSITES = {operator: _OPERATORS[ANY - signs] for operator, signs in SIGNS_OF.items()}
@@ -124,7 +128,7 @@ class Conditions:
         averaged = place.averaged and self.theory.is_noisy(whole)
         if (expr.is_Rational and sympy.sign(expr) in signs) or (averaged and (known or signs == ANY)):
             return
-        spend(20)
+        spend(20 + STEPS_PER_OPERATION * operations(whole))
         key = expr, place.guards, known, averaged
         earlier = self._found.get(key)
         signs = signs if earlier is None else signs & earlier.signs

@@ -14,6 +14,9 @@ from .budget import spend
 
 Number = int | Fraction
 
+FACTORS_PER_STEP = 6
+"""Sorting this many takes as long as a step."""
+
 
 class Kind(Enum):
     SIZE = auto()
@@ -256,6 +259,7 @@ def multiply(parts: Iterable[Poly]) -> Poly:
 
 def monomial(powers: Mapping[Atom, Number]) -> Poly:
     """A product of powers, in normal form."""
+    spend(len(powers) // FACTORS_PER_STEP)
     kept, written_out = [], []
     tested: set[Poly] = set()
     for atom, exponent in sorted(powers.items()):

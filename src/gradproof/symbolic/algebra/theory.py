@@ -13,6 +13,7 @@ from ..nodes import Diff, Element, Expect, Index, evaluated, names_in
 from ..reverse import reverse
 from ..slopes import paths
 from ..sums import guarded, product, total
+from ..workload import workload
 from .budget import Unsupported, spend
 
 STEPS_PER_SYMPY_TERM = 150
@@ -25,6 +26,7 @@ NEAR_LEVELS = 2
 class Theory:
     def __init__(self, formula: Formula) -> None:
         self.forward = formula
+        self.workload = workload(formula)
         self.gradient = reverse(formula)
         self.formula = self.gradient.formula
         """The forward definitions, then the gradients."""

@@ -17,6 +17,10 @@ from .shorten import Identity, Shortener, share_of
 from .terms import every_bracket, length
 
 STEPS_PER_FORM = 150_000
+FULL_FORMS = 3
+"""The most inputs whose gradients each get those steps. More share them."""
+STEPS_PER_LINE = 30_000
+"""For a form that only shortens a line, of which a report has many."""
 MAX_FORMS_TRIED = 3
 MAX_WRITTEN_OUT = 1500
 """The `length` past which a gradient is not written out in terms of the cotangents."""
@@ -101,7 +105,8 @@ def _first_proof(
     theory: Theory, expr: Expr, forms: list[Expr], locally: bool = False
 ) -> tuple[Expr, tuple[str, ...]] | None:
     """The first form that is proved equal to `expr`, and what the proof assumes."""
-    with budget(share_of(STEPS_PER_FORM, theory) if locally else STEPS_PER_FORM):
+    shared = STEPS_PER_FORM * FULL_FORMS // max(len(theory.forward.inputs), FULL_FORMS)
+    with budget(share_of(STEPS_PER_LINE, theory) if locally else shared):
         for form in list(dict.fromkeys(forms))[:MAX_FORMS_TRIED]:
             if (outcome := attempt(theory, expr, form, STEPS_PER_FORM, locally=locally)).proved:
                 return form, outcome.assumes

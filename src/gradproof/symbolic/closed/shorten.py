@@ -17,15 +17,17 @@ MAX_REWRITES = 60
 """Tried on one expression."""
 MAX_LENGTH = 400
 """A longer expression is left as it is."""
-FULL_EFFORT = 12
-"""The most definitions that each get the full effort. More share it, so that a report takes bounded time."""
+FULL_EFFORT = 50
+"""The greatest workload at which each line gets the full effort. More lines share it, which bounds a report's time."""
+MAX_FACTS = 4
+"""Looked for on behalf of one expression."""
 STEPS_PER_FACT = 12_000
 
 Identity = tuple[Expr, Expr]
 
 
 def share_of(effort: int, theory: Theory) -> int:
-    return effort * FULL_EFFORT // max(len(theory.forward.definitions), FULL_EFFORT)
+    return effort * FULL_EFFORT // max(theory.workload, FULL_EFFORT)
 
 
 class Shortener:
@@ -36,6 +38,7 @@ class Shortener:
         gradients = theory.formula.arrays.keys() - theory.forward.arrays.keys()
         self.expander = Expander(gradients, [each.body for each in theory.forward.definitions], self._trimmed)
         self._rewrites = 0
+        self._asked: set[Expr] = set()
 
     def forms(self, expr: Expr) -> list[Expr]:
         """Forms that are shorter than `expr`, the shortest first."""
@@ -70,18 +73,20 @@ class Shortener:
     def _descent(self, terms: list[Term]) -> list[list[Term]]:
         """Apply the rule that gains most, for as long as one does."""
         path = [terms]
-        while options := [found for rule in _rules(self.theory) if (found := self._rewritten(rule, terms)) is not None]:
+        while options := self._options(_flat(terms)):
             best = min(options, key=_cost)
             if _cost(best) >= _cost(terms):
                 break
             path.append(terms := best)
         return path
 
-    def _rewritten(self, rule: Rule, terms: list[Term]) -> list[Term] | None:
-        flat = _flat(terms)
-        if outline(rule.pattern) not in outlines(flat) or self._rewrites >= share_of(MAX_REWRITES, self.theory):
-            return None
-        if (changed := applied(rule, flat)) == flat:
+    def _options(self, flat: Expr) -> list[list[Term]]:
+        present = outlines(flat)
+        fitting = (rule for rule in _rules(self.theory) if outline(rule.pattern) in present)
+        return [found for rule in fitting if (found := self._rewritten(rule, flat)) is not None]
+
+    def _rewritten(self, rule: Rule, flat: Expr) -> list[Term] | None:
+        if self._rewrites >= share_of(MAX_REWRITES, self.theory) or (changed := applied(rule, flat)) == flat:
             return None
         self._rewrites += 1
         try:
@@ -93,7 +98,7 @@ class Shortener:
     def _trimmed(self, term: Term) -> Term:
         """Without the sums whose values are known, and the tests that another factor makes idle."""
         for base, exponent in term.powers.items():
-            if isinstance(base, Sum) and self._is_forward(base):
+            if isinstance(base, Sum) and self._is_forward(base) and self._may_ask(canonical(base)):
                 value = _value(self.theory, canonical(base))
                 if value is not None and (value or exponent > 0):
                     self.identities.setdefault(base, value)
@@ -103,9 +108,15 @@ class Shortener:
             named = (base**e for base, e in term.powers.items() if e > 0 and self._may_vanish(base))
             rest = sympy.Mul(*named)
             tests = Term(S.One, sympy.Mul(*piecewise), term.guards)
-            if rest is not S.One and _holds(self.theory, tests.times(Term(S.One, rest)).expr, rest):
+            tested = tests.times(Term(S.One, rest)).expr
+            if rest is not S.One and self._may_ask(tested) and _holds(self.theory, tested, rest):
                 return Term(term.number, term.factors / tests.factors)
         return term
+
+    def _may_ask(self, subject: Expr) -> bool:
+        if len(self._asked) < MAX_FACTS:
+            self._asked.add(subject)
+        return subject in self._asked
 
     def _is_forward(self, expr: Expr) -> bool:
         """Whether `expr` is free of gradients, and reads something that a definition or an assumption constrains."""
@@ -132,10 +143,10 @@ def _rules(theory: Theory) -> list[Rule]:
 
 @lru_cache(maxsize=1024)
 def _holds(theory: Theory, left: Expr, right: Expr) -> bool:
-    return value_among(theory, left, [right], STEPS_PER_FACT) is not None
+    return value_among(theory, left, [right], share_of(STEPS_PER_FACT, theory)) is not None
 
 
 @lru_cache(maxsize=1024)
 def _value(theory: Theory, summed: Sum) -> Expr | None:
     count = sympy.Mul(*(index.size for index in summed.indices))
-    return value_among(theory, summed, [S.Zero, S.One, count], STEPS_PER_FACT)
+    return value_among(theory, summed, [S.Zero, S.One, count], share_of(STEPS_PER_FACT, theory))

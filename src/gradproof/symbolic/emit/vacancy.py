@@ -8,7 +8,7 @@ from sympy import Expr, S
 
 from ..formula import Formula
 from ..indices import Vacant, within
-from ..nodes import Compare, Element, Reduction, Where, rebuilt
+from ..nodes import Compare, Element, Reduction, Where, parts_of, rebuilt
 
 
 def vacant_sizes(formula: Formula) -> dict[str, Vacant]:
@@ -33,7 +33,7 @@ def vacant_sizes(formula: Formula) -> dict[str, Vacant]:
 
 def settled(expr: Expr, vacant: Vacant) -> Expr:
     """`expr` without the tests for an empty axis that cannot fail."""
-    if isinstance(expr, Element) or not expr.args:
+    if not parts_of(expr, Where):
         return expr
     if isinstance(expr, Where) and (size := _tested(expr.args[0])) is not None and size not in vacant:
         return settled(expr.args[1], vacant)
