@@ -27,6 +27,7 @@ from ..nodes import (
     Where,
     compare,
     evaluated,
+    parts_of,
     rebuilt,
 )
 from ..reducers import reducer_of
@@ -34,6 +35,10 @@ from .exact import as_fraction, whole_test
 from .hoisting import MAX_OPERATIONS, Rewriter, operations
 
 MAX_INSTANCES = 64
+MAX_OPEN_FACTORS = 5
+"""A longer product is taken as typed if one of its factors is as large as itself."""
+MAX_CHOICES = 8
+"""Each `where` in arithmetic on indices may double the cases that are computed exactly."""
 
 
 def arranged(formula: Formula) -> Formula:
@@ -70,6 +75,8 @@ class _Arranger(Rewriter):
             return written
         if (exact := self._exact(written)) is not None:
             return exact
+        if _may_jump_on_a_choice(written) and (exact := self._exact_by_cases(written)) is not None:
+            return compare(self.short(exact), ">", 0) if isinstance(written, Compare) else exact
         if written.is_Mul:
             return self._product(written.args, is_summed)
         is_summed = isinstance(written, Sum | Mean) or (is_summed and (written.is_Add or isinstance(written, Where)))
@@ -102,6 +109,19 @@ class _Arranger(Rewriter):
         if (fraction := as_fraction(expr)) is None or not (expr.is_number or fraction[1] == 1 or expr.has(sympy.Add)):
             return None
         return grouped(fraction[0], always=True) / fraction[1] if fraction[1] != 1 else fraction[0]
+
+    def _exact_by_cases(self, written: Expr) -> Expr | None:
+        """The same, with each `where` taken outside. A test becomes one or zero."""
+        where = next((part for part in sympy.preorder_traversal(written) if isinstance(part, Where)), None)
+        if where is None:
+            exact = self._exact(written)
+            return Where(exact, 1, 0) if isinstance(exact, Compare) else exact
+        cases = []
+        for branch in where.args[1:]:
+            if (case := self._exact_by_cases(written.xreplace({where: branch}))) is None:
+                return None
+            cases.append(case)
+        return Where(self._as_typed(where.args[0]), *cases)
 
     def _product(self, factors: tuple[Expr, ...], is_summed: bool) -> Expr:
         """From left to right."""
@@ -145,6 +165,14 @@ class _Arranger(Rewriter):
         return super().hoist(role, self._with_named_candidates(body) if role == "part" else body)
 
 
+def _may_jump_on_a_choice(written: Expr) -> bool:
+    """Whether it is a test or a staircase, of something that a few `where`s choose."""
+    may_jump = isinstance(written, Compare) or (type(written) in RULES and RULES[type(written)].is_flat)
+    if not may_jump or not 0 < len(parts_of(written, Where)) <= MAX_CHOICES:
+        return False
+    return not any(parts_of(each, Where) for each in parts_of(written, Reduction))
+
+
 def _has_root(written: Expr) -> bool:
     """SymPy takes sizes as positive, and would make `N - 1` of `sqrt((N - 1)^2)`. But an axis may be empty."""
     return any(not power.base.is_number and not evaluated(power.exp).is_Integer for power in written.atoms(sympy.Pow))
@@ -154,6 +182,8 @@ def _is_contraction(expr: Expr) -> bool:
     """Whether a sum over `expr` can be had without computing `expr` itself, which would be too large."""
     if isinstance(expr, Where | sympy.Add):
         return any(map(_is_contraction, expr.args)) or (isinstance(expr, Where) and S.Zero in expr.args[1:])
+    if expr.is_Mul and len(expr.args) > MAX_OPEN_FACTORS and free_indices(expr) in map(free_indices, expr.args):
+        return False
     if expr.is_Mul:
         return not is_covered(expr) or any(
             isinstance(each, Delta | Where) and _is_contraction(each) for each in expr.args
