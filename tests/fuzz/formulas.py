@@ -40,6 +40,7 @@ FORMS = [
     *["abs(E)", "sign(E)", "floor(E)", "round(E)", "max(E, E)", "min(E, L)", "clip(E, -1, 1)", "clip(E, L, L)"],
     *["stop(E) * L", "surrogate(E, E)", "round(I / 2) * L", "floor(I / I)", "I / N"],
     *["sum(@, E / N)", "sum(@, where(T, L / sqrt(M), 0))", "L / sum(@, L) * N"],
+    *["sum(@, (L^3 - L^3)^2) / (2 + sum(@, L^4))", "sum(@, L^4 * L) / (c + L^2)^2", "sum(@, @, delta(I, I) * L / N)"],
     *["log(sum(@, exp(E)))", "log(sum(@, L * exp(L)))", "log(sum(@, abs(L) * exp(L)))", "log(1 + exp(E))"],
     *["exp(L) / sum(@, exp(L))", "sum(@, L * exp(L)) / sum(@, L * exp(L))", "1 / (1 + exp(-E))", "log(sigmoid(E))"],
     *["log(L * exp(L) + exp(L))", "log(sum(@, where(T, exp(L), 0)))", "L * exp(L) / (L + exp(L))"],

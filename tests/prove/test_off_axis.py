@@ -81,9 +81,31 @@ def test_a_guard_inside_a_tested_sum_is_enough():
     assert derivation.prove("y[t] = max(h[t], 0)")
 
 
+@pytest.mark.parametrize("tested", ["diff(x[i] * x[i + 1]^2, x[i])", "expect(u[i] * x[i + 1]^2)", "expect(y[i])"])
+def test_a_test_of_a_derivative_or_a_mean_is_proved_only_on_the_axis(tested):
+    derivation = gp.derive("input x[N]\nnoise u[N]\noutput y[i] = where(i < 9, u[i] * x[i + 1]^2, 0)")
+    claim = f"where({{}}, where({tested} >= 0, x[i], 0), x[i]) = x[i]"
+    assert derivation.prove(claim.format("i < 9")).status == "undecided"
+    assert derivation.prove(claim.format("i + 1 < N")).status == "proved"
+
+
+@pytest.mark.parametrize(
+    ("claim", "status"),
+    [
+        ("sum(k, da[j, k]) = where(j > 0, dy[j - 1], 0)", "proved"),
+        ("where(i + 1 < N, max(y[i], a[i + 1, 0]), 0) = y[i]", "proved"),
+        ("sum(i, k, da[i, k]) = sum(i, dy[i])", "refuted"),
+        ("max(y[i], a[i, 0]) = y[i]", "refuted"),
+    ],
+)
+def test_a_claim_on_a_guarded_and_shifted_maximum_is_decided(claim, status):
+    derivation = gp.derive("input a[N, K]\noutput y[i in N] = where(i + 1 < N, amax(k, a[i + 1, k]), 0)")
+    assert derivation.prove(claim).status == status
+
+
 @pytest.mark.parametrize(("row", "proved"), [("i", True), ("i + 1", False)])
 def test_no_term_attains_an_extreme_that_is_read_off_its_axis(row, proved):
-    """Of the algebra alone: in `prove`, the search finds no point for the second."""
+    """Of the algebra alone, so that the search cannot cover for it."""
     ties = f"sum(j, where(a[{row}, j] == amax(k, a[{row}, k]), 1, 0))"
     read = formula(f"input a[N, K]\noutput y[i in N] = where(i < 9, where({ties} > 0, 1, 0), 0)")
     claim = parse_claim("y[i] = where(i < 9, 1, 0)", read)

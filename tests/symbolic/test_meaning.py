@@ -55,6 +55,11 @@ FORWARD = {
         ([1.0] * 3,),
         [0, 3, 1],
     ),
+    "a division by an index argument off its axis": (
+        "input x[N]\nindex t[N] in N\noutput y[i] = where(i < 9, floor(N / t[i + 1]), 0) * x[i]",
+        ([1.0] * 3, [0, 1, 2]),
+        [3, 1, NAN],
+    ),
     "the root of a square of indices": (
         "input x[N]\noutput y[i in N] = sum(j, x[j] * sqrt((i - j)^2))",
         ([1.0] * 3,),
@@ -111,6 +116,7 @@ def test_an_empty_output_has_a_gradient():
         "sum(i, x[i] * sqrt(s))",
         "sum(i, x[i] * root)",
         "sum(i, j, x[i] * sqrt(z[j] * s))",
+        "sum(i, j, delta(i, j) * x[i] * z[j] * s / N)",
         "sum(j, where(j < N, z[j] * s / N, 0))",
         "sum(i, (x[i] - centre) * s / sqrt(centre^2 + 1))",
     ],
@@ -145,6 +151,11 @@ def test_second_order_forms_no_fourth_power_of_an_argument(body, scale):
     narrow = derivation.double_backward(*(np.asarray(each, np.float32) for each in arguments))
     for found, expected in zip(narrow, derivation.double_backward(*arguments), strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-4)
+
+
+def test_tempering_a_sum_divides_by_nothing_new():
+    derivation = gp.derive("input x[N], z[M], s\noutput y = sum(i, (x[i]^3 - s^3)^2) / (2 + sum(j, z[j]^4))")
+    assert derivation.backward(1.0, np.ones(1), np.ones(1), 0.0)[2] == 0
 
 
 def test_a_python_number_is_not_rounded_to_half_precision():

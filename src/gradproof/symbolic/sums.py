@@ -83,8 +83,8 @@ def total(indices: Sequence[Index], term: Expr, vacant: Vacant = frozenset()) ->
     inner = [guard for guard in guards if not free_indices(guard.test).isdisjoint(summed)]
     if inner:
         # A factor that can be infinite must stay under the guard: outside, it would meet the zero.
-        inside += [factor for factor in outside if not is_finite(factor, within(vacant, indices))]
-        outside = [factor for factor in outside if is_finite(factor, within(vacant, indices))]
+        inside += [factor for factor in outside if not is_finite(factor, within(vacant, remaining))]
+        outside = [factor for factor in outside if is_finite(factor, within(vacant, remaining))]
     # Without terms a sum is zero, whatever stands in front of it, and a size below zero is no count.
     is_safe = bool(remaining) and all(is_finite(factor, vacant) for factor in outside)
     filled = not_empty((index for index in remaining if index not in used or not is_safe), vacant)

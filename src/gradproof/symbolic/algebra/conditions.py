@@ -68,7 +68,7 @@ class Conditions:
     ) -> None:
         """`sizes` are the tests on sizes to count among the conditions."""
         self.exact = exact
-        """Whether a negative base is allowed wherever its exponent is whole. A proof assumes it away instead."""
+        """Whether to ask of a point only what it needs. A proof also assumes away a negative base to a whole power."""
         self.derivatives, self.theory = derivatives, derivatives.theory
         self.fixed = frozenset(fixed)
         """The free indices of the claim. A condition is about their values alone, not about all."""
@@ -171,7 +171,8 @@ class Conditions:
             if not index.size.is_positive and reducer.empty is None:
                 self._need(index.size, POSITIVE, place)
         self._visit(reduction.body, self._binding(reduction.indices, place, reduction))
-        if reducer.side:
+        # These facts hold in every branch, since the algebra's atoms have values everywhere. A point need not meet them.
+        if reducer.side and not self.exact:
             extreme = evaluated(self.derivatives.expanded(reduction))
             if type(extreme) is type(reduction):
                 place = replace(place, guards=())

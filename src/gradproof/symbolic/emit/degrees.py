@@ -6,10 +6,11 @@ from functools import cache
 import sympy
 from sympy import Expr, S
 
-from ..formula import Formula
+from ..formula import Definition, Formula
 from ..functions import RULES
 from ..indices import free_indices, is_covered, rebound
-from ..nodes import Chain, Element, Reduction, Stop, Sum, Surrogate, Where, rebuilt
+from ..nodes import Chain, Element, Reduction, Stop, Sum, Surrogate, Where, parts_of, rebuilt
+from ..notation import Arrays
 from ..numerics.hoisting import shape_of
 from ..sums import guarded, is_scatter, product, total, unguarded
 
@@ -20,13 +21,13 @@ MAX_DEGREE = 2
 class Degrees:
     """The power by which a value grows when the formula's own arguments and their tangents all grow alike."""
 
-    def __init__(self, formula: Formula, forward: Collection[str], tangents: Collection[str]) -> None:
+    def __init__(self, formula: Formula, forward: Arrays, tangents: Collection[str]) -> None:
         self.of = cache(self._of)
-        scaled = {*forward, *tangents}
+        scaled, typed = {*forward, *tangents}, [each for each in forward.values() if isinstance(each, Definition)]
         self._known = {each.name: S.One for each in formula.arguments if each.name in scaled and not each.choices}
-        for definition in formula.definitions:
+        for definition in (*typed, *formula.definitions):
             self._known[definition.name] = self.of(definition.body)
-        sums = [part for each in formula.definitions if each.name in forward for part in each.body.atoms(sympy.Add)]
+        sums = [part for each in typed for part in parts_of(each.body, sympy.Add)]
         self._typed = {shape_of(part) for part in sums if abs(self.of(part)) > MAX_DEGREE}
         """The forward pass holds these, and their terms may cancel."""
 
@@ -54,7 +55,7 @@ class Degrees:
         for position, summed in enumerate(factors):
             others = [*factors[:position], *factors[position + 1 :]]
             if self._is_extreme(summed) and (moved := self._tempering(summed, others)) is not S.One:
-                factors = [*others, 1 / moved, _times(summed, moved)]
+                factors = [*sympy.Mul.make_args(product(*others, 1 / moved)), _times(summed, moved)]
                 break
         factors = list(map(self.balanced, factors))
         return expr if tuple(factors) == expr.args else product(*factors)

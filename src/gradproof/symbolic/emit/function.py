@@ -1,11 +1,10 @@
 """One formula as one Python function: its signature, the checks on its arguments, its body and its results."""
 
 import textwrap
-from collections.abc import Collection
 
 from ..formula import Constant, Formula
 from ..nodes import names_in
-from ..notation import show_definition
+from ..notation import Arrays, show_definition
 from .interface import Interface, wrapped
 from .lower import Lowering
 from .naming import Names, comment
@@ -18,8 +17,8 @@ from .spellings import LOCALS, Target
 class Function:
     """The operations of a function, which both targets share."""
 
-    def __init__(self, formula: Formula, name: str, forward: Collection[str]) -> None:
-        """`forward` names the arguments and definitions of the forward pass."""
+    def __init__(self, formula: Formula, name: str, forward: Arrays) -> None:
+        """`forward` holds the arguments and definitions of the forward pass."""
         count = sum(each.name in forward for each in formula.inputs) * (name in ("jvp", "double_backward"))
         tangents = [each.name for each in formula.arguments[:count]]
         # At second order, inlining would gather products of four and more arguments, which leave the range of floats.

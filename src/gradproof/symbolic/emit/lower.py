@@ -8,7 +8,7 @@ import sympy
 from sympy import Expr, S
 
 from ..formula import Definition, Formula
-from ..functions import Floor, Max, in_simpler_terms, rule_of
+from ..functions import Abs, Floor, Max, in_simpler_terms, rule_of
 from ..indices import Vacant, entry_limits, free_indices, is_never_negative, limits, substitute
 from ..nodes import Amax, Chain, Compare, Delta, Element, Index, Reduction, Stop, Sum, Surrogate, Where, compare
 from ..numerics.exact import INT64_LIMIT, LONGEST_AXIS, bound, fits_int64, needs_integers
@@ -152,8 +152,9 @@ class Lowering:
         return program.elementwise(rule.name, type, *program.beside(operands, type))
 
     def _quotient(self, top: Expr, bottom: Expr) -> Value:
-        # torch raises at a division by zero, also in a branch not taken.
-        divisor = self._or_else([compare(bottom, "!=", 0)] * (not bottom.is_number), self._lowered(bottom, True), S.One)
+        # torch raises at a division by zero, also in a branch not taken. An undefined divisor fails `> 0`, unlike `!=`.
+        is_usable = [compare(Abs(bottom), ">", 0)] * (not bottom.is_number)
+        divisor = self._or_else(is_usable, self._lowered(bottom, True), S.One)
         return self.program.arithmetic("//", self._lowered(top, True), divisor)
 
     def _add(self, add: Expr, integral: bool) -> Value:

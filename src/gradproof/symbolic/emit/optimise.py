@@ -15,6 +15,7 @@ from sympy import Expr, S
 from ..formula import Definition, Formula
 from ..indices import Vacant, canonical, free_indices, ordered_indices, substitute, unshadowed, within
 from ..nodes import Delta, Element, Reduction, Sum, Where, rebuilt
+from ..notation import Arrays
 from ..numerics.hoisting import Rewriter, shape_of
 from ..sums import Guard, guarded, is_scatter, product, total, unguarded
 from .degrees import Degrees
@@ -24,7 +25,7 @@ MAX_INLINED_NODES = 150
 """Inlining doubles an expression at worst, so it must stop somewhere."""
 
 
-def optimised(formula: Formula, forward: Collection[str], tangents: Collection[str], *, inline: bool) -> Formula:
+def optimised(formula: Formula, forward: Arrays, tangents: Collection[str], *, inline: bool) -> Formula:
     """The definitions named in `forward` are kept as written, so that every function computes them alike."""
     formula = formula.pruned()
     vacancies, degrees = vacant_sizes(formula), Degrees(formula, forward, tangents)
