@@ -142,6 +142,7 @@ def test_an_empty_batch_gives_the_parameters_no_gradient(name, shape):
     [
         "log(sigmoid(sum(j in 2, x[i]^2) / (sqrt(sum(j, z[j]^2)) * sqrt(sum(j in N, s^2)))))",
         "sum(j, z[j] * z[j]) / (sqrt(sum(j, x[j]^2)) * sqrt(sum(j in N - 2, s^2)))",
+        "s * s / sum(j in 2, x[j] * z[min(i, 1)])",
     ],
 )
 def test_second_order_forms_no_fourth_power_of_an_argument(body, scale):
@@ -151,6 +152,11 @@ def test_second_order_forms_no_fourth_power_of_an_argument(body, scale):
     narrow = derivation.double_backward(*(np.asarray(each, np.float32) for each in arguments))
     for found, expected in zip(narrow, derivation.double_backward(*arguments), strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-4)
+
+
+def test_an_empty_split_cotangent_need_not_give_a_size():
+    derivation = gp.derive("input x[N], v[(M, 2)]\noutput y[(i, j)] = x[i] * v[j, 0]")
+    assert derivation.backward(np.ones(0), np.ones(0), np.ones(2))[1].tolist() == [0, 0]
 
 
 def test_tempering_a_sum_divides_by_nothing_new():

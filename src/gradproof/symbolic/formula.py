@@ -95,8 +95,14 @@ def size_sources(arguments: Iterable[Argument], constants: Iterable[Constant]) -
     """The sizes that follow from the shapes of the arguments, in order, each with the axis that gives it."""
     given = {constant.symbol for constant in constants}
     sources: dict[Expr, tuple[Expr, ...]] = {}
-    for parts in sorted((parts for argument in arguments for parts in axis_sizes(argument)), key=len):
-        unknown = [size for size in parts if not size.is_Integer and size not in given and size not in sources]
+
+    def free(parts: tuple[Expr, ...]) -> list[Expr]:
+        return [size for size in parts if not size.is_Integer and size not in given]
+
+    # An axis that is split by a free size comes last, since that size may be zero.
+    axes = [parts for argument in arguments for parts in axis_sizes(argument)]
+    for parts in sorted(axes, key=lambda parts: (len(free(parts)) > 1, len(parts))):
+        unknown = [size for size in free(parts) if size not in sources]
         if len(unknown) == 1 and all(size.is_Atom for size in parts):
             sources[unknown[0]] = parts
     return sources

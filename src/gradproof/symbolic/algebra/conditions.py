@@ -171,7 +171,7 @@ class Conditions:
             if not index.size.is_positive and reducer.empty is None:
                 self._need(index.size, POSITIVE, place)
         self._visit(reduction.body, self._binding(reduction.indices, place, reduction))
-        # These facts hold in every branch, since the algebra's atoms have values everywhere. A point need not meet them.
+        # These hold in every branch, since the algebra's atoms have values everywhere. A point need not meet them.
         if reducer.side and not self.exact:
             extreme = evaluated(self.derivatives.expanded(reduction))
             if type(extreme) is type(reduction):

@@ -1,12 +1,15 @@
 """Sums of products, without an intermediate larger than the job needs, and through BLAS where it fits."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, permutations
 from string import ascii_letters
 
 from ..nodes import Index
 from .magnitudes import excess, reach
 from .program import Program, Signed, Value, by_age, magnitudes
+
+Groups = dict[frozenset[Index], list[Signed]]
 
 
 def contracted(program: Program, factors: Sequence[Signed], summed: Collection[Index], masks: Sequence[Value]) -> Value:
@@ -74,12 +77,8 @@ class _Path:
 
 
 def _product_summed(program: Program, factors: Sequence[Signed], summed: Collection[Index]) -> Value:
-    outside = [factor for factor in factors if not any(index in summed for index in factor.value.axes)]
-    groups: dict[frozenset[Index], list[Signed]] = {}
-    for factor in sorted(factors, key=lambda factor: by_age(factor.value)):
-        if factor not in outside:
-            groups.setdefault(frozenset(factor.value.axes), []).append(factor)
-
+    groups = _grouped(factors, summed)
+    outside = [factor for axes in list(groups) if axes.isdisjoint(summed) for factor in groups.pop(axes)]
     operands = []
     for axes, group in groups.items():
         own = [index for index in axes if index in summed and sum(index in other for other in groups) == 1]
@@ -93,6 +92,27 @@ def _product_summed(program: Program, factors: Sequence[Signed], summed: Collect
     if remaining:
         operands = [_summed_together(program, operands, remaining)]
     return program.folded("*", [*outside, *map(Signed, operands)])
+
+
+def _grouped(factors: Sequence[Signed], summed: Collection[Index]) -> Groups:
+    """The factors by their axes. One joins a larger group if that makes the products less extreme."""
+    groups: Groups = {}
+    for factor in sorted(factors, key=lambda factor: by_age(factor.value)):
+        groups.setdefault(frozenset(factor.value.axes), []).append(factor)
+    allowed = reach(magnitudes(factors))
+
+    def strain(option: Groups) -> float:
+        inside = [group for axes, group in option.items() if not axes.isdisjoint(summed)]
+        return sum(excess(magnitudes(group), allowed) for group in (*inside, chain(*inside)))
+
+    def moves() -> Iterator[Groups]:
+        for (small, group), (large, host) in permutations(groups.items(), 2):
+            for n, factor in enumerate(group if small < large and not large.isdisjoint(summed) else ()):
+                yield groups | {small: group[:n] + group[n + 1 :], large: [*host, factor]}
+
+    while (now := strain(groups)) and strain(best := min(moves(), key=strain, default=groups)) < now:
+        groups = {axes: group for axes, group in best.items() if group}
+    return groups
 
 
 def conjunction(program: Program, masks: Sequence[Value]) -> Value:

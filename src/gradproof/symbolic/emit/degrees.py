@@ -8,7 +8,7 @@ from sympy import Expr, S
 
 from ..formula import Definition, Formula
 from ..functions import RULES
-from ..indices import free_indices, is_covered, rebound
+from ..indices import free_indices, rebound
 from ..nodes import Chain, Element, Reduction, Stop, Sum, Surrogate, Where, parts_of, rebuilt
 from ..notation import Arrays
 from ..numerics.hoisting import shape_of
@@ -64,7 +64,7 @@ class Degrees:
         if not isinstance(expr, (sympy.Add, Sum)) or abs(self.of(expr)) <= MAX_DEGREE:
             return False
         if isinstance(expr, Sum):
-            return is_covered(expr.body) and not is_scatter(expr)
+            return not is_scatter(expr)
         return shape_of(expr) not in self._typed
 
     def _tempering(self, summed: Expr, factors: list[Expr]) -> Expr:
@@ -81,7 +81,6 @@ class Degrees:
 def _times(summed: Expr, factor: Expr) -> Expr:
     if summed.is_Add:
         return sympy.Add(*(total((), product(term, factor)) for term in summed.args))
-    # In brackets, or the factor would leave the sum again.
     summed = rebound(summed, {index.name for index in free_indices(factor)})
     guards, body = unguarded(summed.body)
-    return Sum(guarded(guards, Chain(product(body, factor))), *summed.indices)
+    return Sum(guarded(guards, product(body, factor)), *summed.indices)
