@@ -122,6 +122,7 @@ class Run:
         self.nudged = nudged
         """The entry that moves by da."""
         self.known = {}
+        """Each entry, with whether it read something off its axis."""
         self.strayed = False
         """Whether something was read off its axis."""
         self.is_smooth = True
@@ -153,6 +154,7 @@ class Run:
                     raise Undefined(f"{name}{list(place)} is off its axis")
                 self.strayed = True
                 return constant(self.off_axis)
+            strayed, self.strayed = self.strayed, False
             if name in self.arrays:
                 value = self.arrays[name][place]
             elif name in self.formula.definitions:
@@ -160,8 +162,11 @@ class Run:
                 value = self.value(body, dict(zip(ranges, place, strict=True)))
             else:
                 value = self.slope(Run.loss, name.removeprefix("d"), place)
-            self.known[name, place] = value + Dual(ZERO, ONE) if (name, place) == self.nudged else value
-        return self.known[name, place]
+            self.known[name, place] = value + Dual(ZERO, ONE) if (name, place) == self.nudged else value, self.strayed
+            self.strayed = strayed
+        value, strayed = self.known[name, place]
+        self.strayed |= strayed
+        return value
 
     def loss(self):
         outputs = [(name, place) for name in self.formula.outputs for place in self.places(name)]

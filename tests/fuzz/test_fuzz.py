@@ -17,7 +17,7 @@ from tests.fuzz.formulas import SMALL, formulas
 from tests.fuzz.proofs import check_proofs
 from tests.fuzz.values import FEATURES, check_values
 
-KEPT = tomllib.loads(Path(__file__).with_name("kept.toml").read_text(encoding="utf-8"))["texts"]
+KEPT = tomllib.loads(Path(__file__).with_name("kept.toml").read_text(encoding="utf-8"))
 
 
 def tally_of(check, strategy, examples):
@@ -47,9 +47,14 @@ def test_what_is_proved_holds_in_the_interpreter():
     assert min(tally[kind] for kind in ("closed forms", "proofs", "refutations")) > 3
 
 
-@pytest.mark.parametrize("text", KEPT, ids=range(len(KEPT)))
+@pytest.mark.parametrize("text", KEPT["texts"], ids=range(len(KEPT["texts"])))
 def test_a_kept_formula_agrees(text):
     assert check_values(text, seed=1, points=5)["double_backward"]
+
+
+@pytest.mark.parametrize("case", KEPT["seeded"], ids=lambda case: case["seed"])
+def test_a_kept_point_agrees(case):
+    assert check_values(**case)["double_backward"]
 
 
 def test_a_slightly_wrong_slope_is_found(monkeypatch):

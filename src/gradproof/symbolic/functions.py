@@ -41,6 +41,8 @@ class Rule:
     """Its slope is zero wherever it has one."""
     scales: bool = False
     """f(c * u) = c * f(u) for c > 0, and whole numbers give whole numbers."""
+    is_odd: bool = False
+    """Near zero it follows its argument, and far from zero it stays small."""
     tex: str | tuple[str, str] = ""
     """LaTeX's command for it, or its fences."""
     is_internal: bool = False
@@ -114,13 +116,14 @@ def _itself(u: Expr, *others: Expr) -> Exprs:
 # fmt: off
 _smooth(sympy.exp, lambda algebra, u: algebra.exp(u), signs=lambda u: POSITIVE, tex=r"\exp")
 _smooth(sympy.log, lambda algebra, u: algebra.log(u), domain=lambda u: (compare(u, ">", 0),), tex=r"\log")
-_smooth(sympy.sin, lambda algebra, u: algebra.sin(u), tex=r"\sin")
+_smooth(sympy.sin, lambda algebra, u: algebra.sin(u), is_odd=True, tex=r"\sin")
 _smooth(sympy.cos, lambda algebra, u: algebra.cos(u), tex=r"\cos")
-_smooth(sympy.erf, lambda algebra, u: algebra.erf(u), "scipy.special.erf", signs=lambda u: u)
+_smooth(sympy.erf, lambda algebra, u: algebra.erf(u), "scipy.special.erf", signs=lambda u: u, is_odd=True)
 
 Tanh: Any = _row(  # SymPy's own takes minutes to build when it is nested.
     "tanh", lambda u: (1 - Tanh(u) ** 2,), "np.tanh", "torch.tanh", value="tanh",
-    law=lambda algebra, u: 1 - 2 * algebra.power(1 + algebra.exp(2 * u), -1), signs=lambda u: u, tex=r"\tanh",
+    law=lambda algebra, u: 1 - 2 * algebra.power(1 + algebra.exp(2 * u), -1), signs=lambda u: u, is_odd=True,
+    tex=r"\tanh",
 )
 Sigmoid: Any = _row(
     "sigmoid", lambda u: (Sigmoid(u) * (1 - Sigmoid(u)),), "_sigmoid", "torch.sigmoid", value="sigmoid",

@@ -26,7 +26,7 @@ from ..sums import (
     unguarded,
 )
 from .contract import conjunction, contracted
-from .magnitudes import TOGETHER, WITH_TANGENTS
+from .magnitudes import OF_ARGUMENTS, OF_TANGENTS
 from .naming import Names
 from .program import Op, Program, Signed, Type, Value
 from .vacancy import vacant_sizes
@@ -39,7 +39,7 @@ class Lowering:
     def __init__(self, formula: Formula, names: Names, forward: Collection[str], tangents: Collection[str]) -> None:
         """`names` gives the Python name of each argument, constant and size. `forward` names the author's arrays."""
         self.formula, self.names = formula, names
-        self.sources = dict.fromkeys(forward, (TOGETHER, WITH_TANGENTS)) | dict.fromkeys(tangents, (WITH_TANGENTS,))
+        self.sources = dict.fromkeys(forward, OF_ARGUMENTS) | dict.fromkeys(tangents, OF_TANGENTS)
         self.program = Program(array.sizes for array in formula.arrays.values())
         self.defined: dict[str, Value] = {}
         self.known: dict[tuple[Expr, bool, Vacant], Value] = {}

@@ -15,7 +15,11 @@ TOGETHER = -1
 """The source that all the formula's own arguments share."""
 WITH_TANGENTS = -2
 """The source that they share with their tangents, which may be of their size as well as of size one."""
-MAX_SOURCES = 12
+WHEN_SMALL = -3
+"""The same near zero, where a function such as `tanh` follows its argument."""
+OF_TANGENTS: tuple[int, ...] = WITH_TANGENTS, WHEN_SMALL
+OF_ARGUMENTS = TOGETHER, *OF_TANGENTS
+MAX_SOURCES = 14
 """A value made from more counts as a source itself, or magnitudes would grow with the depth of a formula."""
 
 
@@ -32,6 +36,8 @@ def magnitude_of(scaling: Scaling, operands: Sequence[Magnitude], own: int) -> M
     match scaling:
         case "own":
             return {own: 1}
+        case "odd":
+            return {own: 1, WHEN_SMALL: max(operands[0].get(WHEN_SMALL, 0), 0)}
         case "same":
             return max(operands, key=lambda operand: sum(map(abs, operand.values())))
         case "quotient":

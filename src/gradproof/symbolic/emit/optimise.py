@@ -13,7 +13,7 @@ import sympy
 from sympy import Expr, S
 
 from ..formula import Definition, Formula
-from ..indices import Vacant, canonical, free_indices, ordered_indices, substitute, unshadowed, within
+from ..indices import Vacant, canonical, free_indices, is_covered, ordered_indices, substitute, unshadowed, within
 from ..nodes import Delta, Element, Reduction, Sum, Where, rebuilt
 from ..notation import Arrays
 from ..numerics.hoisting import Rewriter, shape_of
@@ -37,7 +37,8 @@ def optimised(formula: Formula, forward: Arrays, tangents: Collection[str], *, i
         if isinstance(expr, Sum):
             if _vanishes(expr, formula):
                 return S.Zero
-            return total(expr.indices, tidy(expr.body, within(vacant, expr.indices)), vacant)
+            terms = _spread(tidy(expr.body, within(vacant, expr.indices)))
+            return sympy.Add(*(total(expr.indices, term, vacant) for term in terms))
         if isinstance(expr, Where):
             return total((), Where(expr.args[0], *(tidy(branch, vacant) for branch in expr.args[1:])))
         if not (expr.is_Mul or expr.is_Add):
@@ -123,6 +124,16 @@ def _vanishes(summed: Sum, formula: Formula) -> bool:
         return rebuilt(expr, unfolded) if expr.is_Mul else expr
 
     return sympy.Add(*(canonical(total(summed.indices, unfolded(term))) for term in summed.body.args)) is S.Zero
+
+
+def _spread(term: Expr) -> list[Expr]:
+    """The term with a bracket of scatters or outer products multiplied out: summed whole, it would build each."""
+    guards, value = unguarded(term)
+    for factor in (factors := sympy.Mul.make_args(value)):
+        if factor.is_Add and all(is_scatter(part) or (part.is_Mul and not is_covered(part)) for part in factor.args):
+            others = [other for other in factors if other is not factor]
+            return [guarded(guards, product(*others, part)) for part in factor.args]
+    return [term]
 
 
 def _collected(terms: Sequence[Expr]) -> Expr:

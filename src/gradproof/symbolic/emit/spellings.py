@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ..functions import RULES
+from ..functions import RULES, Rule
 from ..nodes import COMPARISONS
 from ..reducers import REDUCERS
 
 Target = Literal["numpy", "torch"]
 
-Scaling = Literal["same", "product", "quotient", "root", "own"]
+Scaling = Literal["same", "product", "quotient", "root", "odd", "own"]
 """How the magnitude of a result follows from those of the operands."""
 
 # How tightly Python binds each form.
@@ -42,6 +42,10 @@ class Spelling:
 def _arithmetic(symbol: str, ufunc: str, noun: str, binds: int, scaling: Scaling = "same") -> Spelling:
     text, into = f"{{0}} {symbol} {{1}}", f"np.{ufunc}({{0}}, {{1}}, out={{out}})"
     return Spelling(text, "", noun, binds, (binds, binds + 1), into, f"{symbol}=", symbol in "+*", scaling=scaling)
+
+
+def _scaling(rule: Rule) -> Scaling:
+    return "same" if rule.scales else "odd" if rule.is_odd else "own"
 
 
 def _function(name: str, numpy: str, torch: str, scaling: Scaling) -> Spelling:
@@ -78,9 +82,7 @@ SPELLINGS: dict[str, Spelling] = {
     "negate": Spelling("-{0}", "", "minus_{0}", UNARY, (POWER,), "np.negative({0}, out={out})"),
     "sqrt": _function("sqrt", "np.sqrt", "torch.sqrt", "root"),
     **{
-        rule.name: _function(rule.name, rule.numpy, rule.torch, "same" if rule.scales else "own")
-        for rule in RULES.values()
-        if rule.numpy
+        rule.name: _function(rule.name, rule.numpy, rule.torch, _scaling(rule)) for rule in RULES.values() if rule.numpy
     },
     **{test: Spelling(f"{{0}} {test} {{1}}", "", "mask", COMPARISON, (SUM, SUM)) for test in COMPARISONS},
     "and": Spelling("{0} & {1}", "", "mask", CONJUNCTION, (CONJUNCTION, SUM), commutes=True),
