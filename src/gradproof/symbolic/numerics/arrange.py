@@ -27,6 +27,7 @@ from ..nodes import (
     Where,
     compare,
     evaluated,
+    names_in,
     parts_of,
     rebuilt,
 )
@@ -91,7 +92,10 @@ class _Arranger(Rewriter):
         if isinstance(written, Mean):
             counts = (Max(index.size, 0) if may_be_empty(index) else index.size for index in written.indices)
             return Sum(*args) / sympy.Mul(*counts)
-        return _power(*args) if written.is_Pow else written.func(*args)
+        if written.is_Pow:
+            is_named = _may_cancel(written.base) and isinstance(args[0], (sympy.Add, Chain))
+            return _power(self.hoist("part", args[0]) if is_named else args[0], args[1])
+        return written.func(*args)
 
     def _exact(self, written: Expr) -> Expr | None:
         """Arithmetic on indices, with at most one rounding: that of the last division."""
@@ -171,6 +175,11 @@ def _may_jump_on_a_choice(written: Expr) -> bool:
     if not may_jump or not 0 < len(parts_of(written, Where)) <= MAX_CHOICES:
         return False
     return not any(parts_of(each, Where) for each in parts_of(written, Reduction))
+
+
+def _may_cancel(base: Expr) -> bool:
+    """Whether two of its terms read one array. Unless it has a name, second order multiplies their slopes out."""
+    return bool(base.is_Add) and sum(len(names_in(term)) for term in base.args) > len(names_in(base))
 
 
 def _has_root(written: Expr) -> bool:
