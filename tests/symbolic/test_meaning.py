@@ -233,7 +233,7 @@ def test_a_report_on_deep_nesting_takes_under_ten_seconds():
 
 def test_a_formula_that_may_be_slow_is_announced_at_once_and_still_read():
     steps = "".join(f"h{n + 1}[i] = h{n}[i] + 1\n" for n in range(200))
-    with pytest.warns(UserWarning, match="<formula> has 202 operations. Past 150"):
+    with pytest.warns(UserWarning, match="<formula> has 207 operations. Past 150"):
         derivation = gp.derive(f"input h0[N]\n{steps}output y[i] = h200[i]")
     assert derivation.forward(np.zeros(1)) == [200]
 

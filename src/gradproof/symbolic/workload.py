@@ -9,6 +9,8 @@ from .numerics.hoisting import operations
 
 MAX_WORKLOAD = 150
 """Up to here, a module and a report each take under ten seconds."""
+PER_INPUT = 6
+"""Each has a closed form to be found and proved."""
 
 
 def workload(formula: Formula) -> int:
@@ -17,4 +19,4 @@ def workload(formula: Formula) -> int:
     sums = [part for body in bodies for part in body.atoms(Sum)]
     lengths = [len(part.args) for each in sums for part in each.atoms(sympy.Mul) if not is_covered(part)]
     pairs = sum((n - 1) * (n - 2) // 2 for n in lengths)
-    return len(formula.inputs) + sum(max(operations(body), 1) for body in bodies) + pairs
+    return PER_INPUT * len(formula.inputs) + sum(max(operations(body), 1) for body in bodies) + pairs

@@ -17,7 +17,7 @@ MAX_REWRITES = 60
 """Tried on one expression."""
 MAX_LENGTH = 400
 """A longer expression is left as it is."""
-FULL_EFFORT = 50
+FULL_EFFORT = 55
 """The greatest workload at which each line gets the full effort. More lines share it, which bounds a report's time."""
 MAX_FACTS = 4
 """Looked for on behalf of one expression."""
