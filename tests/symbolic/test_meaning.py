@@ -1,6 +1,7 @@
 """Generated code means what the formula says, also where arrays and floats would make it mean something else."""
 
 import math
+import time
 
 import numpy as np
 import pytest
@@ -33,6 +34,16 @@ FORWARD = {
     ),
     "a fraction of a size": ("input x[N]\noutput y = sum(i, where(i < 7 * N / 100, x[i], 0))", ([1.0] * 100,), 7),
     "the same, with a name": ("input x[N]\nn = 0.07 * N\noutput y = sum(i, where(i < n, x[i], 0))", ([1.0] * 100,), 7),
+    "a fraction beside a choice of indices": (
+        "input x[N]\noutput y[i] = where(abs(where(x[i] > 0, i, 0) - N / 3) <= 2 / 3, x[i], 0)",
+        ([1.0, 2, 3, 4, 5],),
+        [0, 2, 3, 0, 0],
+    ),
+    "the floor of such a fraction": (
+        "input x[N]\noutput y[i] = floor(where(x[i] > 0, 29 * i, 0) * 0.01 * 100)",
+        ([1.0, 1, -1],),
+        [0, 29, 0],
+    ),
     "a remainder of large numbers": (
         "input x[N]\noutput y[i] = where(i * 2654435761 - 7 * floor(i * 2654435761 / 7) == 0, x[i], 0)",
         ([1.0] * 15,),
@@ -43,6 +54,11 @@ FORWARD = {
         "input x[N]\noutput y[i] = where(i > 0, floor(N / i), 0) * x[i]",
         ([1.0] * 3,),
         [0, 3, 1],
+    ),
+    "a division by an index argument off its axis": (
+        "input x[N]\nindex t[N] in N\noutput y[i] = where(i < 9, floor(N / t[i + 1]), 0) * x[i]",
+        ([1.0] * 3, [0, 1, 2]),
+        [3, 1, NAN],
     ),
     "the root of a square of indices": (
         "input x[N]\noutput y[i in N] = sum(j, x[j] * sqrt((i - j)^2))",
@@ -90,6 +106,62 @@ def test_whole_numbers_beyond_int64_are_refused():
 def test_an_empty_output_has_a_gradient():
     derivation = gp.derive("input x[N]\noutput y[i in N - 1] = x[i + 1] - x[i]")
     assert derivation.backward(np.ones(0), np.ones(1))[0].tolist() == [0]
+
+
+@pytest.mark.parametrize(
+    "empty",
+    [
+        "sum(i, (x[i] + s) / N)",
+        "sum(i in N, s^2 / N)",
+        "sum(i, x[i] * sqrt(s))",
+        "sum(i, x[i] * root)",
+        "sum(i, j, x[i] * sqrt(z[j] * s))",
+        "sum(i, j, delta(i, j) * x[i] * z[j] * s / N)",
+        "sum(j, where(j < N, z[j] * s / N, 0))",
+        "sum(i, (x[i] - centre) * s / sqrt(centre^2 + 1))",
+    ],
+)
+def test_a_sum_over_an_empty_axis_is_zero_whatever_its_terms(empty):
+    derivation = gp.derive(f"input x[N], z[M], s\nroot = sqrt(s)\ncentre = mean(i, x[i])\noutput y = {empty} + s^2")
+    point = np.ones(0), np.ones(2), np.array(-3.0)
+    assert derivation.forward(*point) == derivation.apply(*map(torch.from_numpy, point)) == 9
+    assert [each.tolist() for each in derivation.backward(1.0, *point)] == [[], [0, 0], -6]
+    assert derivation.jvp(*point, *point) == 18
+    assert [each.tolist() for each in derivation.double_backward(*point, 1.0, *point)] == [18, [], [0, 0], -6]
+
+
+@pytest.mark.parametrize(("name", "shape"), [("batchnorm", (0, 2)), ("batchnorm2d", (3, 2, 0, 3))])
+def test_an_empty_batch_gives_the_parameters_no_gradient(name, shape):
+    x, ones = np.ones(shape), np.ones(2)
+    assert [each.tolist() for each in gp.derive(name).backward(x, x, ones, ones)[1:]] == [[0, 0], [0, 0]]
+
+
+@pytest.mark.parametrize("scale", [2.0**40, 2.0**-40])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "log(sigmoid(sum(j in 2, x[i]^2) / (sqrt(sum(j, z[j]^2)) * sqrt(sum(j in N, s^2)))))",
+        "sum(j, z[j] * z[j]) / (sqrt(sum(j, x[j]^2)) * sqrt(sum(j in N - 2, s^2)))",
+        "s * s / sum(j in 2, x[j] * z[min(i, 1)])",
+    ],
+)
+def test_second_order_forms_no_fourth_power_of_an_argument(body, scale):
+    derivation = gp.derive(f"input x[N], z[M], s\noutput y[i in N] = {body}")
+    point = np.array([0.75, 1.25, 1.5]) * scale, np.array([2.0, 1]) * scale, np.array(0.75 * scale)
+    arguments = [*(np.abs(each - scale) for each in point), np.array([1.25, -1.5, 2]), *point]
+    narrow = derivation.double_backward(*(np.asarray(each, np.float32) for each in arguments))
+    for found, expected in zip(narrow, derivation.double_backward(*arguments), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-4)
+
+
+def test_an_empty_split_cotangent_need_not_give_a_size():
+    derivation = gp.derive("input x[N], v[(M, 2)]\noutput y[(i, j)] = x[i] * v[j, 0]")
+    assert derivation.backward(np.ones(0), np.ones(0), np.ones(2))[1].tolist() == [0, 0]
+
+
+def test_tempering_a_sum_divides_by_nothing_new():
+    derivation = gp.derive("input x[N], z[M], s\noutput y = sum(i, (x[i]^3 - s^3)^2) / (2 + sum(j, z[j]^4))")
+    assert derivation.backward(1.0, np.ones(1), np.ones(1), 0.0)[2] == 0
 
 
 def test_a_python_number_is_not_rounded_to_half_precision():
@@ -142,6 +214,28 @@ def test_a_formula_at_the_limits_is_derived_in_short_steps(body):
     text = f"input x[N], w[N]\noutput y[i] = {body}"
     assert check_values(text, seed=3, points=3)["double_backward"]
     assert len(gp.derive(text).source()) < 300 * len(body) + 30_000
+
+
+def test_a_long_product_is_printed_in_time():
+    names = [f"a{n}" for n in range(24)]
+    product = " * ".join(f"{name}[i]" for name in names)
+    derivation, start = gp.derive(f"input {'[N], '.join(names)}[N]\noutput y[i] = {product}"), time.process_time()
+    assert derivation.jvp(*np.ones((48, 1))) == [24]
+    assert time.process_time() - start < 3
+
+
+def test_a_report_on_deep_nesting_takes_under_ten_seconds():
+    derivation = gp.derive("input x[N], w[N]\noutput y[i] = " + "sigmoid(w[i] * " * 18 + "x[i]" + ")" * 18)
+    start = time.process_time()
+    assert "Closed form" in derivation.report()
+    assert time.process_time() - start < 10
+
+
+def test_a_formula_that_may_be_slow_is_announced_at_once_and_still_read():
+    steps = "".join(f"h{n + 1}[i] = h{n}[i] + 1\n" for n in range(200))
+    with pytest.warns(UserWarning, match="<formula> has 207 operations. Past 150"):
+        derivation = gp.derive(f"input h0[N]\n{steps}output y[i] = h200[i]")
+    assert derivation.forward(np.zeros(1)) == [200]
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,12 @@ import sympy
 from sympy import Expr, S
 
 from .functions import RULES, Floor
-from .nodes import Compare, Element, Index, Reduction, compare, rebuilt
+from .nodes import Compare, Element, Index, Reduction, compare, parts_of, rebuilt
 
 INDEX_NAMES = "ijklmnpqrs"
+
+Vacant = frozenset[Expr]
+"""The named sizes that may be zero. Proofs have none; in generated code, an argument's axis may be empty."""
 
 
 @lru_cache(maxsize=4096)
@@ -24,10 +27,16 @@ def free_indices(expr: Expr) -> frozenset[Index]:
 
 def ordered_indices(expr: Expr) -> tuple[Index, ...]:
     """The free indices, in the order of the entry that has most of them."""
-    entries = sorted(expr.atoms(Element), key=lambda entry: (-len(entry.subscripts), entry.sort_key()))
+    entries = sorted(parts_of(expr, Element), key=lambda entry: (-len(entry.subscripts), entry.sort_key()))
     free = free_indices(expr)
     named = [index for entry in entries for index in entry.subscripts if index in free]
     return tuple(dict.fromkeys([*named, *sorted(free, key=Index.sort_key)]))
+
+
+def is_covered(expr: Expr) -> bool:
+    """Whether `expr` is no larger than an array that it reads."""
+    entries = parts_of(expr, Element)
+    return not entries or any(free_indices(expr) <= free_indices(entry) for entry in entries)
 
 
 def fresh_name(wanted: str, taken: Collection[str]) -> str:
@@ -41,7 +50,7 @@ def fresh_index(size: Expr, taken: Collection[str]) -> Index:
 
 def symbol_names(*exprs: Expr) -> set[str]:
     """Every name in the expressions, bound or free: a fresh index should look like none of them."""
-    return {symbol.name for expr in exprs for symbol in expr.atoms(sympy.Symbol)}
+    return {symbol.name for expr in exprs for symbol in parts_of(expr, sympy.Symbol)}
 
 
 def renaming(indices: Iterable[Index], clashes: Collection[str], taken: Iterable[str]) -> dict[Index, Index]:
@@ -78,6 +87,8 @@ def substitute(expr: Expr, values: Mapping[Index, Expr]) -> Expr:
 
 def unshadowed(expr: Expr, scope: Collection[str]) -> Expr:
     """The same expression, in which no reduction reuses the name of an index that is in scope."""
+    if not parts_of(expr, Reduction):
+        return expr
     if isinstance(expr, Reduction):
         expr = rebound(expr, scope)
         scope = {*scope, *(index.name for index in expr.indices)}
@@ -87,7 +98,7 @@ def unshadowed(expr: Expr, scope: Collection[str]) -> Expr:
 def canonical(expr: Expr, depth: int = 0) -> Expr:
     """Name bound indices by their depth, so that expressions which differ only in those names compare equal."""
     if not isinstance(expr, Reduction):
-        return rebuilt(expr, lambda child: canonical(child, depth))
+        return rebuilt(expr, lambda child: canonical(child, depth)) if parts_of(expr, Reduction) else expr
     renamed = {index: Index(f"#{depth + n}", index.size) for n, index in enumerate(expr.indices)}
     return expr.func(canonical(substitute(expr.body, renamed), depth + len(renamed)), *renamed.values())
 
@@ -140,9 +151,21 @@ def is_never_negative(expr: Expr, given: Expr = S.Zero) -> bool:
     return bool(relaxed.is_nonnegative)
 
 
-def may_be_empty(index: Index) -> bool:
-    """Whether its size is computed, and so may be zero or less where no axis is empty, or less where one is."""
-    return not (index.size.is_positive and is_never_negative(index.size))
+@lru_cache(maxsize=4096)
+def is_positive(expr: Expr, vacant: Vacant) -> bool:
+    """For all sizes. SymPy takes each as positive."""
+    zeroable = {size: sympy.Dummy(integer=True, nonnegative=True) for size in vacant & expr.free_symbols}
+    return bool(expr.xreplace(zeroable).is_positive)
+
+
+def may_be_empty(index: Index, vacant: Vacant = frozenset()) -> bool:
+    """Whether its size may be zero or less, or less than zero where any axis is empty."""
+    return not (is_positive(index.size, vacant) and is_never_negative(index.size))
+
+
+def within(vacant: Vacant, indices: Iterable[Index]) -> Vacant:
+    """The sizes that may still be zero where these indices have values."""
+    return vacant and vacant - {index.size for index in indices}
 
 
 @lru_cache(maxsize=4096)

@@ -11,10 +11,14 @@ from ..functions import RULES, Floor
 from ..indices import entry_limits, free_indices, is_integral, renaming, substitute, symbol_names
 from ..nodes import Compare, Diff, Element, Expect, Index, Reduction, Sum, Surrogate, Where, compare, evaluated
 from ..notation import Arrays, show
+from ..numerics.hoisting import operations
 from ..reducers import reducer_of, ties
 from .budget import spend
 from .linear import ANY, NONNEGATIVE, NONZERO, POSITIVE, SIGNS_OF, Signs
 from .theory import Derivatives
+
+STEPS_PER_OPERATION = 4
+"""What SymPy takes to put other indices into an expression."""
 
 _OPERATORS = {signs: operator for operator, signs in SIGNS_OF.items()}
 _OPPOSITES = {operator: _OPERATORS[ANY - signs] for operator, signs in SIGNS_OF.items()}
@@ -64,7 +68,7 @@ class Conditions:
     ) -> None:
         """`sizes` are the tests on sizes to count among the conditions."""
         self.exact = exact
-        """Whether a negative base is allowed wherever its exponent is whole. A proof assumes it away instead."""
+        """Whether to ask of a point only what it needs. A proof also assumes away a negative base to a whole power."""
         self.derivatives, self.theory = derivatives, derivatives.theory
         self.fixed = frozenset(fixed)
         """The free indices of the claim. A condition is about their values alone, not about all."""
@@ -124,7 +128,7 @@ class Conditions:
         averaged = place.averaged and self.theory.is_noisy(whole)
         if (expr.is_Rational and sympy.sign(expr) in signs) or (averaged and (known or signs == ANY)):
             return
-        spend(20)
+        spend(20 + STEPS_PER_OPERATION * operations(whole))
         key = expr, place.guards, known, averaged
         earlier = self._found.get(key)
         signs = signs if earlier is None else signs & earlier.signs
@@ -167,7 +171,8 @@ class Conditions:
             if not index.size.is_positive and reducer.empty is None:
                 self._need(index.size, POSITIVE, place)
         self._visit(reduction.body, self._binding(reduction.indices, place, reduction))
-        if reducer.side:
+        # These hold in every branch, since the algebra's atoms have values everywhere. A point need not meet them.
+        if reducer.side and not self.exact:
             extreme = evaluated(self.derivatives.expanded(reduction))
             if type(extreme) is type(reduction):
                 place = replace(place, guards=())
