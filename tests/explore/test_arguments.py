@@ -205,3 +205,14 @@ def test_an_error_in_the_check_itself_leaves_no_verdict(monkeypatch):
     monkeypatch.setattr(caller, "judge", lambda call, options: judge(call, options) if call.given[0].all() else 1 / 0)
     with pytest.raises(gp.Inconclusive, match="the check itself raised"):
         gp.explore(torch.sin, randn(3), probes=[])
+
+
+def test_a_flag_that_needs_the_examples_values_is_tried_there():
+    def layer(x, variance, training):
+        if training:
+            return x.sin()
+        assert (variance > 0).all(), "the variance must be positive"
+        return x.sin() + (x * variance.sqrt()).detach()
+
+    with pytest.raises(gp.GradientError, match="training is False"):
+        gp.explore(layer, torch.randn(12, requires_grad=True), torch.ones(12), True, shapes="N, N")

@@ -129,24 +129,25 @@ class Switches:
         return all(name in self.all and value in self.all[name].others for name, value in draw.switches.items())
 
     def taken(self, base: Draw, equal: Draw) -> tuple[list[Draw], list[Draw]]:
-        """`base` with each change that the layer and the truth take, and `equal` with those that need equal sizes.
+        """`base` with each change that the layer and the truth take, and `equal` or the example with the others.
 
         Where an axis argument has to match the shape of a weight, equal sizes or broadcasting could let a call through
         that was never meant. So the first are tried at sizes that all differ.
         """
-        caller, free, tied = self.caller, [], []
+        caller, example, free, tied = self.caller, self.caller.space.example, list[Draw](), list[Draw]()
         distinct = base.with_sizes(small_sizes(caller.space.maker.axes))
         distinct = distinct if self.all and self._takes(distinct) else base
         for switch in self.all.values():
             if not switch.is_flag and not self._is_axis(switch, distinct):
                 continue
-            refused = []
+            # A flag may bring a tensor into use whose drawn values are outside its domain, as a running variance is.
+            refused, special = [], [equal, example] if switch.is_flag and example else [equal]
             for change in ({switch.name: value} for value in switch.others):
                 usual = [distinct, base] if switch.is_flag else [distinct]
                 if any(self._takes(draw.with_switches(change)) for draw in usual):
                     free.append(base.with_switches(change))
-                elif self._takes(equal.with_switches(change)):
-                    tied.append(equal.with_switches(change))
+                elif found := next(filter(self._takes, (each.with_switches(change) for each in special)), None):
+                    tied.append(found)
                 else:
                     refused.append(str(change[switch.name]))
             if refused:
