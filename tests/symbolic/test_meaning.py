@@ -216,6 +216,7 @@ def test_a_formula_at_the_limits_is_derived_in_short_steps(body):
     assert len(gp.derive(text).source()) < 300 * len(body) + 30_000
 
 
+@pytest.mark.filterwarnings("ignore:.* operations")
 def test_a_long_product_is_printed_in_time():
     names = [f"a{n}" for n in range(24)]
     product = " * ".join(f"{name}[i]" for name in names)

@@ -191,6 +191,8 @@ class Program:
             return value
         if _literal(value.op) == 1:
             return self.cast(mask)
+        if not mask.axes and len(value.axes) > 1:
+            return self.elementwise("keep whole", "real", mask, self.cast(value))
         is_scattered = mask.axes and set(value.axes) <= set(mask.axes) and _tests_values(mask.op)
         return self.elementwise("keep scattered" if is_scattered else "keep", "real", mask, self.cast(value))
 

@@ -89,6 +89,7 @@ SPELLINGS: dict[str, Spelling] = {
     "not": Spelling("~{0}", "", "mask", UNARY, (ATOM,)),
     "where": Spelling("np.where({all})", "torch.where({all})", "masked_{1}"),
     "keep": Spelling("np.where({all}, 0)", "torch.where({all}, 0)", "masked_{1}"),
+    "keep whole": Spelling("np.where({all}, 0)", "torch.where({all}, 0)", "masked_{1}", into="_keep_if({all}, {out})"),
     "keep scattered": Spelling("_keep({all})", "torch.where({all}, 0)", "masked_{1}", into="_keep({all}, out={out})"),
     **{
         each.name: Spelling(each.numpy, each.torch, f"{each.name}_{{0}}", needs=(ATOM,))

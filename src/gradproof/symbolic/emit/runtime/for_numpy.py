@@ -39,6 +39,11 @@ def _keep(mask: Any, values: Any, out: Any = None) -> Any:
     return np.where(mask, kept, 0) if np.isnan(kept.max(initial=0)) else kept
 
 
+def _keep_if(holds: Any, values: Any, spare: Any) -> Any:
+    """`np.where(holds, values, 0)` for a single test, with no copy if `values` is the array that can be spared."""
+    return values if holds and values is spare else np.where(holds, values, 0)
+
+
 def _sigmoid(x: Any, out: Any = None) -> Any:
     """`1 / (1 + exp(-x))`, in one array."""
     out = np.negative(x, out=np.empty_like(x) if out is None else out)
