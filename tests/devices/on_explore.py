@@ -37,7 +37,7 @@ def moved_loss(p):
 
 LAYERS = {
     "probabilities": lambda: (F.binary_cross_entropy, torch.rand(6, **ON).requires_grad_(), torch.rand(6, **ON), None),
-    "sampled gate": lambda: (lambda p: p * torch.bernoulli(p.detach()), torch.rand(2, **ON), None),
+    "sampled gate": lambda: (lambda p: p * torch.bernoulli(p.detach()), torch.rand(6, **ON), None),
     "classes": lambda: (F.cross_entropy, torch.randn(4, 10, **ON), positions(0, 1, 2, 3), "N C, N"),
     "tokens": lambda: (F.embedding, positions(0, 2, 1, 4, 3), torch.randn(5, 3, **ON), "T, V H"),
     "computed index": lambda: (lambda x, at: x[at.long()] * at, torch.randn(2, **ON), torch.rand(2, **ON), None),

@@ -181,7 +181,8 @@ def test_a_layer_that_needs_the_offsets_to_cover_the_data_is_not_failed_for_slac
 
 def test_a_matrix_stays_symmetric_only_if_one_triangle_is_read():
     matrix = torch.eye(2, dtype=torch.float64) + 0.5
-    assert gp.explore(torch.linalg.cholesky, matrix, probes=[], max_examples=8).draws == {"passed": 8}
+    draws = gp.explore(torch.linalg.cholesky, matrix, probes=[], max_examples=8).draws
+    assert draws == {"passed": 7, "weak evidence": 1}  # The draw with zeros is diagonal.
     failure(function(torch.sin, lambda dy, x: dy * x.T.cos()), matrix, probes=[])
 
 
