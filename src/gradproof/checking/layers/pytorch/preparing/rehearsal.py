@@ -67,11 +67,13 @@ def _ranks(func: Any, args: Any, kwargs: dict[str, Any]) -> int:
 def rehearse(call: Call, frozen: Collection[int] = ()) -> Rehearsal | None:
     """None if the layer refuses the call."""
     watcher = _Watcher()
+    call.state.rewinds_all = True  # It is not known yet whether the layer reads back what it logs.
     with isolated(Rehearsal.SEED, call):
         found = _rehearse(watched := call.within(lambda: watcher), frozen, watcher)
         if not (found and found.gradients is not None) and not watcher.collective:
             watched.as_step = True
             found = _rehearse(watched, frozen, watcher)
+    call.state.rewinds_all = False
     if watcher.collective:
         raise UsageError(
             f"{call.name} calls the collective {watcher.collective} on more than one rank. Each rank would check with "
