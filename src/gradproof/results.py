@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, Self
 
 Verdict = Literal["pass", "fail", "inconclusive"]
-Cause = Literal["refused", "not finite", "straight-through", "not repeatable", "weak evidence"]
+Cause = Literal["refused", "not finite", "straight-through", "not repeatable", "weak evidence", "not proved"]
 """Why there is no verdict. "refused": the layer raised on these arguments. "not finite": the truth is NaN or does
 not fit the layer's dtype."""
 
@@ -43,8 +43,23 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class GradientProof:
+    """What `prove` showed of one gradient. True only if it is proved for all sizes that the forward pass accepts."""
+
+    status: Literal["proved", "undecided"]
+    sizes: list[str]
+    """The shapes for which it is proved, one for each path through the code."""
+    assumes: list[str]
+    reason: str = ""
+    """Why it is undecided."""
+
+    def __bool__(self) -> bool:
+        return self.status == "proved"
+
+
+@dataclass(frozen=True)
 class Result:
-    """The outcome of `check` or `explore`."""
+    """The outcome of `check`, `explore` or `prove`."""
 
     layer: str
     truth: str
@@ -69,6 +84,10 @@ class Result:
     waived: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     """Further lines of the message: the likely cause, how to reproduce."""
+    correction: list[str] = field(default_factory=list)
+    """For a failure whose forward pass can be read, the right gradient as a formula and as PyTorch."""
+    proofs: dict[str, GradientProof] = field(default_factory=dict)
+    """For `prove`, by argument name."""
     draws: dict[str, int] = field(default_factory=dict)
     """For `explore`, how many draws had each outcome."""
     replay: str = ""
@@ -80,19 +99,25 @@ class Result:
     def passed(self) -> bool:
         return self.verdict == "pass"
 
+    @property
+    def proved(self) -> bool:
+        return self.passed and bool(self.proofs) and all(self.proofs.values())
+
     def to_dict(self) -> dict[str, Any]:
         """The result as JSON-serialisable data; `from_dict` is the inverse."""
         return asdict(self)
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
-        return cls(**{**data, "findings": {name: Finding(**found) for name, found in data["findings"].items()}})
+        findings = {name: Finding(**found) for name, found in data["findings"].items()}
+        proofs = {name: GradientProof(**proof) for name, proof in data["proofs"].items()}
+        return cls(**{**data, "findings": findings, "proofs": proofs})
 
     def __str__(self) -> str:
         lines = [self._headline(), *(f"  {line}" for line in self._body())]
         if len(lines) > MAX_LINES:
             lines[MAX_LINES - 1 :] = [f"  ... and {len(lines) - MAX_LINES + 1} more lines; see .result"]
-        return "\n".join(lines)
+        return "\n".join([*lines, *(f"  {line}" for line in self.correction)])
 
     def _with(self, verdict: Verdict) -> list[Finding]:
         return [finding for finding in self.findings.values() if finding.verdict == verdict]
@@ -109,9 +134,11 @@ class Result:
         if self.passed:
             remarks = [finding.summary for finding in self.findings.values() if finding.summary]
             but = f", but {'; '.join(remarks[:MAX_DETAILS])}" * bool(remarks)
-            return f"PASS {self.layer}: {right or 'nothing was found'}{but} ({setting})"
+            return (
+                f"{'PROVED' if self.proved else 'PASS'} {self.layer}: {right or 'nothing was found'}{but} ({setting})"
+            )
         found = self._with(self.verdict)
-        state = "wrong" if self.verdict == "fail" else "undecided"
+        state = "wrong" if self.verdict == "fail" else "not proved" if self.proofs else "undecided"
         clauses = [_are([finding.label for finding in found if not finding.summary], state)]
         clauses += list(dict.fromkeys(finding.summary for finding in found if finding.summary))[:MAX_DETAILS]
         what = ", ".join(filter(None, clauses)) or "no verdict"

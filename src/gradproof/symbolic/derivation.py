@@ -24,7 +24,7 @@ from .emit.module import Emitter
 from .emit.spellings import Target
 from .formula import Argument, Formula, axis_sizes
 from .nodes import BATCH
-from .notation import show
+from .notation import show, show_formula
 from .parse import parse, parse_claim
 from .relax import relaxed, surrogate_inputs, under_other_clips
 from .reverse import Gradient, reverse
@@ -48,7 +48,7 @@ def _derived(text: str, name: str, file: str) -> "Derivation":
     if (count := workload(formula)) > MAX_WORKLOAD:
         limit = f"Past {MAX_WORKLOAD}, its derivatives and its report may each take over 10 s."
         warnings.warn(f"{file} has {count:,} operations. {limit}", stacklevel=3)
-    return Derivation(formula)
+    return Derivation(formula, text)
 
 
 def _located(source: object) -> tuple[str, str, str]:
@@ -96,8 +96,8 @@ class Term:
 class Derivation:
     """A formula with its derivatives. Its functions take NumPy arrays, and the constants as keywords."""
 
-    def __init__(self, formula: Formula) -> None:
-        self.formula = formula
+    def __init__(self, formula: Formula, text: str | None = None) -> None:
+        self.formula, self._text = formula, text
         self.name = formula.name
         self.arguments: tuple[Argument, ...] = formula.arguments
         self.outputs: tuple[str, ...] = formula.outputs
@@ -116,6 +116,11 @@ class Derivation:
 
     def __repr__(self) -> str:
         return f"<Derivation {self.name}({', '.join(each.name for each in self.arguments)})>"
+
+    @property
+    def text(self) -> str:
+        """The formula, as it can be saved in a .grad file."""
+        return self._text or show_formula(self.formula)
 
     @cached_property
     def gradient(self) -> Gradient:

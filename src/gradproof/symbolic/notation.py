@@ -1,14 +1,15 @@
 """Expressions as text in the formula language."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from decimal import Decimal
+from itertools import groupby, islice
 from typing import Any
 
 import sympy
 from sympy import Expr, S
 from sympy.printing.str import StrPrinter
 
-from .formula import Array, Definition
+from .formula import Argument, Array, Definition, Formula, with_gradients
 from .functions import RULES
 from .indices import free_indices
 from .nodes import BATCH, Compare, Element, Index, Node, Reduction
@@ -40,6 +41,39 @@ def show_definition(definition: Definition, arrays: Arrays) -> str:
     return f"{show(definition.head)} = {body}"
 
 
+def show_formula(formula: Formula) -> str:
+    """Text that reads back as this formula, without its prose."""
+    printer, arrays = Notation(formula.arrays, False), formula.arrays
+
+    def head(array: Array, words: Iterable[str]) -> str:
+        words = iter(words)
+        axes = [", ".join(islice(words, count)).join("()" if count > 1 else ("", "")) for count in array.axes]
+        return f"{array.name}[{', '.join(axes)}]" if axes else array.name
+
+    def declared(each: Argument) -> str:
+        text = head(each, (BATCH.name if size == BATCH else show(size) for size in each.sizes))
+        if each.choices is None:
+            return text
+        return f"{text} in {show(each.choices.size)}" + f" or {each.choices.sentinel}" * (
+            each.choices.sentinel is not None
+        )
+
+    def defined(each: Definition) -> str:
+        text = show_definition(each, arrays).partition(" = ")[2]
+        words = (printer.binder(index, each.body) for index in each.indices)
+        return f"{'output ' * (each.name in formula.outputs)}{head(each, words)} = {text}"
+
+    lines = [f"const {each.name} = {show(each.default)}" for each in formula.constants]
+    lines += [
+        f"{kind} {', '.join(map(declared, run))}" for kind, run in groupby(formula.arguments, lambda each: each.kind)
+    ]
+    lines += ["", *map(defined, formula.definitions), *(f"assume {show(test, arrays)}" for test in formula.assumptions)]
+    lines += [
+        f"claim {show_equation(*each.written, with_gradients(arrays), as_written=True)}" for each in formula.claims
+    ]
+    return "\n".join(lines) + "\n"
+
+
 def axes_under(index: Index, body: Expr, arrays: Arrays) -> set[Expr | None]:
     """The size of each axis on which the index is a whole subscript; None for that of an unknown array."""
     if isinstance(body, Reduction) and any(each.name == index.name for each in body.indices):
@@ -69,7 +103,7 @@ class Notation(StrPrinter):
     def _print(self, expr: Expr, **options: Any) -> str:
         # SymPy finds a method by class name, and has its own for some of these.
         if isinstance(expr, Reduction):
-            binders = [self._binder(index, expr.body) for index in expr.indices]
+            binders = [self.binder(index, expr.body) for index in expr.indices]
             return f"{reducer_of(expr).name}({', '.join(binders)}, {self._print(expr.body)})"
         if type(expr) in RULES:
             return self._call(RULES[type(expr)].name, *expr.args)
@@ -85,7 +119,7 @@ class Notation(StrPrinter):
         """A subscript or a size, which keeps no order of its author's."""
         return str(Notation(self._arrays, False, self._free).doprint(expr))
 
-    def _binder(self, index: Index, body: Expr) -> str:
+    def binder(self, index: Index, body: Expr) -> str:
         is_evident = index.name == BATCH.name or axes_under(index, body, self._arrays) == {index.size}
         return self._print(index) if is_evident else self._with_range(index)
 

@@ -1,19 +1,20 @@
 """`explore`: search each dtype and device, then shrink and describe a failure, or sum up."""
 
+import functools
 import inspect
 import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec
 
 import torch
 
 import gradproof.settings
 from gradproof.checking.api import attempted, conclude
 from gradproof.checking.explore.draw import Draw
-from gradproof.checking.explore.failure import describe, replayed, spelling
+from gradproof.checking.explore.failure import Spelling, describe, replayed, spelling
 from gradproof.checking.explore.search import Search
 from gradproof.checking.explore.spaces import Request, Setting, spaces_for
 from gradproof.checking.explore.summary import summarise
@@ -29,8 +30,19 @@ if TYPE_CHECKING:
     from gradproof.symbolic.derivation import Derivation
 
 
-@attempted
-def explore(
+P = ParamSpec("P")
+
+
+class Exploration(NamedTuple):
+    result: Result
+    error: Exception | None
+    """What the layer raised, if that decided it."""
+    searches: list[Search]
+    options: Options
+    said: Callable[[], Spelling]
+
+
+def exploration(
     layer: Callable[..., Any],
     /,
     *args: Any,
@@ -51,30 +63,14 @@ def explore(
     max_examples: int | None = None,
     seconds: float | None = None,
     replay: str | None = None,
-) -> Result:
-    """Look for values and sizes at which `check` fails, and shrink what is found.
-
-    The arguments are like the example `args`, with other sizes where `shapes` names them; or those of a formula in
-    `against` or `shapes`; or what `inputs` makes from `sizes`. `max_examples` bounds the draws for each dtype and
-    device, and `seconds` the whole search. `replay` checks the one draw that a failure printed. It returns and raises
-    as `check` does.
-
-    >>> explore(torch.tanh, torch.linspace(-2, 2, 5), shapes="N", against=torch.tanh, max_examples=10).verdict
-    'pass'
-    """
-    __tracebackhide__ = True
+) -> Exploration:
     given = {name: value for name, value in locals().items() if value is not _DEFAULTS.get(name, value)}
     seed = gradproof.settings.active.seed if seed is None else seed
     if seed:
         given["seed"] = seed  # So that the call which a failure prints works outside pytest too.
-    started, here = time.monotonic(), inspect.currentframe()
-    formula = as_formula(against, kwargs)
-    options = Options(formula or against, seed, order, jvp, probes, {} if waive is None else waive, approx or 0.0)
-    if shapes is not None and not isinstance(shapes, str):
-        formula, shapes = as_formula(shapes, kwargs), None
-        if formula is None or args or inputs:
-            raise UsageError('shapes must be text, such as "N H, H", or with no other arguments a Derivation')
-    request = Request(layer, args, kwargs, wrt, shapes, sizes, inputs, formula, options.against)
+    started, said = time.monotonic(), functools.partial(spelling, layer, len(args), given)
+    request = request_for(layer, args, kwargs, wrt, shapes, sizes, inputs, against)
+    options = Options(request.against, seed, order, jvp, probes, {} if waive is None else waive, approx or 0.0)
     _require_positive("max_examples", max_examples, (int,))
     _require_positive("seconds", seconds, (int, float))
     pairs = itertools.product(_listed("devices", devices, _device), _listed("dtypes", dtypes, _dtype))
@@ -92,18 +88,68 @@ def explore(
                 break
             searches.append(search := Search(runners, max_examples))
             if search.failure:
-                result, error = describe(
-                    search, spelling(here and here.f_back and here.f_back.f_back, layer, len(args), given)
-                )
+                result, error = describe(search, said())
                 break
         else:
             result, error = summarise(searches, max_examples), None
     draws = Counter(trial.outcome for search in searches for trial in search.runner.trials)
     result = replace(result, not_checked=result.not_checked | uncompiled, draws=dict(draws))
-    return conclude(replace(result, seconds=time.monotonic() - started), error)
+    return Exploration(replace(result, seconds=time.monotonic() - started), error, searches, options, said)
 
 
-_DEFAULTS = dict(inspect.unwrap(explore).__kwdefaults__ or {})
+_DEFAULTS = dict(exploration.__kwdefaults__ or {})
+
+
+def request_for(
+    layer: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    wrt: Sequence[Any] | None,
+    shapes: "str | Derivation | None",
+    sizes: Mapping[str, Any] | None,
+    inputs: Callable[..., Any] | None,
+    against: Any,
+) -> Request:
+    formula = as_formula(against, kwargs)
+    against = formula or against
+    if shapes is not None and not isinstance(shapes, str):
+        formula, shapes = as_formula(shapes, kwargs), None
+        if formula is None or args or inputs:
+            raise UsageError('shapes must be text, such as "N H, H", or with no other arguments a Derivation')
+    return Request(layer, args, kwargs, wrt, shapes, sizes, inputs, formula, against)
+
+
+def taking(
+    start: Callable[Concatenate[Any, P], Exploration],
+) -> Callable[[Callable[[Exploration], Result]], Callable[Concatenate[Any, P], Result]]:
+    """Makes a public function, with the arguments of `start`, from what it does with the exploration."""
+
+    def public(finish: Callable[[Exploration], Result]) -> Callable[Concatenate[Any, P], Result]:
+        def checker(layer: Any, /, *args: P.args, **options: P.kwargs) -> Result:
+            __tracebackhide__ = True
+            return finish(start(layer, *args, **options))
+
+        functools.update_wrapper(checker, finish)
+        vars(checker)["__signature__"] = inspect.signature(start).replace(return_annotation=Result)
+        return attempted(checker)
+
+    return public
+
+
+@taking(exploration)
+def explore(explored: Exploration) -> Result:
+    """Look for values and sizes at which `check` fails, and shrink what is found.
+
+    The arguments are like the example `args`, with other sizes where `shapes` names them; or those of a formula in
+    `against` or `shapes`; or what `inputs` makes from `sizes`. `max_examples` bounds the draws for each dtype and
+    device, and `seconds` the whole search. `replay` checks the one draw that a failure printed. It returns and raises
+    as `check` does.
+
+    >>> explore(torch.tanh, torch.linspace(-2, 2, 5), shapes="N", against=torch.tanh, max_examples=10).verdict
+    'pass'
+    """
+    __tracebackhide__ = True
+    return conclude(explored.result, explored.error)
 
 
 def _require_positive(name: str, value: Any, types: tuple[type, ...]) -> None:

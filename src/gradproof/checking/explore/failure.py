@@ -3,6 +3,7 @@
 import ast
 import inspect
 import linecache
+import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from types import FrameType
@@ -115,10 +116,13 @@ def replayed(runners: Sequence[Runner], draw: Draw) -> Outcome:
     raise UsageError(problem)
 
 
-def spelling(frame: FrameType | None, layer: Any, args: int, options: Mapping[str, Any]) -> Spelling:
+def spelling(layer: Any, args: int, options: Mapping[str, Any]) -> Spelling:
     """From the caller's source if it can be read, else from the values. `options` are those that were given."""
     written = {name: _value(name, value) for name, value in options.items()}
-    call = _call_at(frame)
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    call = _call_at(
+        next((each for each in frames if not each.f_globals.get("__name__", "").startswith("gradproof.")), None)
+    )
     if call is None or not call.args or isinstance(call.args[0], ast.Starred):
         return Spelling("gp.", _value("layer", layer), ["*args"] * bool(args), written)
     given = {word.arg: ast.unparse(word.value) for word in call.keywords if word.arg in written}
@@ -136,7 +140,7 @@ def _call_at(frame: FrameType | None) -> ast.Call | None:
         return None
     for node in ast.walk(tree):
         if isinstance(node, ast.Call) and (node.end_lineno, node.end_col_offset) == (span[1], span[3]):
-            return node if ast.unparse(node.func).endswith("explore") else None
+            return node if ast.unparse(node.func).endswith(("explore", "prove")) else None
     return None
 
 
@@ -177,14 +181,10 @@ def _is_writable(call: LayerCall) -> bool:
 
 def reproduce(said: Spelling, space: Space, draw: Draw, call: LayerCall) -> str:
     """A call that gives the failure again when it is pasted in place of the user's."""
-    function, args, setting = "check", said.args, space.setting
-    if _is_writable(call):
-        literals: Any = [_literal(x, slot.varies) for x, slot in zip(call.given, call.slots, strict=True)]
-        values, kwargs = call.arguments.fill(literals)
-        args = list(map(repr, values))
-        options = {name: text for name, text in said.options.items() if name in CHECK_OPTIONS}
-        options |= {"kwargs": repr(kwargs)} if kwargs else {}
-    elif draw == space.example and setting == Setting():
+    function, setting = "check", space.setting
+    if text := written_out(said, call):
+        return text
+    if draw == space.example and setting == Setting():
         options = {name: text for name, text in said.options.items() if name in (*CHECK_OPTIONS, "kwargs", "wrt")}
     else:
         function = "explore"
@@ -192,5 +192,19 @@ def reproduce(said: Spelling, space: Space, draw: Draw, call: LayerCall) -> str:
         options |= {"dtypes": f"[{setting.dtype}]"} if setting.dtype else {}
         options |= {"devices": repr([str(setting.device)])} if setting.device else {}
         options["replay"] = repr(draw.token)
+    return _call_text(said, function, said.args, options)
+
+
+def written_out(said: Spelling, call: LayerCall) -> str | None:
+    """A call of `check` with the arguments as literals, if they are few and plain."""
+    if not _is_writable(call):
+        return None
+    literals: Any = [_literal(x, slot.varies) for x, slot in zip(call.given, call.slots, strict=True)]
+    values, kwargs = call.arguments.fill(literals)
+    options = {name: text for name, text in said.options.items() if name in CHECK_OPTIONS}
+    return _call_text(said, "check", list(map(repr, values)), options | ({"kwargs": repr(kwargs)} if kwargs else {}))
+
+
+def _call_text(said: Spelling, function: str, args: Sequence[str], options: Mapping[str, str]) -> str:
     keywords = [f"{name}={text}" for name, text in options.items()]
     return f"{said.prefix}{function}({', '.join([said.layer, *args, *keywords])})"

@@ -103,12 +103,15 @@ class Shapes:
         self.text, groups = text or "", [] if text is None else [group.split() for group in text.split(",")]
         self.sizes: dict[str, int] = {}
         """The named sizes as they are in the example."""
+        self.unnamed: set[tuple[int, int]] = set()
+        """The tensor and the axis of each `_`."""
         if example is None:
             self.lengths = [[_length(word, self.text) for word in words] for words in groups]
         elif len(groups) > len(example):
             raise UsageError(f"shapes={text!r} describes {len(groups)} tensors, but the call has {len(example)}")
         else:
             self.lengths = [self._matched(words, *named) for words, named in zip(groups, example, strict=False)]
+            self.unnamed = {(k, n) for k, words in enumerate(groups) for n, word in enumerate(words) if word == "_"}
         self.names = list(dict.fromkeys(length.name for each in self.lengths for length in each if length.name))
 
     def _matched(self, words: list[str], name: str, tensor: Tensor) -> list[Length]:

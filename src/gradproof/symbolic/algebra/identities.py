@@ -176,13 +176,25 @@ def _given_sizes(
                 setting.take(conditions.of_outputs() if outputs else ())
                 if setting.case is before or not setting.equal(left, right):
                     return Outcome(False, reason="the two sides were not brought to the same form")
-            return Outcome(True, _listed(setting.assumed, theory.formula.arrays))
+            return Outcome(True, listed(setting.assumed, theory.formula.arrays))
     except (OutOfSteps, RecursionError):
         return Outcome(False, reason=f"the proof was given up after {steps:,} steps")
     except Contradiction:
         return Outcome(False, reason="the assumptions and the conditions for the claim to be defined cannot all hold")
     except Unsupported as error:
         return Outcome(False, reason=str(error))
+
+
+def conditions_of_each(theory: Theory, left: Expr, right: Expr, steps: int) -> tuple[list[Condition], list[Condition]]:
+    """What the outputs and `left` need to be defined, and what of that for `right` was not shown to follow."""
+    with budget(steps):
+        indices = free_indices(left) | free_indices(right)
+        conditions, setting = _prepared(theory, theory.forward.size_tests, sympy.Tuple(*indices))
+        setting.take(conditions.of_outputs())
+        setting.take(conditions.of_claim(left))
+        count = len(setting.assumed)
+        setting.take(conditions.of_claim(right))
+        return setting.assumed[:count], setting.assumed[count:]
 
 
 def value_among(theory: Theory, expr: Expr, values: Sequence[Expr], steps: int) -> Expr | None:
@@ -203,7 +215,7 @@ def _prepared(theory: Theory, sizes: Sequence[Compare], *sides: Expr) -> tuple[C
     return conditions, setting
 
 
-def _listed(assumed: Sequence[Condition], arrays: Arrays) -> tuple[str, ...]:
+def listed(assumed: Sequence[Condition], arrays: Arrays) -> tuple[str, ...]:
     """Without a condition that another states for all indices, or in every branch."""
 
     def pattern(condition: Condition) -> object:

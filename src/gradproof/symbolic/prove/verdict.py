@@ -24,11 +24,16 @@ LAST_GLANCE = 12, 3_000
 FULL_SEARCH = 400, 120_000
 
 
-def prove(formula: Formula, claim: Claim) -> Proof:
-    """Prove or refute a claim, for all sizes, values and free indices. Every machine gives the same answer."""
+def prove(formula: Formula, claim: Claim, *, explain: bool = True) -> Proof:
+    """Prove or refute a claim, for all sizes, values and free indices. Every machine gives the same answer.
+
+    With `explain`, a refutation has the difference of the two sides, if that is short.
+    """
     text = show_equation(*claim.written, with_gradients(formula.arrays), as_written=True)
     try:
-        return _verdict(formula, claim, Proof("undecided", text))
+        proof = _verdict(formula, claim, Proof("undecided", text))
+        gap = difference(formula, claim.left, claim.right) if explain and proof.counterexample else None
+        return proof if gap is None else replace(proof, difference=show(gap, with_gradients(formula.arrays)))
     except (OutOfSteps, RecursionError):
         return Proof("undecided", text, reason="the claim is too large to work through")
     except Unsupported as error:
@@ -44,17 +49,17 @@ def _verdict(formula: Formula, claim: Claim, proof: Proof) -> Proof:
         search = Search(derivatives, claim)
         derivatives.expanded(claim.left - claim.right)
     if found := search.run(*FIRST_LOOK):
-        return _refuted(formula, claim, proof, found)
+        return _refuted(proof, found)
     outcome = attempt(derivatives.theory, *claim.written, FIRST_PROOF_STEPS)
     if not outcome.proved:
         if found := search.run(*FULL_SEARCH):
-            return _refuted(formula, claim, proof, found)
+            return _refuted(proof, found)
         outcome = attempt(derivatives.theory, *claim.written, PROOF_STEPS)
     proved, assumes, reason = outcome
     if proved and (found := search.run(*(SECOND_LOOK if assumes else LAST_GLANCE))):
-        return _refuted(formula, claim, proof, found)
+        return _refuted(proof, found)
     if proved and search.nowhere_defined and (found := search.run(*FULL_SEARCH)):
-        return _refuted(formula, claim, proof, found)
+        return _refuted(proof, found)
     if search.nowhere_defined:
         return replace(proof, reason=f"no point was found at which the claim is defined: {search.obstacle}")
     if not proved:
@@ -66,7 +71,5 @@ def _verdict(formula: Formula, claim: Claim, proof: Proof) -> Proof:
     return replace(proof, status="proved", assumes=assumes)
 
 
-def _refuted(formula: Formula, claim: Claim, proof: Proof, found: Counterexample) -> Proof:
-    gap = difference(formula, claim.left, claim.right)
-    text = None if gap is None else show(gap, with_gradients(formula.arrays))
-    return replace(proof, status="refuted", counterexample=found, difference=text)
+def _refuted(proof: Proof, found: Counterexample) -> Proof:
+    return replace(proof, status="refuted", counterexample=found)

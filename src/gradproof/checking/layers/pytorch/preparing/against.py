@@ -212,6 +212,12 @@ def _from_formula(call: LayerCall, formula: "Derivation") -> ReferenceCall:
     return reference
 
 
+def bound_arguments(call: LayerCall, formula: "Derivation") -> dict[str, str | float]:
+    """For each argument of the formula that the call gives, the name of its tensor, or the number."""
+    bound = _bind(call, formula).items()
+    return {name: source.number if source.slot is None else call.slots[source.slot].name for name, source in bound}
+
+
 def _inputs_of(call: LayerCall, formula: "Derivation") -> list[str]:
     """The names of the call's variables that are inputs of the formula, not its data or noise."""
     inputs = {argument.name for argument in formula.arguments if argument.kind == "input"}

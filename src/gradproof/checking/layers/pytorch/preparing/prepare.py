@@ -15,7 +15,7 @@ from gradproof.checking.layers.pytorch.state.reach import Reach
 from gradproof.checking.layers.pytorch.values.arguments import Arguments
 from gradproof.checking.layers.pytorch.values.names import argument_names, name_of
 from gradproof.checking.layers.pytorch.values.subclasses import PLAIN, is_wrapper, plain
-from gradproof.checking.numerics.tensors import all_finite, is_inexact
+from gradproof.checking.numerics.tensors import all_finite, as_real, is_inexact
 from gradproof.errors import UsageError
 
 Slots = dict[int, Slot]
@@ -58,6 +58,16 @@ class LayerCall(Call):
         call.omitted = self.omitted | {name: why for name, why in reasons.items() if why}
         call.rehearsal = self.rehearsal
         return call
+
+    def with_values(self, tensors: Sequence[Tensor]) -> "LayerCall":
+        """With other tensors passed, and other values of the variables that the layer holds."""
+        pairs = zip(self._found.items(), tensors, strict=True)
+        found = {
+            key: slot if slot.captured else replace(slot, tensor=x.requires_grad_(slot.tensor.requires_grad))
+            for (key, slot), x in pairs
+        }
+        call = LayerCall(self.layer, self.arguments, found, self.state.reach)
+        return call.at([as_real(tensors[k].detach()) for k in call.varied])
 
 
 def prepare(

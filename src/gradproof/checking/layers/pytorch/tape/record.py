@@ -120,7 +120,7 @@ class Recorder(OperatorMode):
         selected = self._selected(operands) if known.name in KINKED else ()
         returned = func(*args, **kwargs)
         results = tensors_among(returned)
-        if _draws(func, args, kwargs):
+        if draws(func, args, kwargs):
             return self._drawn(step, known.writes, returned)
         if not results and not known.writes:
             self.tape.branches += isinstance(returned, bool)
@@ -178,7 +178,7 @@ class Recorder(OperatorMode):
         return rounding
 
 
-def _draws(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+def draws(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     if torch.Tag.nondeterministic_seeded not in func.tags:
         return False
     given = {argument.name: argument.default_value for argument in func._schema.arguments}

@@ -1,0 +1,119 @@
+"""Operators in terms of simpler ones, where torch's own way would fix a size, or pass over a size of 1.
+
+Each Python test on a size here is a guard, so both of its sides get followed.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+aten = torch.ops.aten
+
+
+def on_axis(position: Any, size: Any) -> Any:
+    """As a slice takes its ends."""
+    if position < 0:
+        return position + size if position + size >= 0 else 0
+    return size if (isinstance(position, int) and position >= 2**62) or position > size else position
+
+
+def slice_options(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> tuple[Any, ...]:
+    size = x.shape[dim]
+    start, end = (
+        on_axis(start or 0 if isinstance(start, int | None) else start, size),
+        size if end is None else on_axis(end, size),
+    )
+    return x, dim, start, end if end >= start else start, step
+
+
+def select_options(x: Tensor, dim: int, index: Any) -> tuple[Any, ...]:
+    if not -x.shape[dim] <= index < x.shape[dim]:
+        raise IndexError(f"index {index} is out of range")
+    return x, dim, index + x.shape[dim] if index < 0 else index
+
+
+def _squeeze(x: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
+    dims = (
+        range(x.ndim) if dim is None else [each % max(x.ndim, 1) for each in ([dim] if isinstance(dim, int) else dim)]
+    )
+    for n in reversed(range(x.ndim)):
+        x = x.select(n, 0) if n in dims and x.shape[n] == 1 else x
+    return aten.alias(x)  # type: ignore[no-any-return]
+
+
+def _pieces(x: Tensor, split_sizes: Sequence[Any], dim: int = 0) -> list[Tensor]:
+    if sum(split_sizes) != x.shape[dim]:
+        raise RuntimeError("the pieces do not add up to the axis")
+    return [aten.slice(x, dim, sum(split_sizes[:n]), sum(split_sizes[: n + 1])) for n in range(len(split_sizes))]
+
+
+def _lengths(total: Any, longest: Any) -> list[Any]:
+    lengths = []
+    while total > longest > 0:
+        lengths.append(longest)
+        total = total - longest
+    return [*lengths, total]
+
+
+def _written(view: Any) -> Callable[..., Tensor]:
+    def scatter(x: Tensor, src: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        view(result := x.clone(), *args, **kwargs).copy_(src)
+        return result
+
+    return scatter
+
+
+def _repeat(x: Tensor, repeats: Sequence[Any]) -> Tensor:
+    shape = [*[1] * (len(repeats) - x.ndim), *x.shape]
+    pairs = list(zip(repeats, shape, strict=True))
+    tiles = x.reshape([each for size in shape for each in (1, size)]).expand([each for pair in pairs for each in pair])
+    return tiles.clone(memory_format=torch.contiguous_format).view([times * size for times, size in pairs])
+
+
+def _roll(x: Tensor, shifts: Sequence[Any], dims: Sequence[int] = ()) -> Tensor:
+    if not dims:
+        return _roll(x.reshape(-1), shifts, [0]).reshape(x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        size = x.shape[dim]
+        cut = size - shift if 0 <= shift < size else -shift if 0 < -shift < size else -shift % size
+        x = torch.cat(_pieces(x, [cut, size - cut], dim)[::-1], dim)
+    return x
+
+
+REWRITES: dict[str, Callable[..., Any]] = {
+    "squeeze": _squeeze,
+    "split_with_sizes": _pieces,
+    "split": lambda x, size, dim=0: _pieces(x, _lengths(x.shape[dim], size), dim),
+    "unbind": lambda x, dim=0: [x.select(dim, n) for n in range(x.shape[dim])],
+    "slice_scatter": _written(aten.slice),
+    "select_scatter": _written(aten.select),
+    "diagonal_scatter": _written(aten.diagonal),
+    "copy": lambda x, src, non_blocking=False: aten._to_copy(src.expand(x.shape), dtype=x.dtype, device=x.device),
+    "fill": lambda x, value: aten.copy(x, value) if isinstance(value, Tensor) else torch.full_like(x, value),
+    "zero": torch.zeros_like,
+    "repeat": _repeat,
+    "roll": _roll,
+}
+
+
+def _chunk(x: Tensor, chunks: int, dim: int = 0) -> Any:
+    size = x.shape[dim]
+    return tuple(x.split([size // chunks] * chunks if size % chunks == 0 else _lengths(size, size // chunks + 1), dim))
+
+
+def _one_hot(tensor: Tensor, num_classes: Any = -1) -> Tensor:
+    if isinstance(num_classes, int) and num_classes < 0:
+        num_classes = tensor.max().item() + 1
+    return (tensor[..., None] == torch.arange(num_classes, device=tensor.device)).long()
+
+
+class Functions(TorchFunctionMode):
+    """For the functions that are taken apart before an operator is run."""
+
+    OWN: dict[Any, Callable[..., Any]] = {torch.chunk: _chunk, Tensor.chunk: _chunk, torch._C._nn.one_hot: _one_hot}  # noqa: RUF012
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.OWN.get(func, func)(*args, **kwargs or {})

@@ -1,0 +1,167 @@
+"""One forward and backward pass of a call with symbolic sizes."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch.fx.experimental._config as shape_settings
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import Source as Origin
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd.graph import _engine_run_backward
+from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
+
+from gradproof.checking.layers.pytorch.running import training
+from gradproof.checking.layers.pytorch.running.call import Call
+from gradproof.checking.layers.pytorch.tracing import frames
+from gradproof.checking.layers.pytorch.tracing.rewrites import Functions
+from gradproof.checking.layers.pytorch.tracing.tracer import Tracer, like, plain
+from gradproof.checking.layers.pytorch.values.nests import tensors_in
+from gradproof.checking.numerics.tensors import Tensors, is_inexact
+from gradproof.symbolic.reading.program import Guard, Program, Source, Unreadable
+
+Shapes = Callable[[Mapping[str, Any]], Sequence[Sequence[Any]]]
+"""The shape of each slot, from the sizes."""
+
+
+@dataclass(frozen=True)
+class _Named(Origin):
+    size: str
+
+    @property
+    def _name_template(self) -> str:
+        return self.size
+
+
+class _Guards(list[Any]):
+    """A shape environment's own list, which also tells of each guard."""
+
+    def __init__(self, tell: Callable[[Any], None]) -> None:
+        self._tell = tell
+
+    def append(self, guard: Any) -> None:
+        self._tell(guard.expr)
+        super().append(guard)
+
+
+def traced(call: Call, shapes: Shapes, sizes: Mapping[str, int], order: int, *, as_autograd: bool) -> Program:
+    """The code along the path that it takes at these sizes. `order` 0 is the forward pass alone.
+
+    With `as_autograd`, what autograd does not follow gets no gradient; otherwise only the values count.
+
+    The call must be isolated, and must have run at these sizes: a cache that it fills then holds real tensors.
+    """
+    namespaces: dict[int, dict[str, Any]] = {}
+    while True:
+        with ExitStack() as stack:
+            for namespace in namespaces.values():
+                stack.enter_context(frames.keeping_sizes(namespace))
+            program, seen = _run(call, shapes, sizes, order, as_autograd)
+        # Stand-ins for `len` and the like go only into the modules of code that fixed a number.
+        if not (seen := {key: each for key, each in seen.items() if key not in namespaces}):
+            return program
+        namespaces |= seen
+
+
+def _run(
+    call: Call, shapes: Shapes, sizes: Mapping[str, int], order: int, as_autograd: bool
+) -> tuple[Program, dict[int, dict[str, Any]]]:
+    program, fixing = Program(is_second_order=order == 2), dict[int, dict[str, Any]]()
+    tracer, here = Tracer(program, as_autograd), sys._getframe()
+
+    def guard(expr: Any) -> None:
+        program.guards.append(Guard(expr, tracer.place(), tracer.is_in_operator and not program.outputs))
+        if expr.is_Equality and expr.rhs.is_number:
+            fixing.update((id(each.f_globals), each.f_globals) for each in frames.users(frames.stack(here))[:1])
+
+    sentinels = [int(x.min()) if not is_inexact(x) and (x < 0).any() else None for x in call.given]
+    call.state.rewind()
+    # Under this setting torch never asks whether a size is 1 just to take a short cut.
+    with shape_settings.patch(backed_size_oblivious=True), enable_python_dispatcher(), _without_logs():
+        env = ShapeEnv(specialize_zero_one=False, duck_shape=False)
+        symbols = {name: _symbol(env, name, size) for name, size in sizes.items()}
+        program.symbols = {plain(symbol): name for name, symbol in symbols.items()}
+        env.guards = _Guards(guard)
+        try:
+            with FakeTensorMode(shape_env=env, allow_non_fake_inputs=True, allow_fallback_kernels=False):
+                _passes(call, shapes(symbols), sentinels, order, tracer)
+        except Exception as error:
+            if isinstance(error, GuardOnDataDependentSymNode):
+                fixing.update((id(each.f_globals), each.f_globals) for each in frames.raised_in(error)[-1:])
+            program.error = _unreadable(error, frames.place_of(error))
+    return program, fixing
+
+
+@contextmanager
+def _without_logs() -> Iterator[None]:
+    """torch logs each operator that refuses its sizes, which is how a path ends here."""
+    log = logging.getLogger(FakeTensorMode.__module__)
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = was_disabled
+
+
+def _symbol(env: ShapeEnv, name: str, size: int) -> Any:
+    symbol = env.create_symbol(size, _Named(name), DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
+    env.constrain_symbol_range(symbol, 1, sys.maxsize - 1)
+    return env.create_symintnode(symbol, hint=size)
+
+
+def _passes(
+    call: Call, shapes: Sequence[Sequence[Any]], sentinels: Sequence[int | None], order: int, tracer: Tracer
+) -> None:
+    program, fed, leaves = tracer.program, [], {}
+    for slot, given, shape, sentinel in zip(call.slots, call.given, shapes, sentinels, strict=True):
+        fake = like(given, shape).requires_grad_(slot.varies)
+        source = Source(slot.name, "input" if slot.varies else "data", sentinel=sentinel)
+        value = tracer.add(fake, source, slot.tensor if slot.captured else None)
+        fed.append(slot.tensor.requires_grad_(slot.varies) if slot.captured else fake)
+        leaves |= {value: fed[-1]} if slot.varies else {}
+    with tracer, Functions():
+        # Copies are no leaves, so the layer may work on them in place.
+        passed = [x if slot.captured else x.clone() for slot, x in zip(call.slots, fed, strict=True)]
+        outputs = [y for y in tensors_in(call.function(passed)) if is_inexact(y)]
+        program.has_hand_written = any(map(training.is_hand_written, training.nodes_of(outputs)))
+        if order == 2:
+            seeds = _cotangents(tracer, outputs, "input")
+            found = _gradients(outputs, seeds, list(leaves.values()), create=True)
+            outputs, leaves = [g for g in found if g is not None], leaves | {tracer.number(v): v for v in seeds}
+        program.outputs = list(map(tracer.number, outputs))
+        tracer.take_names()
+        if order:
+            tracer.steps = program.backward
+            program.cotangents = list(map(tracer.number, seeds := _cotangents(tracer, outputs, "local")))
+            found = _gradients(outputs, seeds, list(leaves.values()), create=False)
+            program.gradients = dict(zip(leaves, map(tracer.number, found), strict=True))
+
+
+def _cotangents(tracer: Tracer, outputs: Tensors, role: Any) -> Tensors:
+    seeds = [like(y, y.shape).requires_grad_(role == "input") for y in outputs]
+    for position, seed in enumerate(seeds):
+        name = "dy" if len(seeds) == 1 else f"dy{position}"
+        tracer.program.sources[tracer.number(seed)] = Source(name if role == "input" else "cotangent", role)
+    return seeds
+
+
+def _gradients(outputs: Tensors, seeds: Tensors, leaves: Tensors, create: bool) -> Sequence[Tensor | None]:
+    pairs = [(y, v) for y, v in zip(outputs, seeds, strict=True) if y.requires_grad]
+    if not pairs:
+        return [None] * len(leaves)
+    return _engine_run_backward(*zip(*pairs, strict=True), create, create, tuple(leaves), True, accumulate_grad=False)
+
+
+def _unreadable(error: Exception, place: str) -> Unreadable:
+    if isinstance(error, Unreadable):
+        return error
+    if isinstance(error, GuardOnDataDependentSymNode):
+        return Unreadable("a branch or a size depends on values", place)
+    first_line = str(error).strip().partition("\n")[0][:120]
+    return Unreadable(
+        f"on tensors without values it raises {type(error).__name__}: {first_line}", place, is_raised=True
+    )

@@ -1,0 +1,1 @@
+"""`prove` and `trace`: a layer's code as index notation."""

@@ -1,0 +1,36 @@
+"""The forward pass of a call, at the path that its example takes, as a derivation."""
+
+from gradproof.checking.layers.pytorch.running.call import Call
+from gradproof.checking.reading.signature import Signature
+from gradproof.symbolic.derivation import Derivation
+from gradproof.symbolic.parse import parse
+from gradproof.symbolic.reading.program import Program, Unreadable
+from gradproof.symbolic.reading.sizes import Region, as_test
+from gradproof.symbolic.reading.written import written
+
+
+def derivation_of(
+    signature: Signature, call: Call, *, as_autograd: bool, most_steps: int
+) -> tuple[Derivation, list[str]]:
+    """Of the layer or its reference, which has to be isolated. Also gives the name of each slot in the formula."""
+    region = signature.whole
+    while True:
+        program = signature.program(call, region, region.at(signature.example) or {}, as_autograd=as_autograd)
+        if program.error:
+            raise program.error
+        if len(program.forward) > most_steps:
+            raise Unreadable(f"it runs over {most_steps} operators")
+        before, region = region, _taken(signature, region, program)
+        if region.names == before.names:
+            text, names = written(program, region)
+            return Derivation(parse(text, call.name, "<traced>"), text), [names[slot.name] for slot in call.slots]
+
+
+def _taken(signature: Signature, region: Region, program: Program) -> Region:
+    """Up to the first guard that makes a size a multiple of a new one."""
+    for guard in program.guards:
+        before, parts = region, region.given(as_test(guard.test, program.symbols))
+        region = next(each for each in parts if each.at(signature.example) is not None)
+        if region.names != before.names:
+            break
+    return region

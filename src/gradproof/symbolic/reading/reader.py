@@ -1,0 +1,234 @@
+"""Going through a program's steps with the table. Nothing is read until an entry of it is asked for."""
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any, TypeVar
+
+import sympy
+from sympy import Expr, S
+
+from ..builder import Invalid
+from ..nodes import size_symbol
+from .draft import Draft, Findings, StartAgain
+from .entries import Array, Entry, Shape, choose, flat, indicator
+from .operators import ROWS, Operation
+from .operators.elementwise import BORDER
+from .operators.indexing import overwritten
+from .program import Program, Source, Step, Symbolic, Unreadable, Value, values_in
+from .sizes import Region, translated
+
+Site = tuple[int, str]
+"""A kink: the number of its step, and its name there."""
+Conventions = Mapping[Site, int]
+T = TypeVar("T")
+
+REDUCING = frozenset(
+    ["sum", "mean", "var", "mm", "bmm", "amax", "amin", "max", "min", "logsumexp", "cumsum", "convolution"]
+)
+
+
+def settled(region: Region, programs: Sequence[Program], read: Callable[[Draft], T], *, for_proof: bool) -> T:
+    """`read` on a draft, again until it finds out nothing new about the arguments."""
+    findings = Findings()
+    variables = {name for each in programs for name in (*each.names.values(), *(s.name for s in each.sources.values()))}
+    while True:
+        try:
+            return read(Draft(region, findings, variables, for_proof=for_proof))
+        except StartAgain:
+            continue
+        except Invalid as error:
+            raise Unreadable(error.cause) from None
+        except RecursionError:
+            raise Unreadable("it is too deep") from None
+
+
+class Reader:
+    def __init__(
+        self,
+        program: Program,
+        draft: Draft,
+        shared: dict[str, Array],
+        conventions: Conventions | None = None,
+        reads_positions: bool = False,
+    ) -> None:
+        """`shared` holds the call's tensors by name, for all readers of one draft."""
+        self.program, self.draft, self.conventions = program, draft, conventions or {}
+        self.sites: dict[Site, int] = {}
+        """The kinks met, with the number of ways to take each."""
+        self._shared = shared
+        self._arrays: dict[Value, Callable[[], Array]] = {}
+        self._views: dict[Value, tuple[Value, Callable[[Array], Array]]] = {}
+        steps = [*program.forward, *program.backward]
+        reads = [value for step in steps for value in values_in(*step.operands, *step.options.values())]
+        self._reads = Counter([*reads, *program.outputs, *filter(None, program.gradients.values())])
+        self._has_stops = any(step.operator in ("stop", "surrogate") for step in steps)
+        self._names = dict(program.names)
+        for step in (step for step in reversed(steps) if step.is_view):
+            self._reads[step.operands[0]] += self._reads[step.results[0]] - 1
+            if step.results[0] in self._names:
+                self._names.setdefault(step.operands[0], self._names[step.results[0]])
+        positions = [
+            step.results[-1]
+            for step in steps
+            if step.operator in ("argmax", "argmin") or (step.operator in ("max", "min") and step.results[1:])
+        ]
+        self.reads_positions = reads_positions or (draft.for_proof and any(self._reads[each] for each in positions))
+        for value, source in program.sources.items():
+            self._arrays[value] = cache(partial(self._source, value, source))
+
+    def arguments(self) -> dict[str, Array]:
+        """The call's own tensors, declared in its order."""
+        return {each.name: self.array(value) for value, each in self.program.sources.items() if each.role != "local"}
+
+    def run(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            if step.operator == "copy_":
+                self._write(step.operands[0], self._later(step.options["src"]))
+            elif step.is_view:
+                self._views[step.results[0]] = step.operands[0], partial(self._viewed, step)
+            else:
+                known = {value: self._later(value) for value in values_in(*step.operands, *step.options.values())}
+                results = cache(partial(self._results, step, known))
+                for position, value in enumerate(step.results):
+                    self._arrays[value] = cache(partial(self._result, step, position, results))
+
+    def array(self, value: Value) -> Array:
+        """As it is now."""
+        return self._later(value)()
+
+    def shape(self, value: Value) -> Shape:
+        return tuple(sympy.expand(self.number(size)) for size in self.program.tensors[value].shape)
+
+    def output_names(self) -> list[str]:
+        """To be asked before anything is read: those who define the outputs get their names."""
+        usual = ["y"] if len(self.program.outputs) == 1 else [f"y{n}" for n in range(len(self.program.outputs))]
+        return [self._names.pop(value, name) for value, name in zip(self.program.outputs, usual, strict=True)]
+
+    def number(self, number: Symbolic) -> Expr:
+        def leaf(part: Any) -> Expr:
+            if isinstance(part, float):
+                return self.draft.constants.exact(part)
+            if part in self.program.scalars:
+                return (scalar := self.array(self.program.scalars[part])).at(*[S.Zero] * len(scalar.shape))
+            if part not in self.program.symbols:
+                raise Unreadable("a size depends on values")
+            return size_symbol(self.program.symbols[part])
+
+        return self.draft.region.of(translated(number, leaf))
+
+    def _later(self, value: Value) -> Callable[[], Array]:
+        """The array as it is now, whatever is written to it before that is asked for."""
+        if value not in self._views:
+            return self._arrays[value]
+        base, view = self._views[value]
+        held = self._later(base)
+        return lambda: view(held())
+
+    def _write(self, value: Value, new: Callable[[], Array]) -> None:
+        old = self._later(value)
+        if value not in self._views:
+            self._arrays[value] = cache(lambda: self._finished(value, new(), is_shared=True))
+            return
+        base, view = self._views[value]
+        held = self._later(base)
+
+        def changed() -> Array:
+            places = view(held()._replace(at=sympy.Tuple))
+            entry = overwritten(self.draft, held(), old().shape, places.at, new().at, is_view=True)
+            return held()._replace(at=entry)
+
+        self._write(base, changed)
+
+    def _source(self, value: Value, source: Source) -> Array:
+        draft, shape, layout = self.draft, self.shape(value), self.program.tensors[value]
+        if layout.kind == "other":
+            raise Unreadable(f"{source.name} is {layout.dtype}")
+        if source.values is not None:
+            return Array(shape, partial(self._listed, source, shape), layout.kind)
+        key = f"{id(self.program)} {value}" if source.role == "local" else source.name
+        if key in self._shared:
+            return self._shared[key]
+        name = draft.fresh(source.name)
+        limit = 2 if layout.kind == "boolean" else draft.findings.ranges.get(name)
+        if layout.kind == "integer":
+            draft.integers.add(name)
+            draft.findings.sentinels |= {name: source.sentinel} if source.sentinel else {}
+        role = "index" if limit is not None else "input" if source.role == "input" else "data"
+        array = draft.argument(name, shape, role, limit)._replace(kind=layout.kind)  # type: ignore[arg-type]
+        draft.origins[name] = source
+        return self._shared.setdefault(key, array)
+
+    def _listed(self, source: Source, shape: Shape, *at: Expr) -> Expr:
+        *others, value = (self.draft.constants.exact(each, source.eps) for each in source.values or [0])
+        for position, other in reversed(list(enumerate(others))):
+            value = choose(indicator(flat(at, shape), "<=", position), other, value) if other != value else value
+        return value
+
+    def _viewed(self, step: Step, base: Array) -> Array:
+        (entry,) = self._results(step, {step.operands[0]: lambda: base})
+        return Array(self.shape(step.results[0]), entry, base.kind)
+
+    def _results(self, step: Step, known: Mapping[Value, Callable[[], Array]]) -> Sequence[Entry]:
+        def given(argument: Any) -> Any:
+            if isinstance(argument, list | tuple):
+                return list(map(given, argument))
+            if isinstance(argument, Value):
+                return known[argument]()
+            return argument if isinstance(argument, str | None) else self.number(argument)
+
+        with _Placed(step):
+            layouts = [self.program.tensors[value] for value in step.results]
+            if step.operator not in ROWS:
+                raise Unreadable("it has no rule")
+            if other := next((each.dtype for each in layouts if each.kind == "other"), None):
+                raise Unreadable(f"it gives {other}")
+            convention = partial(self._convention, step.results[0])
+            op = Operation(
+                self.draft, list(map(self.shape, step.results)), layouts[0].kind, convention, self.reads_positions
+            )
+            try:
+                inspect.signature(ROWS[step.operator]).bind(op, *step.operands, **step.options)
+            except TypeError:
+                raise Unreadable(f"it has no rule with {', '.join(step.options)}") from None
+            found = ROWS[step.operator](op, *given(step.operands), **{k: given(v) for k, v in step.options.items()})
+        return [found] if callable(found) else found
+
+    def _result(self, step: Step, position: int, results: Callable[[], Sequence[Entry]]) -> Array:
+        value, entry = step.results[position], results()[position]
+
+        def placed(*at: Expr) -> Expr:
+            with _Placed(step):
+                return entry(*at)
+
+        array = Array(self.shape(value), placed, self.program.tensors[value].kind)
+        is_shared = self._reads[value] > 1 or (self.draft.for_proof and step.operator in REDUCING)
+        return self._finished(value, array, is_shared)
+
+    def _finished(self, value: Value, array: Array, is_shared: bool) -> Array:
+        if S.Zero in array.shape:
+            return array._replace(at=lambda *at: S.Zero)
+        name = self._names.get(value)
+        array = array._replace(at=cache(array.at))
+        return self.draft.named(array, name or "t") if name or is_shared else array
+
+    def _convention(self, value: Value, name: str, ways: int) -> int:
+        if name == BORDER and self._has_stops:  # The value may stay the same while the window of a stand-in moves.
+            return 0
+        self.sites[value, name] = ways
+        return self.conventions.get((value, name), 0)
+
+
+class _Placed:
+    """Gives an error the operator and the line at which it arose."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Invalid) or (isinstance(error, Unreadable) and not error.place):
+            raise Unreadable(f"{self.step.operator}: {error.cause}", self.step.place or "an unknown line") from None

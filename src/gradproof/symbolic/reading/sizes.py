@@ -1,0 +1,269 @@
+"""Sets of sizes: those for which some code takes one path. Equations are solved, and other tests become assumptions."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from itertools import chain, combinations, islice, product
+from typing import Any
+
+import sympy
+from sympy import Expr, S
+
+from ..algebra.identities import attempt
+from ..algebra.theory import theory_of
+from ..builder import Builder
+from ..functions import Floor, Max, Min, Round
+from ..indices import fresh_name
+from ..nodes import COMPARISONS, Compare, compare, rebuilt, size_symbol
+from ..notation import show
+from .entries import choose, floor, indicator
+from .program import Symbolic, Unreadable
+
+SIZE_NAMES = "NHMKTDCBLSPQRUVW"
+PLAIN_SIZES = (3, 4, 5, 2, 6, 7, 8, 1)
+MAX_RESIDUES = 4
+"""A size that is no multiple of a number up to this is split by its remainder."""
+MAX_TRIED, MAX_LENGTH = 600, 2**16
+EMPTINESS_STEPS = 30_000
+OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
+Sizes = Mapping[str, int]
+
+
+def truncated(value: Expr) -> Expr:
+    return value if value == floor(value) else choose(indicator(value, "<", 0), -floor(-value), floor(value))
+
+
+_SPELLINGS: dict[str, Callable[..., Expr]] = {
+    "Add": sympy.Add,
+    "Mul": sympy.Mul,
+    "Pow FloatPow PowByNatural": operator.pow,
+    "IntTrueDiv FloatTrueDiv": operator.truediv,
+    "FloorDiv CleanDiv": lambda a, b: floor(a / b),
+    "Mod PythonMod": lambda a, b: a - b * floor(a / b),
+    "ToFloat Identity": lambda a: a,
+    "FloorToInt floor": floor,
+    "CeilToInt ceiling": lambda a: -floor(-a),
+    "TruncToInt TruncToFloat": truncated,
+    "RoundToInt": Round,
+    "Max": lambda *args: reduce(Max, args),
+    "Min": lambda *args: reduce(Min, args),
+    "OpaqueUnaryFn_sqrt": sympy.sqrt,
+    "OpaqueUnaryFn_exp": sympy.exp,
+    "OpaqueUnaryFn_log": sympy.log,
+    "And": lambda *args: reduce(lambda a, b: choose(a, b, 0), args),
+    "Or": lambda *args: reduce(lambda a, b: choose(a, 1, b), args),
+    "Not": lambda a: choose(a, 0, 1),
+}
+SPELLINGS = {name: meaning for names, meaning in _SPELLINGS.items() for name in names.split()}
+"""The functions in torch's expressions for sizes and for the numbers that code computes from them."""
+
+
+def translated(expr: Symbolic, leaf: Callable[[Any], Expr]) -> Expr:
+    """A tracer's expression in the language. `leaf` reads its symbols and floats."""
+    if isinstance(expr, bool | int) or expr is S.true or expr is S.false:
+        return sympy.Integer(expr if isinstance(expr, int) else bool(expr))
+    if isinstance(expr, float) or expr.is_Float:
+        return leaf(float(expr))
+    if expr.is_Rational:
+        return expr
+    if expr.is_Symbol:
+        return leaf(expr)
+    args = [translated(arg, leaf) for arg in expr.args]
+    if expr.is_Relational:
+        return indicator(args[0], expr.rel_op, args[1])
+    if type(expr).__name__ not in SPELLINGS:
+        raise Unreadable(f"{type(expr).__name__} of sizes has no rule")
+    return SPELLINGS[type(expr).__name__](*args)
+
+
+def as_test(guard: Symbolic, symbols: Mapping[Symbolic, str]) -> Compare:
+    def leaf(part: Any) -> Expr:
+        if not isinstance(part, float) and part not in symbols:
+            raise Unreadable("a branch depends on values")
+        return sympy.Rational(part) if isinstance(part, float) else size_symbol(symbols[part])
+
+    if guard.is_Relational:
+        return compare(translated(guard.lhs, leaf), guard.rel_op, translated(guard.rhs, leaf))
+    return compare(translated(guard, leaf), "!=", 0)
+
+
+def size_test(name: str, operator: str, other: int | str) -> Compare:
+    return compare(size_symbol(name), operator, size_symbol(other) if isinstance(other, str) else other)
+
+
+def opposite(test: Compare) -> Compare:
+    return compare(test.left, OPPOSITES[test.operator], test.right)
+
+
+def _with(expr: Expr, values: Mapping[Expr, Expr]) -> Expr:
+    if not expr.args:
+        return values.get(expr, expr)
+    changed = rebuilt(expr, lambda child: _with(child, values))
+    return floor(changed.args[0]) if isinstance(changed, Floor) else changed
+
+
+@dataclass(frozen=True)
+class Region:
+    names: tuple[str, ...]
+    """Every size so far. Of two that are equal, the earlier keeps its name."""
+    solved: Mapping[Expr, Expr] = field(default_factory=dict)
+    """The sizes that follow from the others."""
+    tests: tuple[Compare, ...] = ()
+
+    @property
+    def free(self) -> list[str]:
+        return [name for name in self.names if size_symbol(name) not in self.solved]
+
+    def of(self, expr: Expr) -> Expr:
+        return _with(expr, self.solved)
+
+    def length(self, name: str, sizes: Mapping[str, Any]) -> Any:
+        """The value of any size from those of the free ones, which need only add and multiply."""
+        terms = sympy.Poly(self.of(size_symbol(name)), *map(size_symbol, self.free), sympy.Dummy()).terms()
+        factors = ([each for each, n in zip(self.free, powers, strict=False) for _ in range(n)] for powers, _ in terms)
+        return sum(math.prod(map(sizes.get, each), start=int(c)) for each, (_, c) in zip(factors, terms, strict=True))  # type: ignore[type-var]
+
+    def text(self, factor: int, name: str) -> str:
+        return show(factor * self.of(size_symbol(name))) if name else str(factor)
+
+    @property
+    def conditions(self) -> list[str]:
+        """Without those that follow from the others."""
+        kept = list(self.tests)
+        for test in self.tests:
+            others = [each for each in kept if each != test]
+            kept = others if others and replace(self, tests=tuple(others)).implies(test) else kept
+        return list(map(show, kept))
+
+    def sizes_in(self, test: Compare) -> list[str]:
+        return sorted(size.name for size in self.of(test).free_symbols)
+
+    def at(self, sizes: Sizes) -> Sizes | None:
+        """The free sizes that give these, or None if they are not in the region."""
+        known = {size_symbol(name): sympy.Integer(size) for name, size in sizes.items()}
+        gaps = [(size - value).xreplace(known) for size, value in self.solved.items() if size in known]
+        new = [size_symbol(name) for name in self.free if name not in sizes]
+        known |= next(iter(sympy.solve([gap for gap in gaps if gap.free_symbols], new, dict=True)), {}) if new else {}
+        free = {name: known.get(size_symbol(name), S.Zero) for name in self.free}
+        if any(gap.xreplace(known) for gap in gaps) or not all(each.is_Integer and each > 0 for each in free.values()):
+            return None
+        return found if self.holds_at(found := {name: int(size) for name, size in free.items()}) else None
+
+    def within(self, name: str, allowed: Sequence[int]) -> list["Region"]:
+        """Where the size is one of those allowed."""
+        size = size_symbol(name)
+        if not isinstance(allowed, range):
+            return [region for each in allowed for region in self.given(compare(size, "==", each))]
+        regions = self._with_remainders(size, allowed.step, [allowed[0] % allowed.step]) if allowed.step > 1 else [self]
+        return _all_given(regions, [compare(size, ">=", allowed[0]), compare(size, "<=", allowed[-1])])
+
+    def given(self, test: Compare) -> list["Region"]:
+        """The part in which the test holds: none, one, or one for each remainder."""
+        if (gap := _without_positive_factors(self.of(test.left - test.right))).is_number:
+            return [self] * bool(COMPARISONS[test.operator](gap, 0))
+        below = [term for term in sympy.Add.make_args(gap) if term.is_number or term.could_extract_minus_sign()]
+        test = compare(gap - sympy.Add(*below), test.operator, -sympy.Add(*below))
+        signs = [
+            sign for sign, no in ((-1, gap.is_nonnegative), (0, gap.is_nonzero), (1, gap.is_nonpositive)) if not no
+        ]
+        outcomes = {COMPARISONS[test.operator](sign, 0) for sign in signs}
+        if outcomes == {False} or opposite(test) in self.tests:
+            return []
+        if outcomes == {True} or test in self.tests:
+            return [self]
+        if test.operator in ("==", "!=") and (division := _division(gap)):
+            size, divisor = division
+            if test.operator == "==":
+                return self._with_remainders(size, divisor, [0])
+            if divisor.is_Integer and divisor <= MAX_RESIDUES:
+                return self._with_remainders(size, divisor, range(1, divisor))
+        if test.operator == "==" and (solution := self._solution(gap)):
+            return self._solving(*solution)
+        return [replace(self, tests=(*self.tests, test))]
+
+    def _solution(self, gap: Expr) -> tuple[Expr, Expr] | None:
+        for size in map(size_symbol, reversed(self.free)):
+            if (slope := gap.coeff(size)).is_Integer and slope:
+                value = sympy.expand(size - gap / slope)
+                if value.is_Rational or (value.is_integer and value.is_polynomial() and not value.has(size, Floor)):
+                    return size, value
+        return None
+
+    def _solving(self, size: Expr, value: Expr) -> list["Region"]:
+        if not value.is_integer:
+            return []
+        solved = {each: sympy.expand(known.xreplace({size: value})) for each, known in self.solved.items()}
+        return _all_given([Region(self.names, {**solved, size: value})], [compare(value, ">=", 1), *self.tests])
+
+    def _with_remainders(self, size: Expr, divisor: Expr | int, remainders: Sequence[int]) -> list["Region"]:
+        wider = replace(self, names=(*self.names, name := fresh_size(self.names)))
+        values = (size_symbol(name) * divisor + each for each in remainders)
+        small = (region for each in remainders if each for region in self._solving(size, sympy.Integer(each)))
+        return [*(region for value in values for region in wider._solving(size, value)), *small]
+
+    def holds_at(self, sizes: Sizes) -> bool:
+        values = {size_symbol(name): sympy.Integer(size) for name, size in sizes.items()}
+        gaps = ((test, (test.left - test.right).xreplace(values)) for test in self.tests)
+        return all(gap.is_comparable and COMPARISONS[test.operator](gap, 0) for test, gap in gaps)
+
+    def example(self) -> Sizes | None:
+        """Small free sizes in the region, above 1 where they can be. None if none were found."""
+        return next((each for each in islice(self._candidates(), MAX_TRIED) if self.holds_at(each)), None)
+
+    def _candidates(self) -> Iterator[Sizes]:
+        plain = {name: 3 + position % 5 for position, name in enumerate(self.free)}
+        tests = sympy.Tuple(*self.tests)
+        tested = [name for name in self.free if size_symbol(name) in tests.free_symbols]
+        numbers = sorted({abs(part) for number in tests.atoms(sympy.Rational) for part in (number.p, number.q)})
+        near = [times * number + step for times in (1, 2) for number in numbers for step in (0, 1, -1)]
+        options = [size for size in dict.fromkeys([*PLAIN_SIZES[:-1], *near]) if 1 < size <= MAX_LENGTH] + [1]
+        yield plain
+        for changed in chain.from_iterable(combinations(tested, count + 1) for count in range(len(tested))):
+            yield from (plain | dict(zip(changed, each, strict=True)) for each in product(options, repeat=len(changed)))
+
+    def implies(self, test: Compare) -> bool:
+        return all(part.is_empty() for part in self.given(opposite(test)))
+
+    def is_empty(self) -> bool:
+        """True only if that is proved."""
+        builder = Builder()
+        x = builder.argument(fresh_name("x", self.names), [])
+        builder.define(fresh_name("y", self.names), [], x.at(), output=True)
+        declare(builder, self.free)
+        inside = reduce(
+            lambda rest, test: choose(indicator(test.left, test.operator, test.right), rest, 0), self.tests, S.One
+        )
+        outcome = attempt(theory_of(builder.formula()), inside, S.Zero, EMPTINESS_STEPS)
+        return outcome.proved and not outcome.assumes
+
+
+def declare(builder: Builder, names: Sequence[str]) -> None:
+    """A formula takes its sizes from its arguments, so each gets one that nothing reads."""
+    for name in names:
+        builder.argument(fresh_name(f"axis_{name}", builder.arrays), [builder.size(name)], "data")
+
+
+def fresh_size(taken: Sequence[str]) -> str:
+    return next((name for name in SIZE_NAMES if name not in taken), None) or fresh_name(SIZE_NAMES[0], taken)
+
+
+def _all_given(regions: list[Region], tests: Sequence[Compare]) -> list[Region]:
+    for test in tests:
+        regions = [part for region in regions for part in region.given(test)]
+    return regions
+
+
+def _without_positive_factors(gap: Expr) -> Expr:
+    factors = sympy.Mul.make_args(sympy.factor_terms(sympy.expand(gap)))
+    return sympy.expand(sympy.Mul(*(each for each in factors if not each.is_positive)))
+
+
+def _division(gap: Expr) -> tuple[Expr, Expr] | None:
+    """The size and the divisor, if the gap is their remainder."""
+    for stair in gap.atoms(Floor):
+        size, divisor = stair.args[0].as_numer_denom()
+        if size.is_Symbol and sympy.expand(size - divisor * stair) in (gap, -gap):
+            return size, divisor
+    return None
