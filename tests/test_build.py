@@ -187,3 +187,12 @@ def test_a_file_in_place_of_a_folder_is_named():
 
 def test_list_shows_the_catalogue():
     assert "Batch normalisation over the batch axis" in run("list").output
+
+
+@pytest.mark.filterwarnings("default")
+def test_a_formula_that_may_be_slow_is_announced_in_one_line():
+    unused = "".join(f"h{n}[i] = x[i] + {n}\n" for n in range(150))
+    Path("long.grad").write_text(SQUARE + unused)
+    result = run("derive", "long.grad", "--emit", "numpy")
+    assert result.exit_code == 0
+    assert re.fullmatch(r"warning: long.grad has 158 operations. Past 150, [^\n]*\n", result.stderr)

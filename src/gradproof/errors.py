@@ -11,6 +11,10 @@ class UsageError(ValueError):
     """A call or command that cannot be carried out as given."""
 
 
+class SlowFormulaWarning(UserWarning):
+    """A formula that is valid, but may take long to derive."""
+
+
 @dataclass(frozen=True)
 class Place:
     """A position in formula text. Lines and columns count from 1."""

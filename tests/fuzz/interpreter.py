@@ -8,7 +8,7 @@ import re
 from fractions import Fraction
 from functools import reduce
 
-from tests.fuzz.numbers import ONE, PI, SMOOTH, ZERO, Dual, Number, Undefined, Unwieldy, exp, log
+from tests.fuzz.numbers import ONE, PI, SMOOTH, ZERO, Dual, Number, Undefined, Unwieldy, exp, log, total
 
 ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 SIGNS = {ast.Lt: [-1], ast.LtE: [-1, 0], ast.Gt: [1], ast.GtE: [0, 1], ast.Eq: [0], ast.NotEq: [-1, 1]}
@@ -246,11 +246,11 @@ class Run:
 
     def reduced(self, name, values):
         if name == "sum":
-            return sum(values, constant(0))
+            return total(values)
         if not values:
             raise Undefined(f"{name} of nothing")
         if name == "mean":
-            return sum(values, constant(0)) / constant(len(values))
+            return total(values) / constant(len(values))
         best = (max if name == "amax" else min)(values, key=lambda each: each.value.value)
         ties = [each for each in values if each is best or self.sign(each - best) == 0]
         return self.reduced("mean", ties).with_value(best.value)

@@ -143,6 +143,27 @@ class Dual:
         return Dual(value, self.a, self.b, self.ab)
 
 
+def is_exact_in_any_order(fractions):
+    """Whether float32 holds the sum of every subset: they are small multiples of one power of two."""
+    if not all(map(fits_float32, fractions)):
+        return False
+    lowest_bit = min((Fraction(x.numerator & -x.numerator, x.denominator) for x in fractions if x), default=1)
+    return max(sum(x for x in fractions if x > 0), -sum(x for x in fractions if x < 0)) <= 2**24 * lowest_bit
+
+
+def total(duals):
+    """A reduction's terms may be added in any order. So large ones need not cancel before a small one is added."""
+
+    def part(numbers):
+        result = sum(numbers, ZERO)
+        if result.error is not None and not is_exact_in_any_order([each.value for each in numbers]):
+            result.error = max(result.error, *(each.size for each in numbers))
+        return result
+
+    parts = ["value"] if all(each.is_constant for each in duals) else ["value", "a", "b", "ab"]
+    return Dual(*(part([getattr(each, name) for each in duals]) for name in parts))
+
+
 PI = Number(to_fraction(+PRECISE.pi), math.pi)
 
 

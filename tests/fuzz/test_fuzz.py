@@ -14,6 +14,7 @@ import gradproof as gp
 from gradproof.symbolic import functions
 from gradproof.symbolic.prove import Proof
 from tests.fuzz.formulas import SMALL, formulas
+from tests.fuzz.numbers import Dual, Number, total
 from tests.fuzz.proofs import check_proofs
 from tests.fuzz.values import FEATURES, check_values
 
@@ -55,6 +56,11 @@ def test_a_kept_formula_agrees(text):
 @pytest.mark.parametrize("case", KEPT["seeded"], ids=lambda case: case["seed"])
 def test_a_kept_point_agrees(case):
     assert check_values(**case)["double_backward"]
+
+
+@pytest.mark.parametrize(("terms", "error"), [([-(2**60), 2**60, 1], 2**60), ([-8, 8, 0.25], 0), ([0, 2**60], 0)])
+def test_a_reduction_is_exact_only_if_it_is_so_in_every_order(terms, error):
+    assert total([Dual(Number(term, 0.0)) for term in terms]).value.error == error
 
 
 def test_a_slightly_wrong_slope_is_found(monkeypatch):

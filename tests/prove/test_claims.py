@@ -101,6 +101,10 @@ def test_a_claim_past_the_budget_is_undecided():
     assert "steps" in proof.reason
 
 
+def test_an_exponent_too_small_to_see_refutes_nothing():
+    assert verdict(VECTORS, "where(2^(exp(-299)^5) > 1, 1, 0) = 1").status != "refuted"
+
+
 def test_a_claim_that_needs_a_domain_says_so():
     assert "assume" in verdict(VECTORS, "log(x[i]^2) = 2 * log(x[i])").reason
     assert verdict(f"{VECTORS}\nassume x > 0", "log(x[i]^2) = 2 * log(x[i])")

@@ -110,3 +110,17 @@ def test_no_term_attains_an_extreme_that_is_read_off_its_axis(row, proved):
     read = formula(f"input a[N, K]\noutput y[i in N] = where(i < 9, where({ties} > 0, 1, 0), 0)")
     claim = parse_claim("y[i] = where(i < 9, 1, 0)", read)
     assert attempt(theory_of(read), *claim.written, 30_000).proved == proved
+
+
+@pytest.mark.parametrize(
+    ("assumption", "true", "false"),
+    [
+        ("where(i + 1 < N, x[i + 1], x[0]) > z[i]^2", "where(N > 1, 1, sign(x[0])) = 1", "x[0] = 1"),
+        ("where(t[i] >= 0, x[t[i]], z[i]) > 0", "where(t[i] < 0, abs(z[i]) - z[i], 0) = 0", "abs(z[i]) = z[i]"),
+        ("sum(k in 2, x[i + k]^2) == z[i]", "where(i + 1 < N, abs(z[i]) - z[i], 0) = 0", "abs(z[i]) = z[i]"),
+    ],
+)
+def test_an_assumption_lapses_only_where_a_branch_taken_reads_off_the_axis(assumption, true, false):
+    derivation = gp.derive(f"input x[N], z[N]\nindex t[N] in N or -1\nassume {assumption}\noutput y[i] = x[i]")
+    assert derivation.prove(true).status != "refuted"
+    assert derivation.prove(false).status == "refuted"

@@ -66,3 +66,11 @@ def test_a_sentinel_does_not_show_that_its_range_has_values():
     assert not derivation.forward(np.ones(5000), np.zeros(5000, int)).any()
     assert not derivation.prove("y[i] = x[i]")
     assert derivation.prove("y[i] = where(N < 5000, x[i], 0)")
+
+
+@pytest.mark.parametrize("term", ["sqrt({})", "1 / (1 + {})", "max({}, x[0]^2)"])
+def test_a_sign_that_needs_a_term_of_a_sum_says_nothing_where_it_has_none(term):
+    # For each i, this is twice the size of the sum, and so positive.
+    body = term.format("abs(10 * 10 - N + i) + abs(10 * 10 - N - i)")
+    derivation = gp.derive("input x[N]\noutput y[i] = x[i]")
+    assert not derivation.prove(f"0 * sum(i in 10 * 10 - N, {body}) + abs(10 * 10 - N) = 10 * 10 - N")

@@ -233,6 +233,11 @@ def test_assumptions_bound_and_admit():
     assert [derivation.admits(np.array(x)) for x in ([0.5, -0.5], [0.5, 1], [0.5])] == [True, False, False]
 
 
+def test_an_assumption_on_neighbours_admits_the_last_entry():
+    derivation = gp.derive("input x[N]\nassume x[i + 1] > x[i]\noutput y[i] = x[i]")
+    assert [derivation.admits(np.array(x)) for x in ([0.0, 1, 2], [0.0, 2, 1], [5.0])] == [True, False, True]
+
+
 def test_the_terms_add_up_to_the_gradient():
     derivation = gp.derive("batchnorm")
     arguments = [each.numpy() for each in example(derivation)]

@@ -265,3 +265,23 @@ def test_the_installed_torchs_clamp_follows_one_of_the_conventions(bound):
 def test_a_root_in_a_branch_not_taken_is_no_common_factor():
     derivation = gp.derive("input s\noutput f = where(s > 0, sqrt(s) * s, 0)\noutput g = (s * s)^2")
     assert derivation.backward(1.0, 1.0, -1.0) == (-4,)
+
+
+@pytest.mark.parametrize(("base", "slope"), [("(i / N)", math.log(0.5) / 4), ("(N - 2)", 0), ("0", 0), ("c", 0)])
+def test_a_power_of_zero_is_flat_in_its_exponent(base, slope):
+    derivation = gp.derive(f"input x[N], s\nconst c = 0\noutput y[i] = x[i] * {base}^s")
+    assert derivation.backward(np.ones(2), np.ones(2), 2.0)[1] == pytest.approx(slope)
+
+
+@pytest.mark.parametrize("exponent", ["p[i]", "k[i]", "stop(x[i] + p[i])", "floor(x[i] + p[i])"])
+def test_a_power_is_flat_where_an_exponent_without_a_gradient_is_zero(exponent):
+    derivation = gp.derive(f"input x[N]\ndata p[N]\nk[i in N] = i\noutput y[i] = x[i]^{exponent}")
+    ones, point = np.ones(3), (np.zeros(3), np.arange(3.0))
+    assert derivation.backward(ones, *point)[0].tolist() == [0, 1, 0]
+    assert derivation.double_backward(ones, ones, *point)[1].tolist() == [0, 0, 2]
+
+
+def test_an_alternating_sign_is_exact_in_float32():
+    derivation = gp.derive("input x[N]\noutput y[i] = x[i] * (-1)^(i + 2^24)")
+    assert derivation.forward(np.ones(4, np.float32)).tolist() == [1, -1, 1, -1]
+    assert derivation.apply(torch.ones(4)).tolist() == [1, -1, 1, -1]

@@ -1,12 +1,14 @@
 """The `gradproof` command. Each subcommand imports what it needs when it runs."""
 
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import click
 
-from ..errors import FormulaError, UsageError
+from ..errors import FormulaError, SlowFormulaWarning, UsageError
 from .audit import audit
 from .build import build
 from .catalogue import list_formulas
@@ -16,6 +18,24 @@ from .explore import explore
 from .status import Status
 
 
+@contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """A warning about a formula is one line. Those of the user's code keep their source lines."""
+    usual = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+        if category is SlowFormulaWarning:
+            click.echo(f"warning: {message}", err=True)
+        else:
+            usual(message, category, *place, **more)
+
+    warnings.showwarning = show
+    try:
+        yield
+    finally:
+        warnings.showwarning = usual
+
+
 class _Commands(click.Group):
     def main(self, args: Sequence[str] | None = None, *more: Any, **options: Any) -> Any:
         """As a program, a command finds its whole command line in `context.obj`."""
@@ -23,7 +43,8 @@ class _Commands(click.Group):
 
     def invoke(self, context: click.Context) -> Any:
         try:
-            return super().invoke(context)
+            with _plain_warnings():
+                return super().invoke(context)
         except ExceptionGroup as group:
             errors, others = group.split((FormulaError, UsageError))
             if errors is None or others is not None:

@@ -16,7 +16,7 @@ import numpy as np
 import sympy
 
 from ..catalogue import SUFFIX, catalogue, read_formula
-from ..errors import UsageError
+from ..errors import SlowFormulaWarning, UsageError
 from .domains import Domain, domain, violations
 from .emit.function import default_of
 from .emit.interface import read_sizes
@@ -47,7 +47,7 @@ def _derived(text: str, name: str, file: str) -> "Derivation":
     formula = parse(text, name, file)
     if (count := workload(formula)) > MAX_WORKLOAD:
         limit = f"Past {MAX_WORKLOAD}, its derivatives and its report may each take over 10 s."
-        warnings.warn(f"{file} has {count:,} operations. {limit}", stacklevel=3)
+        warnings.warn(f"{file} has {count:,} operations. {limit}", SlowFormulaWarning, stacklevel=3)
     return Derivation(formula)
 
 

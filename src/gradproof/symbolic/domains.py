@@ -9,8 +9,9 @@ from sympy import Expr
 
 from .formula import Definition, Formula
 from .functions import RULES, Abs
-from .indices import fresh_name, ordered_indices
+from .indices import fresh_name, on_axes, ordered_indices
 from .nodes import Compare, Element, Stop, Surrogate, Where, names_in
+from .sums import Guard, guarded
 
 MAX_UNFOLDINGS = 6
 """How many definitions back a kink is traced to an argument."""
@@ -81,5 +82,6 @@ def violations(formula: Formula) -> Formula:
     for test in formula.assumptions:
         indices = ordered_indices(test)
         name = fresh_name("violated", {*formula.names, *(each.name for each in tests)})
-        tests.append(Definition(name, indices, Where(test, 0, 1), (1,) * len(indices)))
+        applies = (Guard(limit, True) for limit in on_axes(test, lambda name: formula.arrays[name].sizes))
+        tests.append(Definition(name, indices, guarded(applies, Where(test, 0, 1)), (1,) * len(indices)))
     return replace(formula, definitions=(*formula.definitions, *tests), outputs=tuple(each.name for each in tests))

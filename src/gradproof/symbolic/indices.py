@@ -1,7 +1,7 @@
 """Index binding: substitution without capture, fresh names, and the range of a subscript."""
 
-from collections.abc import Collection, Iterable, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import lru_cache, reduce
 from itertools import chain, count
 from typing import cast
 
@@ -9,7 +9,7 @@ import sympy
 from sympy import Expr, S
 
 from .functions import RULES, Floor
-from .nodes import Compare, Element, Index, Reduction, compare, parts_of, rebuilt
+from .nodes import Compare, Element, Index, Reduction, Sum, Where, compare, parts_of, rebuilt
 
 INDEX_NAMES = "ijklmnpqrs"
 
@@ -182,3 +182,20 @@ def limits(subscript: Expr, size: Expr) -> tuple[Compare, ...]:
 def entry_limits(entry: Element, sizes: Iterable[Expr]) -> list[Compare]:
     """The tests that put the entry on its array."""
     return [test for subscript, size in zip(entry.subscripts, sizes, strict=True) for test in limits(subscript, size)]
+
+
+def on_axes(expr: Expr, sizes_of: Callable[[str], Iterable[Expr]]) -> list[Compare]:
+    """The tests that put each entry that `expr` reads on its array. Each reads only what the earlier ones allow."""
+
+    def failures(part: Expr) -> Expr:
+        return reduce(lambda rest, test: Where(test, rest, 1), reversed(on_axes(part, sizes_of)), S.Zero)
+
+    def none(count: Expr) -> list[Compare]:
+        return [] if count is S.Zero else [compare(count, "==", 0)]
+
+    if isinstance(expr, Where):  # A branch not taken reads nothing.
+        return [*on_axes(expr.args[0], sizes_of), *none(Where(expr.args[0], *map(failures, expr.args[1:])))]
+    if isinstance(expr, Reduction):
+        return none(Sum(failures(expr.body), *expr.indices))
+    tests = [test for arg in expr.args for test in on_axes(arg, sizes_of)]
+    return list(dict.fromkeys(tests + (entry_limits(expr, sizes_of(expr.name)) if isinstance(expr, Element) else [])))

@@ -91,7 +91,7 @@ def _power_slope(power: Expr, position: int) -> Expr:
     base, exponent = power.args
     if position == 1:
         slope = power * sympy.log(base)
-        return Where(compare(base, "!=", 0), slope, 0) if base.has(Element) else slope
+        return slope if base.is_positive else Where(compare(base, "!=", 0), slope, 0)
     slope = product(exponent, base ** (exponent - 1))
     # In a polynomial, x^0 is flat at x = 0 too.
     counts = free_indices(exponent) and all(entry.choices for entry in exponent.atoms(Element))

@@ -8,7 +8,7 @@ from sympy import Expr, S
 
 from ..formula import as_written
 from ..functions import RULES, Floor
-from ..indices import entry_limits, free_indices, is_integral, renaming, substitute, symbol_names
+from ..indices import free_indices, is_integral, on_axes, renaming, substitute, symbol_names
 from ..nodes import Compare, Diff, Element, Expect, Index, Reduction, Sum, Surrogate, Where, compare, evaluated
 from ..notation import Arrays, show
 from ..numerics.hoisting import operations
@@ -99,10 +99,8 @@ class Conditions:
     def _assume(self, test: Compare) -> None:
         place = self._binding(sorted(free_indices(test), key=Index.sort_key), _Place({}), test)
         # `x[i + 1] > x[i]` speaks only of the entries that exist.
-        for entry in sorted(test.atoms(Element), key=Element.sort_key):
-            limits = entry_limits(entry, self.theory.formula.arrays[entry.name].sizes)
-            limits = [limit for limit in limits if free_indices(limit) <= free_indices(test)]
-            place = replace(place, guards=(*place.guards, *map(place.of, limits)))
+        limits = on_axes(test, lambda name: self.theory.formula.arrays[name].sizes)
+        place = replace(place, guards=(*place.guards, *map(place.of, limits)))
         for side in (test.left, test.right):
             self._visit(side, place)
         self._require(test, place, known=True)

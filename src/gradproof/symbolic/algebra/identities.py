@@ -59,19 +59,20 @@ class Setting:
 
     def _take(self, condition: Condition) -> None:
         values = {index: self.case.algebra.rebuild(value) for index, value in self._fixed.items()}
-        values |= self._variables(condition.indices, "@")
+        bound = self._variables(condition.indices, "@")
+        values |= bound
         if condition.averaged:
             self._take_averaged(condition, values)
             return
         evident = self.translator.evident_signs(condition.expr, values)
         if evident != ANY:
-            self._exclude(self._failure(Condition(condition.expr, evident), values))
+            self._exclude(self._failure(Condition(condition.expr, evident), values), bound)
         if evident <= condition.signs:
             return
         failure = self._failure(condition, values)
         if not condition.known and failure and not self.case.within(STEPS_PER_LEMMA, failure):
             self.assumed.append(replace(condition, signs=condition.signs & evident))
-        self._exclude(failure)
+        self._exclude(failure, bound)
 
     def _take_averaged(self, condition: Condition, values: Values) -> None:
         """Show the condition for every draw. Nothing can be assumed of the noise, since it is drawn uniformly."""
@@ -93,19 +94,30 @@ class Setting:
         fails = self.case.algebra.test(translator.poly(condition.expr, values), ANY - condition.signs)
         return fails and multiply([fails, *(translator.poly(guard, values) for guard in condition.guards)])
 
-    def _exclude(self, failure: Poly) -> None:
-        """Note that `failure` is zero: as signs of what it tests where that says it all, else as it stands."""
+    def _exclude(self, failure: Poly, bound: Values) -> None:
+        """Note that `failure` is zero for all values of the bound indices.
+
+        That is kept as signs of what it tests where those say it all, else as it stands.
+        """
         for tested in dict.fromkeys(atom.arg for atom in sorted(failure.atoms) if atom.kind in TESTS):
             algebra = self.case.algebra
             tested = algebra.rebuild(tested)
             signs = algebra.signs(tested)
-            allowed = Signs(sign for sign in signs if self._allows(failure, Fact(tested, Signs([sign]))))
+            guarded = failure * self._filled(bound, tested)
+            allowed = Signs(sign for sign in signs if self._allows(guarded, Fact(tested, Signs([sign]))))
             if allowed != signs:
                 self._learn(Fact(tested, allowed))
-        if failure := self.case.algebra.rebuild(failure):
+        failure = self.case.algebra.rebuild(failure)
+        if failure := failure and failure * self._filled(bound, failure):
             if self.case.algebra.signs(failure) <= NONZERO:
                 raise Contradiction
             self.case = replace(self.case, excluded=(*self.case.excluded, _law(Fact(failure, NULL))))
+
+    def _filled(self, bound: Values, law: Poly) -> Poly:
+        """One where each bound index that `law` lacks has a value. A normal form may rest on that, and not show it."""
+        algebra = self.case.algebra
+        lacking = [atom for value in bound.values() for atom in value.atoms - law.free]
+        return multiply(algebra.test(algebra.rebuild(index.arg), POSITIVE) for index in lacking)
 
     def _allows(self, failure: Poly, fact: Fact) -> bool:
         tests = [atom for atom in failure.atoms if atom.kind in TESTS and atom.arg == fact.poly]

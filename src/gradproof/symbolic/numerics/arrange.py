@@ -23,6 +23,7 @@ from ..nodes import (
     Literal,
     Mean,
     Reduction,
+    Stop,
     Sum,
     Where,
     compare,
@@ -51,15 +52,25 @@ class _Arranger(Rewriter):
         super().__init__(formula)
         self.fractions: dict[str, Definition] = {}
         """The definitions that are arithmetic on indices and sizes."""
+        self._moving = {argument.name for argument in formula.inputs}
+        """The arrays through which a gradient can reach an input."""
         self._unfolded = cache(self._with_fractions_unfolded)
 
     def rewritten(self, definition: Definition) -> Definition:
+        if self._moves(definition.body):
+            self._moving.add(definition.name)
         if definition.written is None:
             return definition.with_body(self.in_parts(definition.body))
         whole = self._unfolded(definition.body)
         if not _has_root(definition.written) and as_fraction(whole) and operations(whole) <= MAX_OPERATIONS:
             self.fractions[definition.name] = definition.with_body(whole)
         return replace(definition, body=self._with_named_candidates(self._as_typed(definition.written)))
+
+    def _moves(self, expr: Expr) -> bool:
+        if isinstance(expr, Element):
+            return expr.name in self._moving
+        is_flat = isinstance(expr, Stop | Compare) or (type(expr) in RULES and RULES[type(expr)].is_flat)
+        return not is_flat and any(map(self._moves, expr.args))
 
     def _with_fractions_unfolded(self, expr: Expr) -> Expr:
         if isinstance(expr, Element):
@@ -94,7 +105,8 @@ class _Arranger(Rewriter):
             return Sum(*args) / sympy.Mul(*counts)
         if written.is_Pow:
             is_named = _may_cancel(written.base) and isinstance(args[0], (sympy.Add, Chain))
-            return _power(self.hoist("part", args[0]) if is_named else args[0], args[1])
+            base = self.hoist("part", args[0]) if is_named else args[0]
+            return _power(base, args[1], is_fixed=not self._moves(written.exp))
         return written.func(*args)
 
     def _exact(self, written: Expr) -> Expr | None:
@@ -229,8 +241,13 @@ def grouped(expr: Expr, *, always: bool = False) -> Expr:
     return Chain(*expr.args) if not is_integral(expr) else Chain(expr) if always else expr
 
 
-def _power(base: Expr, exponent: Expr) -> Expr:
-    if not exponent.is_number and all(entry.choices for entry in exponent.atoms(Element)):
+def _power(base: Expr, exponent: Expr, *, is_fixed: bool) -> Expr:
+    """`is_fixed` says that the exponent has no gradient."""
+    if base.is_Rational and base < 0 and not exponent.is_number and is_integral(exponent):
+        # Past 2^24, every float32 is even.
+        sign = Power(-1, exponent - 2 * Floor(exponent / 2))
+        return sign if base == -1 else sign * Power(-base, exponent)
+    if not exponent.is_number and is_fixed:
         return Power(base, exponent)
     if not base.is_number and (base.is_Mul or (base.is_Pow and not exponent.is_Integer)):
         return Chain(base) ** exponent  # (a / b)^4 is finite where a^4 is not

@@ -200,6 +200,7 @@ class Evaluator:
         if not self.continued and base < 0:
             raise Undefined(f"{show(evaluated(power.base))} is negative", Gap(power.base, S.Zero, at, POSITIVE))
         spend(5)
+        self.arithmetic.require_visible(exponent**2, self.mp.one)  # as for exp
         self.kinks.append(Gap(power.base, S.Zero, at))
         return base**exponent
 
