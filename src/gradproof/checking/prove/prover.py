@@ -23,6 +23,8 @@ from gradproof.symbolic.reading.sizes import Region, Sizes
 
 MAX_LISTED = 16
 """Up to this many combinations of the sizes that the user lists are proved one by one."""
+MAX_UNPROVED = 2
+"""After this many paths without a proof, the others are not looked at."""
 
 
 class Refuted(Exception):
@@ -51,12 +53,15 @@ class Prover:
 
     def _of_order(self, order: int, names: Sequence[str]) -> dict[str, GradientProof]:
         outcomes: dict[str, list[tuple[str, Outcome]]] = {name: [] for name in names}
+        failures = 0
         for path in paths(self.signature, self._start(), partial(self._programs, order)):
             found = self._along(path, names)
             for name in names:
                 # At second order, the gradient for a cotangent has no name of its own, and counts for all.
                 others = [each for key, each in found.items() if key not in names and each.reason]
                 outcomes[name].append((self.signature.text(path.region), [*others, found[name]][0]))
+            if (failures := failures + any(each.reason for each in found.values())) == MAX_UNPROVED:
+                break
         return {name: _joined(each) for name, each in outcomes.items()}
 
     def _start(self) -> list[Region]:
@@ -84,8 +89,8 @@ class Prover:
             if obstacle:
                 raise Unreadable(obstacle)
             truth: Program | Bound = programs[-1]
-            if programs[-1].has_hand_written and len(programs) > 1:
-                raise Unreadable("the reference has a hand-written backward pass itself")
+            if programs[-1].has_own_rule and len(programs) > 1:
+                raise Unreadable("the reference has a hand-written backward pass, a hook or a padding row itself")
             if self.reference and self.reference.formula and not programs[0].is_second_order:
                 truth = Bound(self.reference.formula.formula, bound_arguments(self.call, self.reference.formula))
             return Gradients(programs[0], truth, region, partial(self._try_out, region)).outcomes()

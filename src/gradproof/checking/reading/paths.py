@@ -8,8 +8,9 @@ from gradproof.checking.layers.base import LayerError
 from gradproof.checking.layers.pytorch.state.isolation import isolated
 from gradproof.checking.layers.pytorch.tracing.frames import place_of
 from gradproof.checking.reading.signature import Signature
+from gradproof.symbolic.nodes import Compare
 from gradproof.symbolic.reading.program import Program, Unreadable
-from gradproof.symbolic.reading.sizes import Region, Sizes, as_test, opposite, size_test
+from gradproof.symbolic.reading.sizes import Region, Sizes, as_test, multiple_test, opposite, size_test
 
 MAX_RUNS = 64
 MAX_TURNS = 3
@@ -53,7 +54,11 @@ def paths(
             error = next((each.error for each in programs if each.error), None)
             is_refused = bool(error and error.is_raised and error.place == refusal and not programs[0].outputs)
             try:
-                taken, others = _branches(signature, region, programs[:1] if is_refused else programs)
+                if tie := next(_ties(signature, programs, is_refused), None):
+                    left = (_Pending(region, turns), *pending)
+                    pending = deque(each._replace(region=part) for each in left for part in each.region.given(tie))
+                    continue
+                taken, others = _branches(region, programs[:1] if is_refused else programs)
             except Unreadable as unreadable:
                 yield Path(region, obstacle=str(unreadable))
                 continue
@@ -64,26 +69,38 @@ def paths(
                 yield Path(taken, programs, str(error or ""))
 
 
+def _ties(signature: Signature, programs: Sequence[Program], is_refused: bool) -> Iterator[Compare]:
+    """What the example says of the axes that the user did not name, where an operator fits them together."""
+    for program in programs:
+        for guard in (guard for guard in program.guards if guard.is_fit):
+            test = as_test(guard.test, program.symbols)
+            names = signature.whole.sizes_in(test)
+            for name, divisor in signature.whole.divisions(test) if is_refused and guard is program.guards[-1] else ():
+                if name not in signature.named and signature.example[name] % divisor == 0:
+                    yield multiple_test(name, divisor)
+            if signature.are_tied(names):
+                yield size_test(names[0], "==", names[1])
+
+
 def _refusal(signature: Signature, region: Region, sizes: Sizes) -> str | None:
     """The line at which the real forward pass raises at these sizes, if it does."""
     call = signature.resized(region, sizes)
     with isolated(0, call):
         try:
             run = call.forward()
+            signature.call.state.draws_outside_torch = call.state.draws_outside_torch
             run.backward(run.outputs)
         except LayerError as error:
             return place_of(error.error) if error.stage == "forward" else None
     return None
 
 
-def _branches(signature: Signature, region: Region, programs: Sequence[Program]) -> tuple[Region | None, list[tuple[Region, str]]]:
+def _branches(region: Region, programs: Sequence[Program]) -> tuple[Region | None, list[tuple[Region, str]]]:
     """The sizes that take this path, and those that leave it, with where. None if it has to be traced again."""
     others: list[tuple[Region, str]] = []
     for program in programs:
-        for guard, place, is_fit in program.guards:
+        for guard, place, _ in program.guards:
             test = as_test(guard, program.symbols)
-            if is_fit and signature.are_tied(names := region.sizes_in(test)):
-                return None, others + [(each, "") for each in region.given(size_test(names[0], "==", names[1]))]
             others += [(each, place or "an unknown line") for each in region.given(opposite(test))]
             parts = region.given(test)
             if [each.names for each in parts] != [region.names]:

@@ -1,9 +1,12 @@
 """Looking for a point at which a claim fails: small sizes and plain numbers first, then kinks and odd corners."""
 
 import random
+from bisect import bisect
 from collections.abc import Sequence
+from contextlib import suppress
 from fractions import Fraction
-from typing import TypeVar
+from itertools import count, pairwise
+from typing import Any, TypeVar
 
 import sympy
 from sympy import Expr
@@ -25,6 +28,8 @@ STEPS_PER_TRIAL = 60_000
 MAX_PLACES = 12
 """Values of the free indices that one point is tried at."""
 MAX_REPAIRS = 24
+MAX_MOVES = 4
+MAX_ROOTS = 12
 MAX_SIZE = 5000
 LARGE_SIZES = (4, 5, 6, 7, 9, 12, 17, 33, 65)
 
@@ -35,6 +40,12 @@ _UNIT = [Fraction(n, 8) for n in range(1, 8)]
 _WIDE = [sign * Fraction(10) ** n for n in (-6, -3, -1, 0, 1, 2) for sign in (1, -1)] + [Fraction(30), Fraction(-30)]
 
 T = TypeVar("T")
+
+
+def _plain_between(low: Fraction, high: Fraction) -> Fraction:
+    """A short decimal near the middle."""
+    middle = (low + high) / 2
+    return next(each for places in count() if abs((each := round(middle, places)) - middle) < (high - low) / 8)
 
 
 class Search:
@@ -126,7 +137,7 @@ class Search:
             return None
         places = self._places(evaluator)
         largest = max((point.symbols[size] for size in self._sizes), default=1)
-        moves = 0 if self.trials <= 3 or largest > 5 else 4
+        moves = 0 if self.trials <= 3 or largest > 5 else MAX_MOVES
         for _ in range(MAX_REPAIRS):
             evaluator = self._evaluator(point)
             try:
@@ -145,10 +156,50 @@ class Search:
             movable = [gaps for sides, gaps in kinks.items() if sympy.Tuple(*sides).has(Element, *self._constants)]
             if not movable:
                 break
+            if moves == MAX_MOVES and self.trials % 2 and (found := self._between_kinks(point, movable, places)):
+                return found
             moves -= 1
             wanted = self._pick([NULL, NULL, Signs([1]), Signs([-1])])
             self._steer(point, self._pick(self._pick(movable))._replace(wanted=wanted))
         return None
+
+    def _between_kinks(self, point: Point, kinks: list[list[Gap]], places: list[At]) -> Counterexample | None:
+        """Move one entry into each stretch between the roots of the tests that read it, however narrow."""
+        if not (cells := self._cells_in(point, self._pick(self._pick(kinks)))):
+            return None
+        cell = self._pick(cells)
+        before, roots, solved, tried = point.cells[cell], set[Fraction](), set[object](), set[Fraction]()
+        starts = [before]
+        while starts and len(roots) < MAX_ROOTS:
+            point.cells[cell] = starts.pop()
+            evaluator = self._evaluator(point)
+            with suppress(Undefined):
+                self._admit(evaluator)
+                if found := self._compare(evaluator, places):
+                    return found
+            start = point.cells[cell]
+            for gap in evaluator.kinks:
+                point.cells[cell] = start
+                key = gap.left, gap.right, *gap.at.values(), bisect(sorted(roots), start)
+                if key not in solved and cell in self._cells_in(point, gap) and (value := self._gap(point, gap)):
+                    roots.add(self._root(point, gap, point.cells, cell, value).limit_denominator(10**9))
+                solved.add(key)
+            ends = sorted(roots)
+            middles = [_plain_between(a, b) for a, b in pairwise([ends[0] - 2, *ends, ends[-1] + 2])] if ends else []
+            starts = [each for each in middles if each not in tried and self._allowed(cell, each)][-1:]
+            tried.update(starts)
+        point.cells[cell] = before
+        return None
+
+    def _cells_in(self, point: Point, gap: Gap) -> list[Cell]:
+        """The real entries that it reads."""
+        evaluator = self._evaluator(point)
+        with suppress(Undefined):
+            evaluator.gap(gap)
+        arrays = self.derivatives.theory.formula.arrays
+        return [
+            each for each in evaluator.read if isinstance(each, tuple) and not getattr(arrays[each[0]], "choices", None)
+        ]
 
     def _places(self, evaluator: Evaluator) -> list[At]:
         indices = self.claim.indices
@@ -259,25 +310,32 @@ class Search:
     def _settings(
         self, point: Point, gap: Gap, store: dict[Cell | Expr, Fraction], knob: Cell | Expr, start: Real
     ) -> list[Fraction]:
-        """Values to try: at and around a root of the gap, found by the secant method."""
+        """Values to try: at and around a root of the gap."""
         evaluator = self._evaluator(point)
         before = store[knob]
         choices = getattr(self.formula.arrays[knob[0]], "choices", None) if isinstance(knob, tuple) else None
         if choices is not None:
             sentinel = choices.sentinel or 0
             return [Fraction(self._pick(range(evaluator.size(choices.size)) or [sentinel])), Fraction(sentinel)]
-        x, y, root = before, start, before + Fraction(1, 4)
-        for _ in range(6):
-            store[knob] = root
-            value = self._gap(point, gap)
-            if not value or not evaluator.arithmetic.minus(value, y):
-                break
-            step = evaluator.arithmetic.of(root - x) * value / (value - y)
-            x, y, root = root, value, evaluator.arithmetic.fraction(evaluator.arithmetic.of(root) - step, 10**12)
+        root = self._root(point, gap, store, knob, start, 6)
         rough = root.limit_denominator(16)
         steps = [self._pick((Fraction(1), Fraction(1, 4), Fraction(1, 1000))), Fraction(1, 16), Fraction(1, 10**9)]
         around = [(rough if n == 0 else root) + side * step for n, step in enumerate(steps) for side in (1, -1)]
         return [rough, root, Fraction(0)] if gap.wanted == NULL else [*around, -before, rough]
+
+    def _root(
+        self, point: Point, gap: Gap, store: dict[Any, Fraction], knob: Cell | Expr, start: Real, most: int = 40
+    ) -> Fraction:
+        """By the secant method. `start` is the gap as the knob stands, which this moves."""
+        numbers, x, y, root = self._evaluator(point).arithmetic, store[knob], start, store[knob] + Fraction(1, 4)
+        for _ in range(most):
+            store[knob] = root
+            value = self._gap(point, gap)
+            if not value or not numbers.minus(value, y):
+                break
+            step = numbers.of(root - x) * value / (value - y)
+            x, y, root = root, value, numbers.fraction(numbers.of(root) - step, 10**12)
+        return root
 
     def _allowed(self, knob: Cell | Expr, value: Fraction) -> bool:
         if isinstance(knob, tuple):

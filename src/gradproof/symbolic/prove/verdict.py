@@ -1,5 +1,6 @@
 """Proving or refuting one claim. The algebra and the search for a counterexample check each other."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from ..algebra.budget import OutOfSteps, Unsupported, budget
@@ -24,14 +25,15 @@ LAST_GLANCE = 12, 3_000
 FULL_SEARCH = 400, 120_000
 
 
-def prove(formula: Formula, claim: Claim, *, explain: bool = True) -> Proof:
+def prove(formula: Formula, claim: Claim, *, explain: bool = True, has_points: bool = False) -> Proof:
     """Prove or refute a claim, for all sizes, values and free indices. Every machine gives the same answer.
 
-    With `explain`, a refutation has the difference of the two sides, if that is short.
+    With `explain`, a refutation has the difference of the two sides, if that is short. With `has_points`, the
+    assumptions are known to hold somewhere, if only at sizes too large for the search.
     """
     text = show_equation(*claim.written, with_gradients(formula.arrays), as_written=True)
     try:
-        proof = _verdict(formula, claim, Proof("undecided", text))
+        proof = _verdict(formula, claim, Proof("undecided", text), has_points)
         gap = difference(formula, claim.left, claim.right) if explain and proof.counterexample else None
         return proof if gap is None else replace(proof, difference=show(gap, with_gradients(formula.arrays)))
     except (OutOfSteps, RecursionError):
@@ -40,7 +42,14 @@ def prove(formula: Formula, claim: Claim, *, explain: bool = True) -> Proof:
         return Proof("undecided", text, reason=str(error))
 
 
-def _verdict(formula: Formula, claim: Claim, proof: Proof) -> Proof:
+def counterexamples(formula: Formula, claim: Claim) -> Iterator[Counterexample]:
+    """For a claim that was refuted."""
+    with budget(PROOF_STEPS):
+        search = Search(Derivatives(theory_of(formula)), claim)
+    return iter(lambda: search.run(*FULL_SEARCH), None)
+
+
+def _verdict(formula: Formula, claim: Claim, proof: Proof, has_points: bool) -> Proof:
     derivatives = Derivatives(theory_of(formula))
     theory = derivatives.theory
     if any(side.has(Expect) for side in claim.written) and any(map(theory.is_noisy, formula.assumptions)):
@@ -58,6 +67,8 @@ def _verdict(formula: Formula, claim: Claim, proof: Proof) -> Proof:
     proved, assumes, reason = outcome
     if proved and (found := search.run(*(SECOND_LOOK if assumes else LAST_GLANCE))):
         return _refuted(proof, found)
+    if proved and has_points and not assumes:
+        return replace(proof, status="proved")
     if proved and search.nowhere_defined and (found := search.run(*FULL_SEARCH)):
         return _refuted(proof, found)
     if search.nowhere_defined:

@@ -57,7 +57,7 @@ class Constants:
         typed = sympy.Rational(Fraction(text))
         if digits <= TYPED_DIGITS:
             return typed
-        error = max(ARITHMETIC, eps, 10.0 ** (math.floor(math.log10(number)) + 1 - digits) / number)
+        error = max(ARITHMETIC, eps, 2 * 10.0 ** (math.floor(math.log10(number)) + 1 - digits) / number)
         chance, found = CHANCE, typed
         for rank, ((base, value), (simplify, restore)) in enumerate(product(self._bases(), FORMS), 1):
             if rank * error < chance and 0 < (target := simplify(number / value)) < math.inf:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from itertools import chain, compress, count, islice
 
 import sympy
@@ -50,6 +50,8 @@ class Draft:
         """The arguments that hold whole numbers."""
         self.origins: dict[str, Source] = {}
         """The tensor behind each argument."""
+        self.rankings: set[str] = set()
+        """The arguments whose entries all differ along the last axis."""
         self.assumed: dict[str, None] = {}
         self.variables = {*variables, *region.names}
         self._moving: set[str] = set()
@@ -105,16 +107,19 @@ class Draft:
         self._moving |= {argument.name} if kind == "input" else set()
         return Array(shape, lambda *at: by_branch(lambda *at: argument.at(*self.apart(at, shape)), at))
 
-    def positions(self, extreme: Expr, size: Expr) -> Expr:
-        """Where on an axis an extreme lies. A proof holds for any position, the same for the same extreme."""
+    def positions(self, extreme: Expr, size: Expr, ranks: Shape = ()) -> Entry:
+        """Where on an axis an extreme lies, or each of the `ranks` next to it.
+
+        A proof then holds for any positions, so long as the same extreme has the same ones.
+        """
         if not self.for_proof:
             raise Unreadable("the position of an extreme is not in the formula language")
         indices = ordered_indices(extreme)
-        if (key := _key(indices, extreme)) not in self._positions:
-            self._positions[key] = self.builder.argument(
-                self.fresh("at"), [i.size for i in indices], "index", limit=size
-            )
-        return self._positions[key].at(*indices)
+        if (key := (ranks, _key(indices, extreme))) not in self._positions:
+            sizes = [*(index.size for index in indices), *ranks]
+            self._positions[key] = self.builder.argument(self.fresh("at"), sizes, "index", limit=size)
+            self.rankings |= {self._positions[key].name} if ranks else set()
+        return partial(self._positions[key].at, *indices)
 
     def named(self, array: Array, wanted: str) -> Array:
         """The same array. It is defined when it is first read, unless that would hide what it is."""
@@ -214,13 +219,13 @@ class Draft:
             return {expr.name} if isinstance(expr, Element) else set()
         return set[str]().union(*map(self._read_as_numbers, expr.args))
 
-    def compared(self, a: Expr, b: Expr) -> None:
+    def compared(self, a: Expr, b: Expr, *, may_be_sentinel: bool = True) -> None:
         """Note what it says of an integer argument that the code tests `a == b`."""
         for argument, other in ((a, b), (b, a)):
             if isinstance(other, Index):
                 self.as_position(argument, other.size)
             is_label = isinstance(argument, Element) and argument.name in self.integers - self.findings.sentinels.keys()
-            if is_label and other.is_Integer and other:
+            if may_be_sentinel and is_label and other.is_Integer and other:
                 self.findings.sentinels[argument.name] = int(other)
                 raise StartAgain
 

@@ -1,6 +1,6 @@
 """Arrays as functions from subscripts to expressions, and the small algebra that the rows of the table share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import sympy
@@ -23,15 +23,24 @@ class Array(NamedTuple):
     kind: Kind = "real"
 
 
+def signs(expr: Expr, least: Mapping[Expr, Expr] | None = None) -> list[int]:
+    """Those that an expression in sizes may have. SymPy sees more of them once each size counts from zero."""
+    sizes = (size for size in expr.free_symbols if size.is_positive)
+    shifted = {size: sympy.Dummy(integer=True, nonnegative=True) + (least or {}).get(size, 1) for size in sizes}
+    expr = sympy.expand(expr.xreplace(shifted)) if expr.is_polynomial() else expr
+    return [
+        sign for sign, never in ((-1, expr.is_nonnegative), (0, expr.is_nonzero), (1, expr.is_nonpositive)) if not never
+    ]
+
+
 def indicator(left: Expr | int, operator: str, right: Expr | int) -> Expr:
     left, right = sympy.sympify(left), sympy.sympify(right)
     if left == right or left in INFINITIES or right in INFINITIES:
         sides = (side if side in INFINITIES else 0 for side in (left, right))
         return sympy.Integer(bool(COMPARISONS[operator](*sides)))
     if not (left - right).has(Element) and (bounds := extent(left - right)):
-        low = 1 if bounds[0].is_positive else 0 if bounds[0].is_nonnegative else -1
-        high = -1 if bounds[1].is_negative else 0 if bounds[1].is_nonpositive else 1
-        if len(outcomes := {COMPARISONS[operator](sign, 0) for sign in range(low, high + 1)}) == 1:
+        between = range(min(signs(bounds[0])), max(signs(bounds[1])) + 1)
+        if len(outcomes := {COMPARISONS[operator](sign, 0) for sign in between}) == 1:
             return sympy.Integer(outcomes.pop())
     return Where(compare(left, operator, right), 1, 0)
 

@@ -18,7 +18,7 @@ from ..algebra.theory import theory_of
 from ..formula import Argument, Claim, Formula
 from ..nodes import Element, element, rebuilt, size_symbol
 from ..notation import show
-from ..prove import Counterexample, prove
+from ..prove import Counterexample, counterexamples, prove
 from ..prove.verdict import PROOF_STEPS
 from ..sums import Guard, guarded
 from .draft import Draft, finite
@@ -29,6 +29,7 @@ from .program import Program, Unreadable
 from .reader import Conventions, Reader, Site, settled
 from .sizes import Region, declare
 
+MAX_POINTS = 6
 MAX_CONVENTIONS = 18
 """The most ways of taking the slopes at the kinks that are tried."""
 
@@ -56,6 +57,7 @@ class Outcome:
     assumes: tuple[str, ...] = ()
     reason: str = ""
     """Why there is no proof; empty if there is one."""
+    is_refuted: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ class Reading:
     """That the outputs are the same, with borders on their other side."""
     draft: Draft
     sites: dict[Site, int]
+    scale: str
+    """The cotangent of the formula's one output."""
 
 
 class Gradients:
@@ -81,30 +85,45 @@ class Gradients:
         first = self._reading({})
         found = {name: self._outcome(first, name) for name in first.claims}
         for conventions in islice(_other_conventions(first.sites), MAX_CONVENTIONS):
-            if not any(each.reason for each in found.values()):
+            if not any(each.is_refuted for each in found.values()):
                 break
             # The choice must serve all gradients, or a tie could be paid to both sides.
             reading, others = self._reading(conventions), {}
-            if all(prove(reading.formula, claim) for claim in reading.unchanged):
+            proofs = (prove(reading.formula, claim, explain=False) for claim in reading.unchanged)
+            if all(proof and not proof.assumes for proof in proofs):
                 for name in sorted(found, key=lambda name: not found[name].reason):
                     others[name] = self._outcome(reading, name)
                     if others[name].reason:
                         break
                 else:
                     return {name: others[name] for name in found}
-        return found
+        return {name: self._outcome(first, name, is_last=True) if each.is_refuted else each for name, each in found.items()}
 
-    def _outcome(self, reading: Reading, name: str) -> Outcome:
+    def _outcome(self, reading: Reading, name: str, is_last: bool = False) -> Outcome:
         formula, claim = reading.formula, reading.claims[name]
-        proof = prove(formula, claim, explain=False)
+        proof = prove(formula, claim, explain=False, has_points=True)
         if proof.counterexample:
-            point = self._point(reading, proof.counterexample)
-            return Outcome(reason=f"as exact mathematics it is wrong at {point.text}, but {self.try_out(point)}")
+            return Outcome(reason=self._tried(reading, claim, proof.counterexample, is_last), is_refuted=True)
         if not proof:
             return Outcome(reason=proof.reason or "")
         domain = self._domain(reading, claim) if proof.assumes else Outcome()
-        ranges = [_range(each, reading.draft.origins[each.name].name) for each in formula.arguments if each.name in reading.draft.findings.ranges]
+        ranges = [
+            _range(each, reading.draft.origins[each.name].name)
+            for each in formula.arguments
+            if each.name in reading.draft.findings.ranges
+        ]
         return replace(domain, assumes=(*domain.assumes, *ranges, *reading.draft.notes))
+
+    def _tried(self, reading: Reading, claim: Claim, found: Counterexample, is_last: bool) -> str:
+        """One on a kink, or lost in rounding, may hide another that is real."""
+        point = self._point(reading, found)
+        why = self.try_out(point)
+        for other in islice(counterexamples(reading.formula, claim), MAX_POINTS * is_last):
+            self.try_out(self._point(reading, other))
+        origins = reading.draft.origins
+        if all(name in origins and origins[name].role != "local" for name, _ in found.values if name != reading.scale):
+            return f"as exact mathematics it is wrong at {point.text}, but {why}"
+        return "it does not hold for all values of the tensors that the code draws, holds or sorts"
 
     def _domain(self, reading: Reading, claim: Claim) -> Outcome:
         """A proof may assume what the true gradient needs to be defined, but not what only the backward pass needs."""
@@ -160,7 +179,7 @@ class Gradients:
         for test in self.region.tests:
             draft.builder.assume(test)
         declare(draft.builder, self.region.free)
-        return Reading(draft.builder.formula(), claims, unchanged, draft, sites)
+        return Reading(draft.builder.formula(), claims, unchanged, draft, sites, scale.name)
 
     def _true_outputs(
         self, draft: Draft, layer: Reader, shared: dict[str, Array], conventions: Conventions
@@ -186,7 +205,7 @@ class Gradients:
         sizes = {size_symbol(name): sympy.Integer(size) for name, size in found.sizes.items()}
         values: dict[str, dict[int, float]] = {}
         shown: dict[tuple[str, tuple[int, ...]], Fraction] = {}
-        origins = {name: source for name, source in reading.draft.origins.items() if source.role != "local"}
+        origins = {name: source for name, source in reading.draft.origins.items() if source.role in ("input", "data")}
         for (name, at), value in found.values.items():
             if name in origins:
                 lengths = [size.xreplace(sizes) for size in reading.formula.arrays[name].sizes]

@@ -43,13 +43,15 @@ class Step(NamedTuple):
     results: list[Value]
     place: str
     is_view: bool = False
+    is_inner: bool = False
+    """Whether it is a part of the operator that the code called."""
 
 
 class Source(NamedTuple):
     """A tensor that no step made."""
 
     name: str
-    role: Literal["input", "data", "local"]
+    role: Literal["input", "data", "cotangent", "local"]
     """A local one is the code's own: a random draw, fresh memory, or a tensor that it holds."""
     values: list[float] | None = None
     """All entries of a small constant."""
@@ -87,8 +89,8 @@ class Program:
     """By input."""
     is_second_order: bool = False
     """Whether the outputs are gradients themselves."""
-    has_hand_written: bool = False
-    """Whether autograd would call a hand-written backward pass."""
+    has_own_rule: bool = False
+    """Whether autograd may give something other than the derivative: by a hand-written backward pass, or a hook."""
     error: Unreadable | None = None
     """What ended the run early."""
 

@@ -2,7 +2,8 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ import sympy
 from sympy import Expr, S
 
 from ..builder import Invalid
+from ..formula import Kind
 from ..nodes import size_symbol
 from .draft import Draft, Findings, StartAgain
 from .entries import Array, Entry, Shape, choose, flat, indicator
@@ -62,7 +64,7 @@ class Reader:
         self._views: dict[Value, tuple[Value, Callable[[Array], Array]]] = {}
         steps = [*program.forward, *program.backward]
         reads = [value for step in steps for value in values_in(*step.operands, *step.options.values())]
-        self._reads = Counter([*reads, *program.outputs, *filter(None, program.gradients.values())])
+        self._reads = Counter([*reads, *program.outputs, *values_in(*program.gradients.values())])
         self._has_stops = any(step.operator in ("stop", "surrogate") for step in steps)
         self._names = dict(program.names)
         for step in (step for step in reversed(steps) if step.is_view):
@@ -80,7 +82,11 @@ class Reader:
 
     def arguments(self) -> dict[str, Array]:
         """The call's own tensors, declared in its order."""
-        return {each.name: self.array(value) for value, each in self.program.sources.items() if each.role != "local"}
+        return {
+            each.name: self.array(value)
+            for value, each in self.program.sources.items()
+            if each.role in ("input", "data")
+        }
 
     def run(self, steps: Sequence[Step]) -> None:
         for step in steps:
@@ -147,7 +153,7 @@ class Reader:
             raise Unreadable(f"{source.name} is {layout.dtype}")
         if source.values is not None:
             return Array(shape, partial(self._listed, source, shape), layout.kind)
-        key = f"{id(self.program)} {value}" if source.role == "local" else source.name
+        key = f"{id(self.program)} {value}" if source.role in ("local", "cotangent") else source.name
         if key in self._shared:
             return self._shared[key]
         name = draft.fresh(source.name)
@@ -155,8 +161,8 @@ class Reader:
         if layout.kind == "integer":
             draft.integers.add(name)
             draft.findings.sentinels |= {name: source.sentinel} if source.sentinel else {}
-        role = "index" if limit is not None else "input" if source.role == "input" else "data"
-        array = draft.argument(name, shape, role, limit)._replace(kind=layout.kind)  # type: ignore[arg-type]
+        role: Kind = "index" if limit is not None else "input" if source.role == "input" else "data"
+        array = draft.argument(name, shape, role, limit)._replace(kind=layout.kind)
         draft.origins[name] = source
         return self._shared.setdefault(key, array)
 
@@ -178,16 +184,15 @@ class Reader:
                 return known[argument]()
             return argument if isinstance(argument, str | None) else self.number(argument)
 
-        with _Placed(step):
+        with _placed(step):
             layouts = [self.program.tensors[value] for value in step.results]
             if step.operator not in ROWS:
                 raise Unreadable("it has no rule")
             if other := next((each.dtype for each in layouts if each.kind == "other"), None):
                 raise Unreadable(f"it gives {other}")
             convention = partial(self._convention, step.results[0])
-            op = Operation(
-                self.draft, list(map(self.shape, step.results)), layouts[0].kind, convention, self.reads_positions
-            )
+            shapes = list(map(self.shape, step.results))
+            op = Operation(self.draft, shapes, layouts[0].kind, convention, self.reads_positions, step.is_inner)
             try:
                 inspect.signature(ROWS[step.operator]).bind(op, *step.operands, **step.options)
             except TypeError:
@@ -199,7 +204,7 @@ class Reader:
         value, entry = step.results[position], results()[position]
 
         def placed(*at: Expr) -> Expr:
-            with _Placed(step):
+            with _placed(step):
                 return entry(*at)
 
         array = Array(self.shape(value), placed, self.program.tensors[value].kind)
@@ -220,15 +225,12 @@ class Reader:
         return self.conventions.get((value, name), 0)
 
 
-class _Placed:
+@contextmanager
+def _placed(step: Step) -> Iterator[None]:
     """Gives an error the operator and the line at which it arose."""
-
-    def __init__(self, step: Step) -> None:
-        self.step = step
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, Invalid) or (isinstance(error, Unreadable) and not error.place):
-            raise Unreadable(f"{self.step.operator}: {error.cause}", self.step.place or "an unknown line") from None
+    try:
+        yield
+    except (Invalid, Unreadable) as error:
+        if isinstance(error, Unreadable) and error.place:
+            raise
+        raise Unreadable(f"{step.operator}: {error.cause}", step.place or "a line of torch's") from None

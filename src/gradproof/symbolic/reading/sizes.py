@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import partial, reduce
 from itertools import chain, combinations, islice, product
 from typing import Any
 
@@ -18,13 +18,13 @@ from ..functions import Floor, Max, Min, Round
 from ..indices import fresh_name
 from ..nodes import COMPARISONS, Compare, compare, rebuilt, size_symbol
 from ..notation import show
-from .entries import choose, floor, indicator
+from .entries import choose, floor, indicator, signs
 from .program import Symbolic, Unreadable
 
 SIZE_NAMES = "NHMKTDCBLSPQRUVW"
 PLAIN_SIZES = (3, 4, 5, 2, 6, 7, 8, 1)
 MAX_RESIDUES = 4
-"""A size that is no multiple of a number up to this is split by its remainder."""
+"""A size that a test divides by a number up to this is split by its remainder."""
 MAX_TRIED, MAX_LENGTH = 600, 2**16
 EMPTINESS_STEPS = 30_000
 OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
@@ -33,6 +33,17 @@ Sizes = Mapping[str, int]
 
 def truncated(value: Expr) -> Expr:
     return value if value == floor(value) else choose(indicator(value, "<", 0), -floor(-value), floor(value))
+
+
+def _extreme(function: Any, a: Expr, b: Expr) -> Expr:
+    is_first = indicator(a, ">=" if function is Max else "<=", b)
+    return (
+        a
+        if is_first == 1
+        else b
+        if is_first == 0 or indicator(b, ">=" if function is Max else "<=", a) == 1
+        else function(a, b)
+    )
 
 
 _SPELLINGS: dict[str, Callable[..., Expr]] = {
@@ -47,8 +58,8 @@ _SPELLINGS: dict[str, Callable[..., Expr]] = {
     "CeilToInt ceiling": lambda a: -floor(-a),
     "TruncToInt TruncToFloat": truncated,
     "RoundToInt": Round,
-    "Max": lambda *args: reduce(Max, args),
-    "Min": lambda *args: reduce(Min, args),
+    "Max": lambda *args: reduce(partial(_extreme, Max), args),
+    "Min": lambda *args: reduce(partial(_extreme, Min), args),
     "OpaqueUnaryFn_sqrt": sympy.sqrt,
     "OpaqueUnaryFn_exp": sympy.exp,
     "OpaqueUnaryFn_log": sympy.log,
@@ -93,6 +104,10 @@ def size_test(name: str, operator: str, other: int | str) -> Compare:
     return compare(size_symbol(name), operator, size_symbol(other) if isinstance(other, str) else other)
 
 
+def multiple_test(name: str, divisor: int) -> Compare:
+    return compare(size_symbol(name), "==", divisor * floor(size_symbol(name) / divisor))
+
+
 def opposite(test: Compare) -> Compare:
     return compare(test.left, OPPOSITES[test.operator], test.right)
 
@@ -101,6 +116,8 @@ def _with(expr: Expr, values: Mapping[Expr, Expr]) -> Expr:
     if not expr.args:
         return values.get(expr, expr)
     changed = rebuilt(expr, lambda child: _with(child, values))
+    if isinstance(changed, Max | Min):
+        return _extreme(type(changed), *changed.args)
     return floor(changed.args[0]) if isinstance(changed, Floor) else changed
 
 
@@ -140,6 +157,12 @@ class Region:
     def sizes_in(self, test: Compare) -> list[str]:
         return sorted(size.name for size in self.of(test).free_symbols)
 
+    def divisions(self, test: Compare) -> Iterator[tuple[str, int]]:
+        """Each size that the test divides by a number, with that."""
+        for stair in sorted(test.atoms(Floor), key=Floor.sort_key):
+            top, divisor = stair.args[0].as_numer_denom()
+            yield from ((name, int(divisor)) for name in self.names if divisor.is_Integer and top.has(size_symbol(name)))
+
     def at(self, sizes: Sizes) -> Sizes | None:
         """The free sizes that give these, or None if they are not in the region."""
         known = {size_symbol(name): sympy.Integer(size) for name, size in sizes.items()}
@@ -165,23 +188,29 @@ class Region:
             return [self] * bool(COMPARISONS[test.operator](gap, 0))
         below = [term for term in sympy.Add.make_args(gap) if term.is_number or term.could_extract_minus_sign()]
         test = compare(gap - sympy.Add(*below), test.operator, -sympy.Add(*below))
-        signs = [
-            sign for sign, no in ((-1, gap.is_nonnegative), (0, gap.is_nonzero), (1, gap.is_nonpositive)) if not no
-        ]
-        outcomes = {COMPARISONS[test.operator](sign, 0) for sign in signs}
+        outcomes = {COMPARISONS[test.operator](sign, 0) for sign in signs(gap, self._least)}
         if outcomes == {False} or opposite(test) in self.tests:
             return []
         if outcomes == {True} or test in self.tests:
             return [self]
-        if test.operator in ("==", "!=") and (division := _division(gap)):
-            size, divisor = division
-            if test.operator == "==":
-                return self._with_remainders(size, divisor, [0])
-            if divisor.is_Integer and divisor <= MAX_RESIDUES:
-                return self._with_remainders(size, divisor, range(1, divisor))
+        for stair in sorted(gap.atoms(Floor), key=Floor.sort_key):
+            top, divisor = stair.args[0].as_numer_denom()
+            is_remainder = top.is_Symbol and sympy.expand(top - divisor * stair) in (gap, -gap)
+            if is_remainder and test.operator == "==":
+                return self._with_remainders(top, divisor, [0])
+            if divisor.is_Integer and divisor <= MAX_RESIDUES and (size := top.as_coeff_Add()[1].as_coeff_Mul()[1]).is_Symbol:
+                return _all_given(self._with_remainders(size, divisor, range(divisor)), [test])
         if test.operator == "==" and (solution := self._solution(gap)):
             return self._solving(*solution)
         return [replace(self, tests=(*self.tests, test))]
+
+    @property
+    def _least(self) -> dict[Expr, Expr]:
+        bounds = (test for test in self.tests if test.left.is_Symbol and test.right.is_Integer)
+        strict = (
+            each for each in bounds if each.operator in (">", ">=") or (each.operator == "!=" and each.right == 1)
+        )
+        return {each.left: each.right + (each.operator != ">=") for each in strict}
 
     def _solution(self, gap: Expr) -> tuple[Expr, Expr] | None:
         for size in map(size_symbol, reversed(self.free)):
@@ -258,12 +287,3 @@ def _all_given(regions: list[Region], tests: Sequence[Compare]) -> list[Region]:
 def _without_positive_factors(gap: Expr) -> Expr:
     factors = sympy.Mul.make_args(sympy.factor_terms(sympy.expand(gap)))
     return sympy.expand(sympy.Mul(*(each for each in factors if not each.is_positive)))
-
-
-def _division(gap: Expr) -> tuple[Expr, Expr] | None:
-    """The size and the divisor, if the gap is their remainder."""
-    for stair in gap.atoms(Floor):
-        size, divisor = stair.args[0].as_numer_denom()
-        if size.is_Symbol and sympy.expand(size - divisor * stair) in (gap, -gap):
-            return size, divisor
-    return None

@@ -17,6 +17,8 @@ from .table import ROWS, Operation
 FLIPPED = {"<": "<=", "<=": "<", ">": ">=", ">=": ">"}
 BORDER = "border"
 """A comparison may take its border to the other side only where that is proved to change no output."""
+SATURATED = 20
+"""From here on, torch takes `log(1 + exp(x))` to be `x`, which is a matter of rounding."""
 CLOSED, OPEN, EVEN = range(3)
 """At a tie of `a` and `b`, the gradient goes to `a`, to `b`, or half to each."""
 
@@ -67,10 +69,28 @@ def _absolute(op: Operation, x: Expr) -> Expr:
     return choose(indicator(x, ">" + "=" * (way == 1), 0), x, -x) if way else Abs(x)
 
 
+def _sign(op: Operation, x: Expr) -> Expr:
+    """Beside a factor that is zero there, its jump may be on either side of zero."""
+    way = op.convention(BORDER, 3) if op.draft.moves(x) else 0
+    return choose(indicator(x, ">" + "=" * (way == 1), 0), 1, -1) if way else Sign(x)
+
+
+def _saturating(op: Operation, x: Expr, threshold: Expr | int, beyond: Expr, value: Expr) -> Expr:
+    if threshold < SATURATED:
+        return choose(indicator(x, ">", threshold), beyond, value)
+    op.draft.assumed["softplus is exact beyond its threshold"] = None
+    return value
+
+
+def _narrowed(op: Operation, x: Expr) -> Expr:
+    op.draft.assumed["casts between floating dtypes are exact"] = None
+    return x
+
+
 def _comparison(operator: str) -> Callable[..., Expr]:
     def compared(op: Operation, x: Expr, other: Expr) -> Expr:
         if operator not in FLIPPED:
-            op.draft.compared(x, other)
+            op.draft.compared(x, other, may_be_sentinel=not op.is_inner)
         is_flipped = operator in FLIPPED and op.draft.moves(x - other) and op.convention(BORDER, 2)
         return indicator(x, FLIPPED[operator] if is_flipped else operator, other)
 
@@ -119,8 +139,11 @@ SCALARS: dict[str, Callable[..., Expr]] = {
     "log2": lambda op, x: log(op, x) / sympy.log(2),
     "log10": lambda op, x: log(op, x) / sympy.log(10),
     "logaddexp": lambda op, x, other: log(op, sympy.exp(x) + sympy.exp(other)),
-    "softplus": lambda op, x, beta=1, threshold=20: choose(
-        indicator(x * beta, ">", threshold), x, log(op, 1 + sympy.exp(x * beta)) / beta
+    "softplus": lambda op, x, beta=1, threshold=20: _saturating(
+        op, x * beta, threshold, x, log(op, 1 + sympy.exp(x * beta)) / beta
+    ),
+    "softplus_backward": lambda op, dy, self, beta, threshold: _saturating(
+        op, self * beta, threshold, dy, dy * Sigmoid(self * beta)
     ),
     "sigmoid": lambda op, x: Sigmoid(x),
     "tanh": lambda op, x: Tanh(x),
@@ -135,8 +158,8 @@ SCALARS: dict[str, Callable[..., Expr]] = {
     "erf": lambda op, x: sympy.erf(x),
     "erfc": lambda op, x: 1 - sympy.erf(x),
     "abs": _absolute,
-    "sign": lambda op, x: Sign(x),
-    "sgn": lambda op, x: Sign(x),
+    "sign": _sign,
+    "sgn": _sign,
     "floor": lambda op, x: floor(x),
     "ceil": lambda op, x: -floor(-x),
     "trunc": lambda op, x: truncated(x),
@@ -156,7 +179,7 @@ SCALARS: dict[str, Callable[..., Expr]] = {
     **{f"logical_{name}": logic for name, logic in _LOGIC.items()},
     **{f"bitwise_{name}": _bits(logic) for name, logic in _LOGIC.items()},
     "clone": lambda op, x: x,
-    "to_real": lambda op, x: x,
+    "narrow_cast": _narrowed,
     "to_integer": lambda op, x: truncated(x),
     "stop": lambda op, x: Stop(x) if op.draft.moves(x) else x,
     "surrogate": lambda op, x, other: Surrogate(x, other) if op.draft.moves(other) else x,

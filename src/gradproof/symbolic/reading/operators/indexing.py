@@ -8,9 +8,9 @@ from sympy import Expr, S
 
 from ...functions import Max
 from ...indices import free_indices
-from ...nodes import Delta, Element, Index, Where
+from ...nodes import Delta, Element, Index, Sum, Where
 from ...sums import total
-from ..draft import Draft
+from ..draft import Draft, finite
 from ..entries import Array, Entry, Shape, axis, by_branch, choose, indicator, is_infinite, replaced
 from ..program import Unreadable
 from .elementwise import cast
@@ -50,15 +50,26 @@ def overwritten(draft: Draft, base: Array, shape: Shape, places: Places, values:
 
     def entry(*at: Expr) -> Expr:
         count, value = hits(*at), values(*draft.subscripts(shape)[1])
-        if free_indices(value):
-            if not (is_view or _is_truth_value(count)):
-                raise Unreadable("it may write to one place twice")
-            if is_infinite(value):
-                raise Unreadable("it writes an infinity")
-            value = placed(*at)
-        return choose(count, value, base.at(*at) if count != 1 else 0)
+        if not free_indices(value):
+            return choose(count, value, base.at(*at) if count != 1 else 0)
+        if is_infinite(value):
+            raise Unreadable("it writes an infinity")
+        if _is_truth_value(count):
+            return choose(count, placed(*at), base.at(*at) if count != 1 else 0)
+        if not (is_view or _is_ranked(draft, count)):
+            raise Unreadable("it may write to one place twice")
+        return placed(*at) + (1 - count) * finite(base.at(*at))
 
     return entry
+
+
+def _is_ranked(draft: Draft, count: Expr) -> bool:
+    """Whether it counts the ranks at which one position stands."""
+    if not (isinstance(count, Sum) and isinstance(count.body, Delta) and len(count.indices) == 1):
+        return False
+    ranked, *others = sorted(count.body.args, key=lambda side: count.indices[0] not in free_indices(side))
+    is_ranking = isinstance(ranked, Element) and ranked.name in draft.rankings and ranked.args[-1] == count.indices[0]
+    return is_ranking and count.indices[0] not in free_indices(sympy.Tuple(*ranked.args[:-1], *others))
 
 
 def _is_truth_value(count: Expr) -> bool:
@@ -141,12 +152,25 @@ def index(op: Operation, x: Array, indices: Sequence[Array | None]) -> Entry:
 
 @row("index_put _index_put_impl _unsafe_index_put")
 def index_put(
-    op: Operation, x: Array, indices: Sequence[Array | None], values: Array, accumulate: Any = False, unsafe: Any = None
+    op: Operation,
+    x: Array,
+    indices: Sequence[Array | None],
+    values: Array,
+    accumulate: Any = False,
+    unsafe: Any = None,
+    selected_by: Sequence[Array] = (),
 ) -> Entry:
+    """`selected_by` are the masks of a selection, whose values still have the shape of `x`."""
     *before, mask = indices
-    if mask and mask.kind == "boolean" and not any(before) and all(size == 1 for size in values.shape):
-        value = op.broadcast(values, ())
-        chosen = slice(len(before), len(before) + len(mask.shape))
-        return lambda *at: choose(mask.at(*at[chosen]), cast(op, value() + (x.at(*at) if accumulate else 0)), x.at(*at))
-    shape, places = _advanced(op, x, indices)
-    return _written(op, x, shape, places, op.broadcast(values, shape), accumulate)
+    is_spread = selected_by or all(size == 1 for size in values.shape)
+    if not (mask and mask.kind == "boolean" and is_spread and not any(before)):
+        shape, places = _advanced(op, x, indices)
+        return _written(op, x, shape, places, op.broadcast(values, shape), accumulate)
+
+    def entry(*at: Expr) -> Expr:
+        is_chosen = mask.at(*at[len(before) : len(before) + len(mask.shape)])
+        if any(other.shape != mask.shape or other.at(*at) != is_chosen for other in selected_by):
+            raise Unreadable("it puts a selection back under another mask")
+        return choose(is_chosen, cast(op, op.broadcast(values)(*at) + (x.at(*at) if accumulate else 0)), x.at(*at))
+
+    return entry

@@ -70,7 +70,7 @@ def _extreme(node: Any, op: Operation, shape: Shape, term: Entry) -> Expr:
 def _position(node: Any, op: Operation, shape: Shape, term: Entry) -> Expr:
     if len(shape) != 1:
         raise Unreadable("it finds a position along several axes")
-    return S.Zero if shape[0] == 1 else op.draft.positions(_extreme(node, op, shape, term), shape[0])
+    return S.Zero if shape[0] == 1 else op.draft.positions(_extreme(node, op, shape, term), shape[0])()
 
 
 def _attained(node: Any, op: Operation, shape: Shape, term: Entry) -> Expr:
@@ -98,6 +98,24 @@ _add_row("prod", _product)
 _add_row("logsumexp", lambda op, *given: log(op, _sum_of_exponentials(op, *given)))
 _add_extreme("max", Amax)
 _add_extreme("min", Amin)
+
+
+@row("topk")
+def topk(op: Operation, x: Array, k: Any, dim: Expr | int = -1, largest: Any = True, sorted: Any = True) -> list[Entry]:
+    n = axis(dim, len(x.shape))
+    if not (x.shape and sorted):
+        raise Unreadable("its results have no order")
+
+    def position(*at: Expr) -> Expr:
+        along = _extreme(Amax if largest else Amin, op, (x.shape[n],), lambda i: x.at(*replaced(at, n, i)))
+        return op.draft.positions(along, x.shape[n], (op.shape[n],))(at[n])
+
+    return [lambda *at: x.at(*replaced(at, n, position(*at))), position]
+
+
+@row("sort")
+def sort(op: Operation, x: Array, dim: Expr | int = -1, descending: Any = False, stable: Any = None) -> list[Entry]:
+    return topk(op, x, None, dim, descending)
 
 
 @row("any")
@@ -151,6 +169,12 @@ def cumsum(op: Operation, x: Array, dim: Expr) -> Entry:
         return _sum(op, (x.shape[n],), term) if x.shape else x.at()
 
     return entry
+
+
+@row("logcumsumexp")
+def logcumsumexp(op: Operation, x: Array, dim: Expr) -> Entry:
+    total = cumsum(op, x._replace(at=lambda *at: with_infinities(sympy.exp, [x.at(*at)])), dim)
+    return lambda *at: log(op, total(*at))
 
 
 @row("mm bmm")

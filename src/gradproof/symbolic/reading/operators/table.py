@@ -35,6 +35,7 @@ class Operation:
     """Which of so many valid ways to take the slope at a kink of this name. The first is torch's."""
     reads_positions: bool
     """Whether the code anywhere asks where an extreme lies."""
+    is_inner: bool
 
     @property
     def shape(self) -> Shape:

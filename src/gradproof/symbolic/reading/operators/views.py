@@ -7,6 +7,8 @@ from typing import Any
 import sympy
 from sympy import Expr, S
 
+from ...indices import is_integral
+from ..draft import Draft
 from ..entries import Array, Entry, Shape, axis, choose, flat, indicator, replaced, unflat
 from .elementwise import cast
 from .table import Operation, row
@@ -27,13 +29,11 @@ def expand(op: Operation, x: Array, size: Any) -> Entry:
     return op.broadcast(x)
 
 
-@row("view _unsafe_view squeeze unsqueeze")
+@row("view _unsafe_view unsqueeze")
 def view(op: Operation, x: Array, size: Any = None, dim: Any = None) -> Entry:
-    groups = list(_groups(x.shape, op.shape))
+    groups = [] if S.Zero in op.shape else list(_groups(x.shape, op.shape))
     for old, new in groups:
-        for one, several in ((x.shape[old], op.shape[new]), (op.shape[new], x.shape[old])):
-            if len(whole := [each for each in one if each != 1]) == 1:
-                op.draft.split(whole[0], several)
+        _refine(op.draft, x.shape[old], op.shape[new])
 
     def entry(*at: Expr) -> Expr:
         found = (_spread(flat(at[new], op.shape[new]), x.shape[old]) for old, new in groups)
@@ -42,9 +42,23 @@ def view(op: Operation, x: Array, size: Any = None, dim: Any = None) -> Entry:
     return entry
 
 
+def _ends(shape: Shape) -> list[Expr]:
+    return [sympy.expand(each) for each in accumulate(shape, sympy.Mul, initial=S.One)]
+
+
+def _refine(draft: Draft, *shapes: Shape) -> None:
+    """Split the axes of both shapes into parts that they share, if there are such."""
+    ends = list(dict.fromkeys(end for shape in shapes for end in _ends(shape)))
+    ends = sorted(ends, key=lambda end: sum(is_integral(sympy.cancel(end / other)) for other in ends))
+    parts = [sympy.cancel(after / before) for before, after in pairwise(ends)]
+    for shape in shapes if all(map(is_integral, parts)) else ():
+        for size, (start, end) in zip(shape, pairwise(map(ends.index, _ends(shape))), strict=True):
+            draft.split(size, tuple(parts[start:end]))
+
+
 def _groups(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
     """The runs of axes that hold the same entries in both shapes."""
-    ends = [[sympy.expand(each) for each in accumulate(shape, sympy.Mul, initial=S.One)] for shape in (old, new)]
+    ends = _ends(old), _ends(new)
     cuts = [(i, ends[1].index(end)) for i, end in enumerate(ends[0]) if end in ends[1] and ends[0].index(end) == i]
     cuts = [*sorted(cuts), (len(old), len(new))]
     return ((slice(a, c), slice(b, d)) for (a, b), (c, d) in pairwise(cuts))

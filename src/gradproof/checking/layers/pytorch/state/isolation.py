@@ -102,7 +102,7 @@ class State:
         self.rewinds_all = False
         """Whether each pass needs all state put back. Otherwise caches stay, so that a stale one shows."""
         self.snapshot: Snapshot | None = None
-        self._draws_outside_torch: bool | None = None
+        self.draws_outside_torch: bool | None = None
         self._rewinds: list[Callable[[], object]] = []
         self._buffers: list[tuple[nn.Module, str, Tensor | None]] = []
         self._counters: list[tuple[nn.Module, dict[str, float]]] = []
@@ -129,7 +129,7 @@ class State:
                 if hooks := tensor._post_accumulate_grad_hooks:  # An optimiser may step in one.
                     undo.append(functools.partial(refill, hooks, dict(hooks)))
                     hooks.clear()
-        if self._draws_outside_torch is None:
+        if self.draws_outside_torch is None:
             self.accelerators |= _accelerators_in_use()
         for device in self.accelerators:
             backend = torch.get_device_module(device)
@@ -146,7 +146,7 @@ class State:
         for device in self.accelerators:
             state = torch.Generator(device).manual_seed(seed).get_state()
             torch.get_device_module(device).set_rng_state(state, device)
-        if self._draws_outside_torch is not False:
+        if self.draws_outside_torch is not False:
             np.random.seed(seed)
             random.seed(seed)
         if draw == 0:
@@ -176,16 +176,16 @@ class State:
 
     def observe(self) -> None:
         """After the first forward pass, note which generators it used. Those outside torch are slow to seed."""
-        if self.is_pure or self._draws_outside_torch is not None:
+        if self.is_pure or self.draws_outside_torch is not None:
             return
-        self._draws_outside_torch = (np.random.random(), random.random()) != _first_draws(self.seed)
+        self.draws_outside_torch = (np.random.random(), random.random()) != _first_draws(self.seed)
         self.accelerators |= _accelerators_in_use()
         drew = [not torch.equal(torch.get_rng_state(), _seeded(CPU, self.seed))]
         drew += [
             not torch.equal(torch.get_device_module(device).get_rng_state(device), _seeded(device, self.seed))
             for device in self.accelerators
         ]
-        self.is_random = self._draws_outside_torch or any(drew) or bool(self.generators)
+        self.is_random = self.draws_outside_torch or any(drew) or bool(self.generators)
 
 
 @functools.lru_cache(maxsize=64)

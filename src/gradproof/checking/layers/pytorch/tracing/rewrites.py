@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 aten = torch.ops.aten
 
@@ -50,7 +49,7 @@ def _pieces(x: Tensor, split_sizes: Sequence[Any], dim: int = 0) -> list[Tensor]
     return [aten.slice(x, dim, sum(split_sizes[:n]), sum(split_sizes[: n + 1])) for n in range(len(split_sizes))]
 
 
-def _lengths(total: Any, longest: Any) -> list[Any]:
+def lengths_of(total: Any, longest: Any) -> list[Any]:
     lengths = []
     while total > longest > 0:
         lengths.append(longest)
@@ -86,7 +85,7 @@ def _roll(x: Tensor, shifts: Sequence[Any], dims: Sequence[int] = ()) -> Tensor:
 REWRITES: dict[str, Callable[..., Any]] = {
     "squeeze": _squeeze,
     "split_with_sizes": _pieces,
-    "split": lambda x, size, dim=0: _pieces(x, _lengths(x.shape[dim], size), dim),
+    "split": lambda x, size, dim=0: _pieces(x, lengths_of(x.shape[dim], size), dim),
     "unbind": lambda x, dim=0: [x.select(dim, n) for n in range(x.shape[dim])],
     "slice_scatter": _written(aten.slice),
     "select_scatter": _written(aten.select),
@@ -99,21 +98,24 @@ REWRITES: dict[str, Callable[..., Any]] = {
 }
 
 
-def _chunk(x: Tensor, chunks: int, dim: int = 0) -> Any:
-    size = x.shape[dim]
-    return tuple(x.split([size // chunks] * chunks if size % chunks == 0 else _lengths(size, size // chunks + 1), dim))
+def _convolved(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    *steps, transposed, extra, groups = options
+    torch._check(x.shape[1] == (weight.shape[0] if transposed else weight.shape[1] * groups))
+    torch._check(weight.shape[0] % groups == 0)
+    shape = [x.shape[0], weight.shape[1] * groups if transposed else weight.shape[0]]
+    torch._check(bias is None or bias.shape[0] == shape[1])
+    for axis, (size, width) in enumerate(zip(x.shape[2:], weight.shape[2:], strict=True)):
+        stride, padding, dilation, more = (each[axis % len(each)] for each in (*steps, extra))
+        reach = dilation * (width - 1) + 1 - 2 * padding
+        shape.append((size - 1) * stride + reach + more if transposed else (size - reach) // stride + 1)
+        torch._check(shape[-1] >= 1 if transposed else size >= reach)
+    return x.new_empty(shape)
 
 
-def _one_hot(tensor: Tensor, num_classes: Any = -1) -> Tensor:
-    if isinstance(num_classes, int) and num_classes < 0:
-        num_classes = tensor.max().item() + 1
-    return (tensor[..., None] == torch.arange(num_classes, device=tensor.device)).long()
+def _convolved_back(dy: Tensor, x: Tensor, weight: Tensor, *options: Any) -> tuple[Tensor | None, ...]:
+    shapes = x.shape, weight.shape, dy.shape[1:2]
+    return tuple(dy.new_empty(shape) if is_wanted else None for shape, is_wanted in zip(shapes, options[-1], strict=True))
 
 
-class Functions(TorchFunctionMode):
-    """For the functions that are taken apart before an operator is run."""
-
-    OWN: dict[Any, Callable[..., Any]] = {torch.chunk: _chunk, Tensor.chunk: _chunk, torch._C._nn.one_hot: _one_hot}  # noqa: RUF012
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.OWN.get(func, func)(*args, **kwargs or {})
+RESULTS: dict[str, Callable[..., Any]] = {"convolution": _convolved, "convolution_backward": _convolved_back}
+"""Empty results, where torch would test many sizes to choose a kernel."""

@@ -18,11 +18,12 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDepende
 from gradproof.checking.layers.pytorch.running import training
 from gradproof.checking.layers.pytorch.running.call import Call
 from gradproof.checking.layers.pytorch.tracing import frames
-from gradproof.checking.layers.pytorch.tracing.rewrites import Functions
+from gradproof.checking.layers.pytorch.tracing.functions import Functions
 from gradproof.checking.layers.pytorch.tracing.tracer import Tracer, like, plain
 from gradproof.checking.layers.pytorch.values.nests import tensors_in
 from gradproof.checking.numerics.tensors import Tensors, is_inexact
 from gradproof.symbolic.reading.program import Guard, Program, Source, Unreadable
+from gradproof.symbolic.reading.selections import without_selections
 
 Shapes = Callable[[Mapping[str, Any]], Sequence[Sequence[Any]]]
 """The shape of each slot, from the sizes."""
@@ -71,10 +72,10 @@ def _run(
     call: Call, shapes: Shapes, sizes: Mapping[str, int], order: int, as_autograd: bool
 ) -> tuple[Program, dict[int, dict[str, Any]]]:
     program, fixing = Program(is_second_order=order == 2), dict[int, dict[str, Any]]()
-    tracer, here = Tracer(program, as_autograd), sys._getframe()
+    tracer, functions, here = Tracer(program, as_autograd), Functions(), sys._getframe()
 
     def guard(expr: Any) -> None:
-        program.guards.append(Guard(expr, tracer.place(), tracer.is_in_operator and not program.outputs))
+        program.guards.append(Guard(expr, tracer.place(), functions.is_running and not program.outputs))
         if expr.is_Equality and expr.rhs.is_number:
             fixing.update((id(each.f_globals), each.f_globals) for each in frames.users(frames.stack(here))[:1])
 
@@ -88,12 +89,12 @@ def _run(
         env.guards = _Guards(guard)
         try:
             with FakeTensorMode(shape_env=env, allow_non_fake_inputs=True, allow_fallback_kernels=False):
-                _passes(call, shapes(symbols), sentinels, order, tracer)
+                _passes(call, shapes(symbols), sentinels, order, tracer, functions)
         except Exception as error:
             if isinstance(error, GuardOnDataDependentSymNode):
                 fixing.update((id(each.f_globals), each.f_globals) for each in frames.raised_in(error)[-1:])
             program.error = _unreadable(error, frames.place_of(error))
-    return program, fixing
+    return program if program.error else without_selections(program), fixing
 
 
 @contextmanager
@@ -114,20 +115,27 @@ def _symbol(env: ShapeEnv, name: str, size: int) -> Any:
 
 
 def _passes(
-    call: Call, shapes: Sequence[Sequence[Any]], sentinels: Sequence[int | None], order: int, tracer: Tracer
+    call: Call,
+    shapes: Sequence[Sequence[Any]],
+    sentinels: Sequence[int | None],
+    order: int,
+    tracer: Tracer,
+    functions: Functions,
 ) -> None:
     program, fed, leaves = tracer.program, [], {}
+    if call.state.draws_outside_torch:
+        raise Unreadable("it draws random numbers outside torch")
     for slot, given, shape, sentinel in zip(call.slots, call.given, shapes, sentinels, strict=True):
         fake = like(given, shape).requires_grad_(slot.varies)
         source = Source(slot.name, "input" if slot.varies else "data", sentinel=sentinel)
         value = tracer.add(fake, source, slot.tensor if slot.captured else None)
         fed.append(slot.tensor.requires_grad_(slot.varies) if slot.captured else fake)
         leaves |= {value: fed[-1]} if slot.varies else {}
-    with tracer, Functions():
+    with tracer, functions:
         # Copies are no leaves, so the layer may work on them in place.
         passed = [x if slot.captured else x.clone() for slot, x in zip(call.slots, fed, strict=True)]
         outputs = [y for y in tensors_in(call.function(passed)) if is_inexact(y)]
-        program.has_hand_written = any(map(training.is_hand_written, training.nodes_of(outputs)))
+        program.has_own_rule |= functions.has_hooks or any(map(training.is_hand_written, training.nodes_of(outputs)))
         if order == 2:
             seeds = _cotangents(tracer, outputs, "input")
             found = _gradients(outputs, seeds, list(leaves.values()), create=True)
@@ -136,9 +144,11 @@ def _passes(
         tracer.take_names()
         if order:
             tracer.steps = program.backward
-            program.cotangents = list(map(tracer.number, seeds := _cotangents(tracer, outputs, "local")))
+            program.cotangents = list(map(tracer.number, seeds := _cotangents(tracer, outputs, "cotangent")))
             found = _gradients(outputs, seeds, list(leaves.values()), create=False)
             program.gradients = dict(zip(leaves, map(tracer.number, found), strict=True))
+    if functions.error:
+        raise functions.error
 
 
 def _cotangents(tracer: Tracer, outputs: Tensors, role: Any) -> Tensors:

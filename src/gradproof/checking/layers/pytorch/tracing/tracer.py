@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from gradproof.checking.layers.pytorch.tape.operators import OperatorMode, each, memory_of, tensors_among, traits
 from gradproof.checking.layers.pytorch.tape.record import draws
 from gradproof.checking.layers.pytorch.tracing import frames
-from gradproof.checking.layers.pytorch.tracing.rewrites import REWRITES, select_options, slice_options
+from gradproof.checking.layers.pytorch.tracing.rewrites import RESULTS, REWRITES, select_options, slice_options
 from gradproof.checking.numerics.tensors import dtype_name
 from gradproof.symbolic.reading.operators import ROWS
 from gradproof.symbolic.reading.program import Kind, Layout, Program, Source, Step, Unreadable, Value
@@ -54,6 +54,7 @@ class Tracer(OperatorMode):
         self._numbers: dict[object, Value] = {}
         self._held: dict[int, tuple[Tensor, Value]] = {}
         self._stand_ins: dict[object, tuple[Tensor, Tensor]] = {}
+        self._changed: set[int] = set()
         self._within: list[Any] = []
 
     def add(self, fake: Tensor, source: Source, real: Tensor | None = None) -> Value:
@@ -105,10 +106,6 @@ class Tracer(OperatorMode):
             self._within.pop()
 
     @property
-    def is_in_operator(self) -> bool:
-        return bool(self._within)
-
-    @property
     def _may_stop(self) -> bool:
         """Not in the forward pass of a `Function`, which is read as the mathematics that it computes."""
         return self.as_autograd and not self._within and torch._C._is_fwd_grad_enabled()
@@ -117,8 +114,12 @@ class Tracer(OperatorMode):
         known = traits(func)
         if func.namespace not in ("aten", "prims"):
             return self.inside(func, args, kwargs)
-        if known.view and known.name != "squeeze":
-            return self._recorded(known.name, func, args, kwargs)
+        if known.view:
+            with self:
+                view = known.view(*args, **kwargs)
+            return args[0].as_strided_(view.shape, view.stride(), view.storage_offset())
+        if known.name == "embedding" and (_named(func, args, kwargs).get("padding_idx", -1) >= 0 or any(args[3:4])):
+            self.program.has_own_rule = True
         if known.writes and (twin := _functional(func, kwargs)):
             return self._written(func, twin, args, kwargs, stops)
         if stops and not (func.is_view or known.is_factory):
@@ -126,8 +127,7 @@ class Tracer(OperatorMode):
         if known.is_factory and not known.writes and (made := self._made(func, args, kwargs)) is not None:
             return made
         if known.name == "_to_copy":
-            kinds = kind_of(args[0].dtype), kind_of(kwargs.get("dtype") or args[0].dtype)
-            return self._recorded("to_integer" if kinds == ("real", "integer") else "clone", func, args, kwargs)
+            return self._recorded(_cast(args[0].dtype, kwargs.get("dtype") or args[0].dtype), func, args, kwargs)
         if known.name in ("slice", "select"):
             args, kwargs = (slice_options if known.name == "slice" else select_options)(*args, **kwargs), {}
         if known.name in ROWS and func.namespace == "aten" and not known.writes:
@@ -144,13 +144,13 @@ class Tracer(OperatorMode):
 
     def _recorded(self, name: str, func: Any, args: Any, kwargs: dict[str, Any], options: Any = None) -> Any:
         """Run it as one step. `options` stand in place of its own arguments."""
-        given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+        given = _named(func, args, kwargs)
         operands = tensors_among(args, *kwargs.values()) if options is None else []
         first = () if options else (each(self.number, args[0]),) if args else ()
         options = options or {key: value for key, value in list(given.items())[len(first) :] if key not in NO_MEANING}
         options = {key: each(self.number, value) for key, value in options.items()}
         memories = {id(memory_of(x)) for x in operands}
-        returned = func(*args, **kwargs)
+        returned = RESULTS.get(name, func)(*args, **kwargs)
         results = tensors_among(returned)
         is_view = bool(results) and id(memory_of(results[0])) in memories
         if is_view and len(results) > 1:
@@ -160,14 +160,14 @@ class Tracer(OperatorMode):
         elif results:
             numbers = [*operands, *(value for value in given.values() if isinstance(value, float | torch.SymFloat))]
             values = [self._new(y, is_view or _keeps_values(name, numbers, y, "dtype" in kwargs)) for y in results]
-            self.steps.append(Step(name, first, options, values, self._place, is_view))
+            self.steps.append(Step(name, first, options, values, self._place, is_view, len(self._within) > 1))
         else:
             raise Unreadable(f"{name}: it has no rule", self._place)
         return returned
 
     def _made(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         name = traits(func).name
-        given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+        given = _named(func, args, kwargs)
         if FILLED.fullmatch(name):
             value = given.get("fill_value", given.get("s", int("ones" in name)))
             return self._recorded("full", func, args, kwargs, {"fill_value": value})  # type: ignore[no-any-return]
@@ -203,6 +203,7 @@ class Tracer(OperatorMode):
             new = new if twin is aten.copy else aten.copy(target, new)
         if keeps_gradient and target.is_floating_point():
             new = self._recorded("surrogate", aten.add.Tensor, (new, target), {})
+        self._changed.add(id(memory_of(target)))
         self.steps.append(Step("copy_", (self.number(target),), {"src": self.number(new)}, [], self._place))
         return target
 
@@ -214,11 +215,7 @@ class Tracer(OperatorMode):
     def _item(self, x: Tensor) -> Any:
         value = self.number(x)
         source = self.program.sources.get(value)
-        if (
-            source
-            and source.values
-            and not any(step.operands == (value,) for step in self.steps if step.operator == "copy_")
-        ):
+        if source and source.values and id(memory_of(self._fake(x))) not in self._changed:
             return source.values[0]
         copy = self._recorded("stop" if self._may_stop else "clone", aten.clone.default, (self._fake(x),), {})
         if isinstance(number := aten._local_scalar_dense(copy), SYMBOLIC):
@@ -258,13 +255,29 @@ def _key(x: Tensor) -> object:
     return id(memory_of(x)), x.dtype, x.is_neg(), *(n if isinstance(n, int) else n.node._expr for n in layout)
 
 
+def _named(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+
+
+def _cast(source: torch.dtype, target: torch.dtype) -> str:
+    if kind_of(source) != "real" or target == torch.bool:
+        return "clone"
+    if kind_of(target) == "integer":
+        return "to_integer"
+    return "clone" if target.itemsize > source.itemsize or target == source else "narrow_cast"
+
+
 def _is_followed(x: Tensor) -> bool:
     return x.requires_grad and torch.is_grad_enabled()
 
 
 def _keeps_values(name: str, operands: list[Any], result: Tensor, is_cast: bool) -> bool:
     """False for whole numbers that may have wrapped round, or been cut from floats inside the operator."""
-    if result.is_floating_point() or name.startswith("arg") or (name in ("max", "min") and result.dtype == torch.int64):
+    if (
+        result.is_floating_point()
+        or name.startswith("arg")
+        or (name in ("max", "min", "topk", "sort") and result.dtype == torch.int64)
+    ):
         return True
     dtypes = {x.dtype if isinstance(x, Tensor) else torch.float64 for x in operands}
     if result.dtype == torch.bool:
