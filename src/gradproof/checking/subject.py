@@ -92,7 +92,7 @@ class Subject:
         values = []
         for y in self.outputs:
             shape = finite(wide(y))
-            values.append((self.draws.signed(y) + 1 + (shape / (rms(shape) or 1)).clamp_(-4, 4)) / 2)
+            values.append(shape.div_(rms(shape) or 1).clamp_(-4, 4).add_(self.draws.signed(y)).add_(1).div_(2))
         yield self.claim(self.cotangents(values, weights))
         for _ in range(policy.MOST_COTANGENTS - 2):
             yield self.claim(self.cotangents(weights=weights))

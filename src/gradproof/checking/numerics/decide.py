@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradproof.checking.numerics import policy
-from gradproof.checking.numerics.tensors import LARGE, all_finite, finite, over_slices, peak, wide
+from gradproof.checking.numerics.tensors import LARGE, all_finite, finite, minus, over_slices, peak, room, wide
 
 Slices = list[Tensor]
 """For each axis of a tensor, a mask of its slices: the rows, the columns, or the entries of a vector."""
@@ -46,9 +46,9 @@ class Estimate:
     @property
     def allowance(self) -> Tensor:
         terms = sorted(self.error.values(), key=lambda term: -term.size.ndim)
-        allowance = wide(terms[0].size).abs().mul_(terms[0].factor)
+        allowance = wide(terms[0].size, copy=True).abs_().mul_(terms[0].factor)
         for term in terms[1:]:
-            allowance.clamp_(min=wide(term.size).abs().mul_(term.factor))
+            allowance.clamp_(min=wide(term.size, copy=True).abs_().mul_(term.factor))
         return allowance
 
     def at(self, positions: Tensor) -> "Estimate":
@@ -70,7 +70,7 @@ class Decision:
         self.claimed = claimed = wide(claimed)
         self.estimate, self.allowance = estimate, estimate.allowance
         self.expected = estimate.low if estimate.low is estimate.high else _nearest(claimed, estimate)
-        self.error = (claimed - self.expected).abs_()
+        self.error = minus(claimed, self.expected).abs_()
         self.unjudged: Tensor | None = None
         """Entries where the truth is NaN or does not fit the claim's dtype, and the claim is something else."""
         if not peak(self.expected) < largest / 2:
@@ -84,19 +84,19 @@ class Decision:
     @property
     def excess(self) -> Tensor:
         """Each error over its allowance; infinite where the claim is NaN."""
-        ratio = self.error / self.allowance
+        ratio = torch.div(self.error, self.allowance, out=room(self.error))
         return ratio if all_finite(ratio) else ratio.nan_to_num_(math.inf, math.inf).masked_fill_(self.error == 0, 0.0)
 
     @property
     def agrees(self) -> bool:
         return self.margin <= 1
 
-    def few_outside(self) -> Tensor | None:
-        """The flat positions of the entries that disagree, if they are a small part of a large tensor."""
+    def some_outside(self) -> Tensor | None:
+        """Of a large tensor, the flat positions of some entries that disagree: all of them, if they are few."""
         if self.agrees or self.error.numel() < LARGE or not math.isfinite(self.margin):
             return None
-        outside = self.error > self.allowance
-        return outside.reshape(-1).nonzero().view(-1) if 16 * outside.count_nonzero() < outside.numel() else None
+        outside = (self.error > self.allowance).reshape(-1).nonzero().view(-1)
+        return outside[:: len(outside) // LARGE | 1].clone() if len(outside) else None
 
     @property
     def is_settled(self) -> bool:
@@ -115,14 +115,14 @@ class Decision:
         slope at a kink, is in the range of the estimate.
         """
         size, error = finite(self.expected).abs_(), self.estimate.error
-        weakness = sum(error[term].size * error[term].factor for term in WEAKNESS if term in error)
-        seen = is_seen(size, self.error, weakness)
-        missed = ~seen & (self.error + weakness > 0)
+        weakness = [error[term].size * error[term].factor for term in WEAKNESS if term in error]
+        seen, blur = is_seen(size, self.error, sum(weakness)), sum(weakness, self.error)
+        missed = ~seen & (blur > 0)
         if null := self.estimate.null:
-            missed &= size > wide(null.size) * null.factor
+            missed &= size > wide(null.size, copy=True).mul_(null.factor)
         if not missed.any():
             return [~mask for mask in all_slices(size)]
-        doubtful = missed & (self.error + weakness > self.estimate.faint)
+        doubtful = missed & (blur > self.estimate.faint)
         # Of a slice that is only noise, a few entries are close by chance, so the majority decides.
         votes = over_slices(seen.float().sub_(doubtful.float()), torch.sum)
         some = over_slices((doubtful if excusing else missed).float(), torch.amax)
@@ -131,7 +131,9 @@ class Decision:
 
 def is_seen(size: Any, error: Any, weakness: Any) -> Any:
     """The rule for a pass, for a part of this size: zeroed or doubled, it could not have come so near the truth."""
-    return size > error / policy.CLOSE + weakness / policy.DOUBLED
+    least = error / policy.CLOSE
+    least += weakness / policy.DOUBLED
+    return size > least
 
 
 def _nearest(claimed: Tensor, estimate: Estimate) -> Tensor:
@@ -149,12 +151,12 @@ def decide(
     decision, last, pending = None, None, None
     for stage in stages:
         for last in stage:
-            # Allowances only grow, so while a few entries of many are outside, those alone need a look.
+            # Allowances only grow, so while some entries of many are outside, those alone need a look.
             judged = None if pending is None else Decision(claimed.take(pending), last.at(pending), largest)
             if decision := None if judged and not judged.agrees else Decision(claimed, last, largest):
                 if decision.agrees and until(decision):
                     return decision
-                judged, pending = decision, decision.few_outside()
+                judged, pending = decision, decision.some_outside()
             if judged and judged.is_settled:
                 break
             decision = judged = None  # Its memory is needed for the next sample.

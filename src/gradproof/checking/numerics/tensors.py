@@ -4,6 +4,8 @@ import functools
 import itertools
 import math
 import random
+import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -19,7 +21,8 @@ CPU = torch.device("cpu")
 OFFSET_BITS = 16
 POOL, OFFSETS = 2**20, 2**OFFSET_BITS
 QUANTILE_SAMPLE = 1024
-LARGE = 2**14
+LARGE, HUGE = 2**14, 2**18
+ALIGNMENT, MOST_SPARE = 64, 4
 LEVELS, OVERLAP = 64, 61
 
 
@@ -43,9 +46,37 @@ def wide_device(device: torch.device) -> torch.device:
     return CPU if device.type == "mps" else device
 
 
-def wide(tensor: Tensor) -> Tensor:
-    """The tensor in float64; itself if it already is."""
-    return tensor if tensor.dtype == torch.float64 else tensor.to(wide_device(tensor.device)).double()
+_spare: weakref.WeakValueDictionary[int, deque[np.ndarray]] = weakref.WeakValueDictionary()
+"""Freed blocks by size. They are kept only while another of that size is in use."""
+
+
+def room(like: Tensor, dtype: torch.dtype = torch.float64) -> Tensor | None:
+    """Memory for a result of this shape, to pass as `out=`. None where torch's own will do.
+
+    torch's large blocks fault page by page, which costs more than the arithmetic, and leave holes in the heap. These
+    are reused, and NumPy asks for huge pages. Their storage cannot be resized, so they are not for the user's code.
+    """
+    if like.numel() < HUGE or not (like.is_cpu and like.is_contiguous()):
+        return None
+    size = like.numel() * dtype.itemsize
+    spare = _spare.setdefault(size, deque(maxlen=MOST_SPARE))
+    block = spare.pop() if spare else np.empty(size + ALIGNMENT, np.uint8)
+    lent = block[-block.ctypes.data % ALIGNMENT :][:size]
+    weakref.finalize(lent, spare.append, block)
+    memory = torch.from_numpy(lent).untyped_storage()
+    return like.new_empty(0, dtype=dtype).set_(memory, 0, like.shape, like.stride())
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy in that dtype."""
+    return tensor.to(dtype, copy=True) if (out := room(tensor, dtype)) is None else out.copy_(tensor)
+
+
+def wide(tensor: Tensor, copy: bool = False) -> Tensor:
+    """The tensor in float64; itself if it already is, unless a copy is asked for."""
+    if tensor.dtype == torch.float64 and not copy:
+        return tensor
+    return cast(tensor if tensor.is_cpu else tensor.to(wide_device(tensor.device)), torch.float64)
 
 
 def widen(tensor: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
@@ -58,6 +89,11 @@ def widen(tensor: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
 def narrow(tensor: Tensor, like: Tensor) -> Tensor:
     """The inverse of `wide`."""
     return tensor if like.dtype == tensor.dtype else tensor.to(like.dtype).to(like.device)
+
+
+def minus(a: Tensor, b: Tensor) -> Tensor:
+    """The difference in float64. `b` may be broadcast."""
+    return torch.sub(wide(a), wide(b), out=room(a))
 
 
 def dot(a: Tensor, b: Tensor) -> float:
@@ -81,9 +117,9 @@ def peak(tensor: Tensor) -> float:
     return max(high.item(), -low.item()) if tensor.is_cpu else torch.maximum(high, -low).item()
 
 
-def finite(tensor: Tensor) -> Tensor:
-    """The tensor with zero in place of NaN and the infinities."""
-    return tensor.nan_to_num(0.0, 0.0, 0.0)
+def finite(tensor: Tensor, other: float = 0.0) -> Tensor:
+    """A copy with this value in place of NaN and the infinities."""
+    return torch.nan_to_num(tensor, other, other, other, out=room(tensor, tensor.dtype))
 
 
 def all_finite(tensor: Tensor) -> bool:
@@ -154,7 +190,7 @@ def magnitudes(tensor: Tensor, at_zeros: float = 1.0) -> Tensor:
 
 def moved(tensor: Tensor, step: Tensor, times: float = 1.0) -> Tensor:
     """The tensor plus a float64 step, rounded to its own dtype."""
-    return narrow(torch.add(wide(tensor), step, alpha=times), tensor)
+    return narrow(torch.add(wide(tensor), step, alpha=times, out=room(tensor)), tensor)
 
 
 def inner(seeds: Cotangents, tensors: Sequence[Tensor]) -> float:

@@ -18,7 +18,7 @@ HIDDEN_FORMATS = (precision_of(torch.float32), TF32, precision_of(torch.bfloat16
 
 def copies(tensors: Tensors) -> Tensors:
     """In float64, and safe from the next call."""
-    return [x.detach().clone() if x.dtype == torch.float64 else wide(x.detach()) for x in tensors]
+    return [wide(x.detach(), copy=True) for x in tensors]
 
 
 class Quantity(NamedTuple):

@@ -19,6 +19,7 @@ from gradproof.checking.numerics.tensors import (
     dot,
     finite,
     magnitudes,
+    minus,
     moved,
     norm,
     peak,
@@ -112,7 +113,7 @@ class Differences:
             rows.append(found)
             for total, there, here in zip(taken, point, self.layer.point, strict=True):
                 if total is not None:
-                    total.add_(wide(there) - wide(here), alpha=weight)
+                    total.add_(minus(there, here), alpha=weight)
         return rows, [total if total is None else finite(total) for total in taken]
 
     def _at(self, point: Tensors) -> Tensors | None:

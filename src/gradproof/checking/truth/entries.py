@@ -12,7 +12,18 @@ from gradproof.checking.layers.base import Kind, Layer, Noise, Where
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.decide import Estimate, Term
 from gradproof.checking.numerics.precision import Precision, coarsest, precision_of
-from gradproof.checking.numerics.tensors import Cotangents, Tensors, all_finite, dot, finite, peak, rms, wide, widen
+from gradproof.checking.numerics.tensors import (
+    Cotangents,
+    Tensors,
+    all_finite,
+    cast,
+    dot,
+    finite,
+    peak,
+    rms,
+    wide,
+    widen,
+)
 from gradproof.checking.subject import Subject
 from gradproof.checking.truth.arithmetic import Arithmetic, Quantity, copies
 
@@ -52,9 +63,10 @@ class Deviations:
     def add(self, deviations: Tensors | None) -> None:
         self.count += 1
         for k, deviation in enumerate(deviations or ()):
-            deviation = deviation if all_finite(deviation) else finite(deviation)
-            self.pooled[k] = max(self.pooled[k], abs(dot(deviation, self._values[k])))
-            self.entries[k] = deviation.abs_().to(self.entries[k]).nan_to_num_().clamp_(min=self.entries[k])
+            if not math.isfinite(along := dot(deviation, self._values[k])):
+                along = dot(deviation := finite(deviation), self._values[k])
+            self.pooled[k] = max(self.pooled[k], abs(along))
+            self.entries[k] = cast(deviation, self.entries[k].dtype).abs_().nan_to_num_().clamp_(min=self.entries[k])
 
     def of(self, index: int, pooled: bool) -> Tensor:
         return self._values[index].new_tensor(self.pooled[index]) if pooled else self.entries[index]
@@ -166,7 +178,7 @@ class Entries:
         precision, value = self.precision(index), self.values[index]
         size = value if self._are_finite[index] else finite(value)
         approx = self.subject.approx and self.subject.approx * min(peak(size), policy.APPROX_RMS * rms(size))
-        weight = size.abs().sum().item() if pooled else 1.0
+        weight = wide(size, copy=True).abs_().sum().item() if pooled else 1.0
         if pooled:
             value = size = size.new_tensor(dot(size, size))
         converged = policy.CONVERGENCE if self.truth.is_own else 0.0
@@ -191,9 +203,11 @@ class Entries:
         cap = None
         if "own rounding" in seen:
             # It is capped, so that an unstable algorithm cannot excuse itself.
-            terms = wide(seen.get("cancellation", faint * 0)) * (policy.SAMPLE_FACTOR * precision.unit)
+            terms = wide(seen.get("cancellation", faint * 0), copy=True).mul_(policy.SAMPLE_FACTOR * precision.unit)
             cap = terms.clamp_(min=_limit(self._cap(index) * weight, size, terms))
-            error["own rounding"] = Term(torch.minimum(wide(seen["own rounding"]) * policy.SAMPLE_FACTOR, cap))
+            error["own rounding"] = Term(
+                torch.minimum(wide(seen["own rounding"], copy=True).mul_(policy.SAMPLE_FACTOR), cap)
+            )
             # Forward mode leaves no record to show its own rounding.
             faint = torch.maximum(cap if self.kind == "tangent" else error["own rounding"].size, faint)
         return Estimate(value, value, error, faint, self._null(index, seen), samples, cap)
@@ -236,4 +250,5 @@ class Entries:
 
 def _limit(most: float, result: Tensor, noise: Tensor) -> float:
     """A limit that comes from the size of a result. One that is all cancellation has no size to go by."""
-    return math.inf if most > torch.finfo(noise.dtype).max or (result.abs() <= noise).all() else most
+    is_noise = peak(result) <= peak(noise) and (result.abs() <= noise).all()
+    return math.inf if most > torch.finfo(noise.dtype).max or is_noise else most

@@ -15,7 +15,7 @@ from gradproof.checking.layers.base import Layer, Noise
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.decide import Decision, Estimate, Term
 from gradproof.checking.numerics.precision import Precision, coarsest, precision_of
-from gradproof.checking.numerics.tensors import Draws, Tensors, dot, finite, magnitudes, moved, norm, wide
+from gradproof.checking.numerics.tensors import Draws, Tensors, dot, finite, magnitudes, minus, moved, norm, wide
 from gradproof.checking.truth.entries import Entries
 
 
@@ -39,11 +39,9 @@ class Bracket:
         """How deep inside the range a value was seen. It is zero at a single kink, which has just two sides."""
 
     def add(self, values: Tensor) -> None:
-        values = values.nan_to_num(torch.nan, torch.nan, torch.nan)
-        depth = torch.minimum(values - self.low, self.high - values).nan_to_num_(0.0, 0.0, 0.0)
-        self.inner.clamp_(min=depth)
-        self.low.clamp_(max=values.nan_to_num(math.inf))
-        self.high.clamp_(min=values.nan_to_num(-math.inf))
+        self.inner.clamp_(min=minus(values, self.low).clamp_(max=minus(self.high, values)).nan_to_num_(0.0, 0.0, 0.0))
+        self.low.clamp_(max=finite(values, math.inf))
+        self.high.clamp_(min=finite(values, -math.inf))
 
     def around(self, smooth: Estimate, others: Sequence[Tensor] = (), kinks: float = 1.0) -> Estimate:
         """The estimate with this range where it jumps. A sum over many kinks is never seen at its extremes, so the
@@ -51,7 +49,7 @@ class Bracket:
         low, high = self.low - kinks * self.inner, self.high + kinks * self.inner
         for values in (smooth.low, *others):
             low, high = low.clamp_(max=values), high.clamp_(min=values)
-        if not (jumps := high - low > smooth.allowance).any():
+        if not (jumps := minus(high, low) > smooth.allowance).any():
             return smooth
         return replace(smooth, low=low.where(jumps, smooth.low), high=high.where(jumps, smooth.low))
 
@@ -103,7 +101,7 @@ class Neighbours:
         centre: Tensors | None = entries.values
         if len(self._still) < len(self.layer.point):
             sizes = reaches(self.layer, coarsest(*entries.truths_precisions), nearest=self._rounds % 4 < 2)
-            steps = [size.mul_(self.draws.spread(size)) * (k not in self._still) for k, size in enumerate(sizes)]
+            steps = [size.mul_(self.draws.spread(size)).mul_(k not in self._still) for k, size in enumerate(sizes)]
             if pushed is not None and outside is not None and entries.kind == "gradient":
                 steps[pushed] = steps[pushed].abs().where(outside, steps[pushed] / policy.PATIENCE)
             for point in both_sides(self.layer, steps):

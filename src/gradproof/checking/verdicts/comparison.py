@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from functools import cached_property
 
-import torch.nn.functional as F
+import torch
 
 from gradproof.checking.evidence import Reading, gravest
 from gradproof.checking.messages import Wording
 from gradproof.checking.numerics.decide import Decision, Slices, all_slices, both, count, decide
-from gradproof.checking.numerics.tensors import all_finite, dot, finite, peak
+from gradproof.checking.numerics.tensors import all_finite, dot, finite, minus, peak, room
 from gradproof.checking.truth.entries import Entries
 from gradproof.checking.truth.kinks import Neighbours
 from gradproof.checking.verdicts.caveats import Mismatch
@@ -43,7 +43,8 @@ class Comparison:
         entries, words, expected = self.entries, self.wording(index), decision.expected
         if decision.unjudged is not None or (entries.kind != "forward" and not all_finite(decision.claimed)):
             return words.undecided("not finite")
-        best = peak(finite(expected / decision.allowance))
+        ratio = torch.div(expected, decision.allowance, out=room(expected))
+        best = peak(ratio if all_finite(ratio) else finite(ratio))
         resolution = 1 / best if best > 1 else None
         if decision.estimate.low is not decision.estimate.high and entries.kind == "gradient":
             x, jumps = entries.truth.layer.point[index], decision.estimate.low < decision.estimate.high
@@ -54,8 +55,8 @@ class Comparison:
                 return words.wrong_shares(decision.claimed)
         elif resolution and entries.precision(index).is_coarse and all_finite(expected):
             # A factor that is common to all entries shows far below the noise of one.
-            clear = F.hardshrink(expected / decision.allowance, 1).mul_(decision.allowance)
-            along = dot(entries.values[index], entries.values[index]) + dot(clear, decision.claimed - expected)
+            clear = torch.hardshrink(ratio, 1, out=ratio).mul_(decision.allowance)
+            along = dot(entries.values[index], entries.values[index]) + dot(clear, minus(decision.claimed, expected))
             if not (pooled := decide(clear.new_tensor(along), entries.stages(index, pooled=True))).agrees:
                 return words.wrong_factor(decision, pooled)
             resolution = min(resolution, (pooled.allowance / pooled.expected).item())

@@ -11,7 +11,7 @@ from gradproof.checking.evidence import Evidence, Reading, gravest
 from gradproof.checking.layers.base import LayerError
 from gradproof.checking.messages import Wording, prefixed
 from gradproof.checking.numerics import policy
-from gradproof.checking.numerics.tensors import Tensors, all_finite, finite, identical, norm, wide
+from gradproof.checking.numerics.tensors import Tensors, all_finite, finite, identical, minus, norm, wide
 from gradproof.checking.subject import Claim, Subject
 from gradproof.checking.truth.arithmetic import copies
 from gradproof.checking.truth.entries import Entries, Truth
@@ -76,7 +76,7 @@ class Gradients:
         again = subject.layer.evaluate("forward", point=subject.layer.point)
         limit = math.sqrt(subject.precision.eps)
         return all(
-            identical(a, b) or (a.shape == b.shape and norm(finite(wide(a) - wide(b))) <= limit * norm(finite(wide(b))))
+            identical(a, b) or (a.shape == b.shape and norm(finite(minus(a, b))) <= limit * norm(finite(wide(b))))
             for a, b in zip(again, subject.outputs, strict=True)
         )
 

@@ -16,6 +16,7 @@ from gradproof.checking.numerics.tensors import (
     Tensors,
     finite,
     inner,
+    minus,
     mostly_above,
     moved,
     norm,
@@ -54,7 +55,7 @@ class Quick:
             return None
         if [y.shape for y in outputs] != [y.shape for y in self.outputs]:
             return None
-        changes = [wide(after) - before for after, before in zip(outputs, self.outputs, strict=True)]
+        changes = list(map(minus, outputs, self.outputs))
         return list(map(Tensor.sub_, end, start)), changes
 
     def clear(self, claim: Claim, indices: Collection[int], by_slices: bool = True) -> dict[int, float]:

@@ -10,7 +10,7 @@ from gradproof.checking.evidence import Reading
 from gradproof.checking.layers.base import LayerError, Noise
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.precision import DOUBLE
-from gradproof.checking.numerics.tensors import Cotangents, all_finite, dtype_name, finite, inner, norm, typical
+from gradproof.checking.numerics.tensors import Cotangents, all_finite, dtype_name, finite, inner, minus, norm, typical
 from gradproof.checking.subject import Claim, Subject
 from gradproof.checking.truth.arithmetic import Quantity, copies
 from gradproof.checking.truth.differences import Differences
@@ -83,7 +83,9 @@ def _is_the_same_function(subject: Subject, truth: Truth) -> bool:
     if (values := Quantity(truth.layer, "forward", (), subject.outputs).at()) is None:
         return False
     pairs = zip(map(finite, subject.outputs), map(finite, values), strict=True)
-    is_near = not truth.is_twin and all(norm(value - y) <= policy.SAME_FUNCTION * norm(value) for y, value in pairs)
+    is_near = not truth.is_twin and all(
+        norm(minus(value, y)) <= policy.SAME_FUNCTION * norm(value) for y, value in pairs
+    )
     return is_near or not judge_forward(subject, truth).failed
 
 

@@ -49,7 +49,8 @@ class TorchLayer:
         noise: Noise | None = None,
         draw: int = 0,
     ) -> Tensors:
-        call, mode = self._call_for(point, noise), DISTURBERS[noise.where](noise) if noise else None
+        call = self._call_for(point, noise)
+        mode = DISTURBERS[noise.where](noise, call.state.is_pure) if noise else None
         if mode:
             seeds = [seed if seed is None else mode.disturb(wide(seed)) for seed in seeds]
         if isinstance(mode, Terms):
@@ -166,7 +167,8 @@ class Replay(TorchLayer):
         draw: int = 0,
     ) -> Tensors:
         if self._as_rounded:
-            how = {"around": Results(noise).as_recorded} if noise else {"pinned": True}
+            how = {"around": Results(noise, is_ours=True).as_recorded} if noise else {"pinned": True}
             with torch.no_grad():
                 return self._free.with_function(self._running(**how)).forward().outputs
-        return super().evaluate(kind, seeds, point, noise, draw)
+        is_usual = point is self.point and not self.is_pinned  # Then the graph at the point serves.
+        return super().evaluate(kind, seeds, None if is_usual else point, noise, draw)

@@ -196,7 +196,7 @@ class Call:
         except Exception as error:
             raise LayerError("forward", error) from error
         self.state.observe()
-        return Pass(leaves, fed, self.varied, tensors_in(returned), versions, self.as_step)
+        return Pass(leaves, fed, self.varied, tensors_in(returned), versions, self.as_step, self.only_reads)
 
     def graph(self) -> Pass:
         """A pass at the point: the last one, if it can be used again."""

@@ -40,6 +40,8 @@ class Pass:
     """The version of each fed tensor before the pass."""
     as_step: bool = False
     """Whether the backward pass is the whole one of a training step, which reentrant code needs."""
+    only_reads: bool = False
+    """Whether it is known to write to nothing, and so needs no copies of its cotangents."""
 
     def __post_init__(self) -> None:
         self.native = [plain(y) for y in self.returned if is_inexact(y)]
@@ -78,8 +80,7 @@ class Pass:
         """The gradient of each variable; zeros where there is none. Micro-batches count from 0, and add up."""
         self.sent, outputs, seeds = [], [], []
         for k, (v, y) in enumerate(zip(cotangents, self.native, strict=True)):
-            is_sent = v is not None and y.requires_grad
-            self.sent.append(_send(k, as_native(narrow(v, self.outputs[k]), y), y, arrange) if is_sent else None)  # type: ignore[arg-type]
+            self.sent.append(self._send(k, v, arrange) if v is not None and y.requires_grad else None)
             if (seed := self.sent[-1]) is not None:
                 outputs.append(y)
                 seeds.append(seed)
@@ -112,8 +113,11 @@ class Pass:
         # What `torch.autograd.grad` calls, less its checks of the seeds: they cost as much as a small pass.
         return _engine_run_backward(tuple(outputs), tuple(seeds), retain, create, wanted, True, accumulate_grad=False)
 
-
-def _send(position: int, cotangent: Tensor, output: Tensor, arrange: Arrange | None) -> Tensor:
-    if output.layout != torch.strided:
-        return cotangent.to_sparse(layout=output.layout)
-    return arrange(position, cotangent) if arrange else cotangent.clone(memory_format=torch.contiguous_format)
+    def _send(self, position: int, cotangent: Tensor, arrange: Arrange | None) -> Tensor:
+        output = self.native[position]
+        cotangent = as_native(narrow(cotangent, self.outputs[position]), output)
+        if output.layout != torch.strided:
+            return cotangent.to_sparse(layout=output.layout)
+        if arrange:
+            return arrange(position, cotangent)
+        return cotangent.contiguous() if self.only_reads else cotangent.clone(memory_format=torch.contiguous_format)

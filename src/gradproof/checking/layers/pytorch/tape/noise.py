@@ -15,20 +15,25 @@ from gradproof.checking.layers.pytorch.tape.operators import (
     OperatorMode,
     each,
     memory_of,
+    run_in_room,
     tensors_among,
     traits,
 )
 from gradproof.checking.layers.pytorch.tape.record import Step
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.precision import DOUBLE, precision_of
-from gradproof.checking.numerics.tensors import Draws, Tensors, is_inexact
+from gradproof.checking.numerics.tensors import Draws, Tensors, cast, is_inexact, room
 
 
 class Disturber(OperatorMode):
-    def __init__(self, noise: Noise) -> None:
+    def __init__(self, noise: Noise, is_ours: bool) -> None:
+        """`is_ours` says that none of the user's code sees the results."""
         super().__init__()
-        self.noise, self._draws = noise, Draws(noise.seed)
+        self.noise, self._draws, self._is_ours = noise, Draws(noise.seed), is_ours
         self.amplitude = noise.amplitude
+
+    def run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        return run_in_room(func, args, kwargs) if self._is_ours else func(*args, **kwargs)
 
     def disturb(self, value: Any, in_place: bool = False, times: int = 1) -> Any:
         """Zeros and infinities stay as they are."""
@@ -38,10 +43,10 @@ class Disturber(OperatorMode):
             return value
         factors = self._draws.factors(value, self.amplitude * times)
         if self.noise.exact_in and not value.is_complex():
-            factors = (
-                (value - value.to(self.noise.exact_in).to(value)).sign_().abs_().nan_to_num_().mul_(factors - 1).add_(1)
-            )
-        return torch.mul(value, factors, out=value if in_place else torch.empty_like(value))
+            rounds = cast(cast(value, self.noise.exact_in), value.dtype).ne_(value)
+            factors = torch.lerp(rounds.new_ones(()), factors, rounds, out=rounds)
+        out = value if in_place else room(value, value.dtype)
+        return torch.mul(value, factors, out=torch.empty_like(value) if out is None else out)
 
 
 class Results(Disturber):
@@ -50,7 +55,7 @@ class Results(Disturber):
         if known.expansion and not self.noise.exact_in:
             with self:
                 return known.expansion(*args, **kwargs)
-        returned = func(*args, **kwargs)
+        returned = self.run(func, args, kwargs)
         # An infinite order makes a norm a maximum, which its derivative finds again by comparing.
         if not known.is_exact and not any(isinstance(arg, float) and math.isinf(arg) for arg in args):
             for result in tensors_among(returned):
@@ -84,8 +89,8 @@ class Terms(Disturber):
     """Disturbs each use of a value that comes from the cotangents. The gradient is linear in those, so no kink is
     crossed, and what shows is the size of the terms that make each entry."""
 
-    def __init__(self, noise: Noise) -> None:
-        super().__init__(noise)
+    def __init__(self, noise: Noise, is_ours: bool) -> None:
+        super().__init__(noise, is_ours)
         self._linear: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
     def following(self, tensors: Tensors) -> Self:
@@ -105,7 +110,7 @@ class Terms(Disturber):
         if not known.is_exact:
             kept = int(known.writes)
             args = (*args[:kept], *each(lambda x: self.disturb(x) if self._is_linear(x) else x, args[kept:]))
-        returned = func(*args, **kwargs)
+        returned = self.run(func, args, kwargs)
         self.following(tensors_among(returned))
         return returned
 

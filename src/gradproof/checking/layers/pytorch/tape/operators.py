@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gradproof.checking.numerics.tensors import is_inexact
+from gradproof.checking.numerics.tensors import HUGE, is_inexact, room
 
 
 def _names(text: str) -> frozenset[str]:
@@ -66,6 +66,27 @@ def traits(operator: Any) -> Traits:
     if name in RESHAPING and schema.is_mutable:
         view = getattr(getattr(torch.ops.aten, name), schema.overload_name or "default", None)
     return Traits(name, is_factory, is_exact, schema.is_mutable, expansion, view)
+
+
+@functools.cache
+def _with_out(operator: Any) -> Any:
+    """Of an operator that works entry by entry, the overload that takes `out=`."""
+    if torch.Tag.pointwise not in operator.tags or not (other := getattr(operator.overloadpacket, "out", None)):
+        return None
+    ours, theirs = ([argument.type for argument in each._schema.arguments] for each in (operator, other))
+    return other if ours == theirs[:-1] else None
+
+
+def run_in_room(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an operator, with its result in `room` if that is large and its shape and layout are plain to see."""
+    operands = tensors_among(args) if _with_out(operator) else []
+    if operands and (like := max(operands, key=Tensor.numel)).numel() >= HUGE:
+        is_plain = all(x.layout == torch.strided and x.is_contiguous() for x in operands)
+        if is_plain and torch.broadcast_tensors(*operands)[0].shape == like.shape:
+            empty = [x.new_empty(0) if isinstance(x, Tensor) and x.ndim else x for x in args]
+            if (out := room(like, operator(*empty, **kwargs).dtype)) is not None:
+                return _with_out(operator)(*args, **kwargs, out=out)
+    return operator(*args, **kwargs)
 
 
 def poison(operator: Traits, result: Any) -> None:
