@@ -118,7 +118,7 @@ def test_a_vmap_rule_is_tried_with_shared_and_batched_arguments():
     assert failed_probe(scale_rows(first_weight_for_all), *args) == "vmap"
 
 
-def test_per_sample_gradients_are_tried():
+def sum_rows_by(rule):
     class SumRows(torch.autograd.Function):
         @staticmethod
         def forward(x):
@@ -128,12 +128,49 @@ def test_per_sample_gradients_are_tried():
         def setup_context(*_):
             pass
 
-        @staticmethod
-        def vmap(info, axes, x):
-            return x.sum((0, 1)), None
+    if rule:
+        SumRows.vmap = staticmethod(rule)
+    return SumRows.apply
 
+
+def test_per_sample_gradients_are_tried():
+    over_the_batch_too = sum_rows_by(lambda info, axes, x: (x.sum((0, 1)), None))
     with pytest.raises(gp.GradientError, match="per sample"):
-        gp.check(scale_rows(sum_rows=SumRows.apply), randn(3, 4), randn(4, seed=1))
+        gp.check(scale_rows(sum_rows=over_the_batch_too), randn(3, 4), randn(4, seed=1))
+
+
+def test_a_backward_pass_that_crashes_in_a_vmap_rule_fails():
+    crashing = sum_rows_by(lambda info, axes, x: (x.sum(3), 0))
+    assert failed_probe(scale_rows(sum_rows=crashing), randn(3, 4), randn(4, seed=1)) == "vmap"
+
+
+def refuse(*_):
+    raise ValueError("a batch is not supported")
+
+
+@pytest.mark.parametrize(
+    "sum_rows",
+    [
+        sum_rows_by(None),
+        sum_rows_by(refuse),
+        lambda x: torch.from_numpy(x.detach().numpy().sum(0)),
+        lambda x: torch.zeros(4, dtype=x.dtype).add_(x.sum(0)),
+        lambda x: x.sum(0) if x.isfinite().all() else x[0],
+    ],
+)
+def test_a_backward_pass_without_support_for_vmap_is_not_checked_there(sum_rows):
+    assert "vmap" in gp.check(scale_rows(sum_rows=sum_rows), randn(3, 4), randn(4, seed=1)).not_checked
+
+
+def test_the_vmap_rule_of_a_custom_op_is_tried():
+    @torch.library.custom_op("gradproof_tests::centred", mutates_args=())
+    def centred(x: torch.Tensor) -> torch.Tensor:
+        return x - x.mean(0)
+
+    centred.register_autograd(lambda ctx, dy: dy - dy.mean(0))
+    assert gp.check(centred, randn(3, 4)).passed
+    centred.register_vmap(lambda info, axes, x: (centred(x), axes[0]))
+    assert failed_probe(centred, randn(3, 4)) == "vmap"
 
 
 def autotuned(stage):

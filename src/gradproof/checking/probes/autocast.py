@@ -1,7 +1,5 @@
 """Mixed precision as training has it: the forward pass under autocast, and the backward pass outside."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
@@ -9,20 +7,13 @@ from torch import Tensor
 
 from gradproof.checking import messages
 from gradproof.checking.layers.base import LayerError
+from gradproof.checking.layers.pytorch.state.isolation import autocasting
 from gradproof.checking.numerics.precision import precision_of
 from gradproof.checking.numerics.tensors import Tensors, dtype_name, identical, typical, wide
 from gradproof.checking.probes.base import Baseline, Failures
 
 DTYPES = (torch.bfloat16, torch.float16)
 REMEDY = "decorate it with torch.amp.custom_fwd and custom_bwd, and check it under autocast"
-
-
-@contextmanager
-def _autocast(kinds: set[str], dtype: torch.dtype | None) -> Iterator[None]:
-    with ExitStack() as stack:
-        for kind in kinds:
-            stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
-        yield
 
 
 def autocast(plain: Baseline) -> Failures:
@@ -32,12 +23,13 @@ def autocast(plain: Baseline) -> Failures:
     kinds = set(filter(torch.amp.is_autocast_available, {x.device.type for x in (*plain.call.given, *plain.outputs)}))
     given = {torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
     if given:
-        gradients = plain.call.backward(plain.cotangents, within=lambda _: _autocast(kinds, None))
+        gradients = plain.call.backward(plain.cotangents, within=lambda _: autocasting(dict.fromkeys(kinds)))
         yield from plain.same_gradients("with the backward pass outside autocast", gradients)
     for dtype in (each for each in DTYPES if each not in given):
-        call, when = plain.call.within(partial(_autocast, kinds, dtype)), f"under autocast to {dtype_name(dtype)}"
+        call = plain.call.within(partial(autocasting, dict.fromkeys(kinds, dtype)))
+        when = f"under autocast to {dtype_name(dtype)}"
         try:
-            with _autocast(kinds, None):
+            with autocasting(dict.fromkeys(kinds)):
                 run = call.forward()
                 is_unaffected = _same_dtypes(run.outputs, plain.outputs) and all(
                     map(identical, run.outputs, plain.outputs)

@@ -1,17 +1,24 @@
 """The layer under `torch.vmap`, where it has a rule for that. The plain call is then one sample of a batch."""
 
+import traceback
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from gradproof.checking.layers.base import LayerError
+from gradproof.checking.layers.pytorch.catching.ops import op_of
 from gradproof.checking.layers.pytorch.running.call import Call
+from gradproof.checking.layers.pytorch.running.refusals import is_refusal
 from gradproof.checking.layers.pytorch.values.nests import tensors_in
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.tensors import Tensors, all_finite, as_native, as_real, is_inexact
 from gradproof.checking.probes.base import Baseline, Failures
+
+RUNS_A_RULE = "custom_function_call_vmap_helper"
+"""The function of torch that unwraps the batch and calls a hand-written rule."""
 
 
 def vmap(plain: Baseline) -> Failures:
@@ -25,11 +32,16 @@ def vmap(plain: Baseline) -> Failures:
     for batched, axis in batches:
         names = ", ".join(call.slots[k].name for k in batched[: policy.MOST_SUBSETS])
         when = f"under vmap over the {'last' if axis else 'first'} axis of {names}"
+        run = None
         try:
-            yield from plain.same_pass(when, call.with_function(partial(_as_sample, call, batched, axis)).forward())
+            run = call.with_function(partial(_as_sample, call, batched, axis)).forward()
+            yield from plain.same_pass(when, run)
             if not axis:
                 yield from _per_sample(plain, passed, batched, f"per sample, {when}")
         except LayerError as error:
+            # A forward pass that raises has told its caller; it has not given a wrong gradient.
+            if run and _is_crash(error.error):
+                raise LayerError("backward", error.error) from error.error
             plain.not_checked["vmap"] = f"{when}, the {error}"
 
 
@@ -37,13 +49,15 @@ def _has_rule(node: Any) -> bool:
     kind = getattr(node, "_forward_cls", torch.autograd.Function)
     if kind.generate_vmap_rule or kind.vmap is not torch.autograd.Function.vmap:
         return True
-    name = kind.__name__.removeprefix("GeneratedBackwardFor_")
-    return name != kind.__name__ and any(name.startswith(each) for each in _custom_ops_with_rules())
+    op = op_of(kind)
+    return bool(op and op.definition is not kind and op.definition.has_kernel_for_dispatch_key("FuncTorchBatched"))
 
 
-def _custom_ops_with_rules() -> list[str]:
-    names: list[str] = torch._C._dispatch_get_registrations_for_dispatch_key("FuncTorchBatched")
-    return [name.replace("::", "_").replace(".", "_") for name in names if not name.startswith("aten::")]
+def _is_crash(error: Exception) -> bool:
+    """Of code that was given plain tensors, as a rule is. What raises on batched ones only has no support for them."""
+    frames = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    transforms = [code.co_name for code in frames if "_functorch" in Path(code.co_filename).parts]
+    return transforms[-1:] in ([], [RUNS_A_RULE]) and not is_refusal(error)
 
 
 def _batch(tensors: Tensors, batched: Sequence[int], axis: int) -> tuple[Tensors, list[int | None]]:

@@ -49,7 +49,7 @@ def input_layout(plain: Baseline) -> Failures:
     tensors = [None if slot.captured else x for slot, x in zip(call.slots, call.given, strict=True)]
     plans, alone = _plans(tensors), False
     if expanded := {k: x for k, x in enumerate(tensors) if x is not None and x.layout == torch.strided and overlaps(x)}:
-        plans.append({k: Layout("expanded", x.stride(), 0) for k, x in expanded.items()})
+        plans.append({k: Layout("expanded", x.stride()) for k, x in expanded.items()})
     for plan in plans:
         when = "with " + ", ".join(f"{call.slots[k].name} {plan[k].name}" for k in list(plan)[: policy.MOST_SUBSETS])
         try:

@@ -2,8 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from gradproof.checking.layers.pytorch.catching.ops import Op
+from gradproof.checking.layers.pytorch.running.layouts import span, write
+from gradproof.checking.layers.pytorch.state.isolation import autocasting
 from gradproof.checking.layers.pytorch.values.arguments import Arguments
 from gradproof.checking.layers.pytorch.values.names import identity_of
 from gradproof.checking.layers.pytorch.values.nests import ATOMS, walk
@@ -42,15 +44,9 @@ class SavedCall:
     builds_graph: bool = False
     """Whether that pass was made to be differentiated again."""
 
-    @contextmanager
-    def setting(self) -> Iterator[None]:
+    def setting(self) -> AbstractContextManager[None]:
         """Autocast as it was, and no other."""
-        with ExitStack() as stack:
-            for device in _device_types():
-                dtype = dict(self.autocast).get(device)
-                if dtype or torch.is_autocast_enabled(device):
-                    stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
-            yield
+        return autocasting(dict.fromkeys(_device_types()) | dict(self.autocast))
 
     def note_backward(self, gradients: Sequence[Tensor | None], cotangents: Sequence[Tensor | None]) -> None:
         self.builds_graph |= torch.is_grad_enabled()
@@ -106,10 +102,7 @@ def _is_atom(value: object) -> bool:
 
 
 def extent(tensor: Tensor) -> int:
-    if tensor.layout != torch.strided or not tensor.numel():
-        return tensor.numel()
-    spanned = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return max(spanned, tensor.numel())
+    return span(tensor, tensor.stride()) if tensor.layout == torch.strided else tensor.numel()
 
 
 def copied(arguments: Arguments) -> tuple[list[Any], dict[str, Any]]:
@@ -122,9 +115,7 @@ def _copy(tensor: Tensor) -> Tensor:
     """With its strides, but not the memory around it."""
     values = plain(tensor).detach()
     if values.layout == torch.strided and not values.is_quantized:
-        distinct = tuple(slice(None if stride else 1) for stride in values.stride())
-        copy = torch.empty_strided(values.shape, values.stride(), dtype=values.dtype, device=values.device)
-        copy[distinct] = values[distinct]
+        copy = write(values, values.new_empty_strided(values.shape, values.stride()))
     else:
         copy = values.clone()
     return (dressed(copy, tensor) if is_special(tensor) else copy).requires_grad_(tensor.requires_grad)

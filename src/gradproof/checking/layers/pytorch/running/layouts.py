@@ -3,6 +3,7 @@
 import functools
 import mmap
 import sys
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,31 +22,43 @@ MOST_PAGES = 2**14
 """Each slice that is far from the others takes a page of memory."""
 NO_RESERVE = 0x4000
 """Linux's flag for a mapping that may exceed all memory. Python names it only from 3.13."""
-DENSE = ("transposed", "channels-last", "permuted", "contiguous")
+
+
+def span(tensor: Tensor, strides: Sequence[int]) -> int:
+    """The entries of memory that it takes with these strides; at least as many as a kernel that ignores them reads."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
+    return tensor.numel() and max(last + 1, tensor.numel())
+
+
+def write(tensor: Tensor, target: Tensor) -> Tensor:
+    """Copy into memory that entries may share, which `copy_` refuses."""
+    distinct = tuple(slice(None if stride else 1) for stride in target.stride())
+    target[distinct] = tensor[distinct]
+    return target
+
+
+def _with_gaps(like: Tensor, length: int) -> Tensor:
+    return like.new_full((length,), GAP_VALUE if like.is_floating_point() else 0)
+
+
+def _with_nan(like: Tensor, length: int) -> Tensor:
+    return like.new_full((length + MARGIN,), torch.nan)
 
 
 class Layout(NamedTuple):
     name: str
     strides: tuple[int, ...]
-    offset: int
+    offset: int = 0
+    memory: Callable[[Tensor, int], Tensor] | None = _with_gaps
+    """Makes at least so many entries to lay it in. None if it has neither gaps nor an offset."""
 
     def copy(self, tensor: Tensor) -> Tensor:
         """The tensor in this layout. Autograd sees a copy of it, not a view of the memory around."""
-        if self.name in DENSE:
+        if self.memory is None:
             return tensor.new_empty_strided(tensor.shape, self.strides).copy_(tensor)
-        extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, self.strides, strict=True))
-        # A kernel that ignores strides reads as many entries as the tensor has.
-        length = self.offset + max(extent, tensor.numel())
-        if self.name == "far apart":
-            memory = _untouched(tensor, length)
-        elif self.name == "beside NaN":
-            memory = tensor.new_full((length + MARGIN,), torch.nan)
-        else:
-            memory = tensor.new_full((length,), GAP_VALUE if tensor.is_floating_point() else 0)
+        memory = self.memory(tensor, self.offset + span(tensor, self.strides))
         target = memory.as_strided(tensor.shape, self.strides, self.offset).detach()
-        if self.name == "expanded":
-            return _Overlapping.apply(tensor, target)  # type: ignore[no-any-return, no-untyped-call]
-        return target.copy_(tensor)
+        return _Overlapping.apply(tensor, target) if 0 in self.strides else target.copy_(tensor)  # type: ignore[no-untyped-call]
 
 
 Plan = dict[int, Layout]
@@ -77,13 +90,11 @@ class NoRoom(MemoryError):
 
 
 class _Overlapping(torch.autograd.Function):
-    """A copy into memory that entries share, which `copy_` refuses."""
+    """`write`, with the gradient of a copy."""
 
     @staticmethod
     def forward(ctx: object, tensor: Tensor, target: Tensor) -> Tensor:
-        index = tuple(slice(None if stride else 1) for stride in target.stride())
-        target[index] = tensor[index]
-        return target.detach()
+        return write(tensor, target).detach()
 
     @staticmethod
     def backward(ctx: object, gradient: Tensor) -> tuple[Tensor, None]:
@@ -96,7 +107,7 @@ def offset_layout(tensor: Tensor) -> Layout:
 
 def beside_nan(tensor: Tensor) -> Layout | None:
     is_possible = tensor.layout == torch.strided and tensor.is_floating_point() and tensor.itemsize > 1
-    return Layout("beside NaN", dense_strides(tensor.shape), MARGIN) if is_possible else None
+    return Layout("beside NaN", dense_strides(tensor.shape), MARGIN, _with_nan) if is_possible else None
 
 
 def far_apart(tensor: Tensor) -> Layout | None:
@@ -110,7 +121,7 @@ def far_apart(tensor: Tensor) -> Layout | None:
     axis = axes[0]
     strides = list(dense_strides(tensor.shape, (axis, *(other for other in range(tensor.ndim) if other != axis))))
     strides[axis] += -(-INT32 // (tensor.shape[axis] - 1) // MARGIN) * MARGIN
-    return Layout("far apart", tuple(strides), INT32)
+    return Layout("far apart", tuple(strides), INT32, _untouched)
 
 
 def layouts_of(tensor: Tensor) -> list[Layout]:
@@ -125,13 +136,13 @@ def _layouts(shape: tuple[int, ...], is_contiguous: bool) -> list[Layout]:
     axes, dense = tuple(range(len(shape))), dense_strides(shape)
     found = []
     if len(shape) in (4, 5):
-        found.append(Layout("channels-last", dense_strides(shape, (0, *axes[2:], 1)), 0))
+        found.append(Layout("channels-last", dense_strides(shape, (0, *axes[2:], 1)), memory=None))
     if len(shape) > 1:
-        found.append(Layout("transposed", dense_strides(shape, (*axes[:-2], axes[-1], axes[-2])), 0))
+        found.append(Layout("transposed", dense_strides(shape, (*axes[:-2], axes[-1], axes[-2])), memory=None))
         found.append(Layout("sliced", dense_strides((*shape[:-1], shape[-1] + OFFSET)), OFFSET))
     if len(shape) > 2:
-        found.append(Layout("permuted", dense_strides(shape, (1, 0, *axes[2:])), 0))
+        found.append(Layout("permuted", dense_strides(shape, (1, 0, *axes[2:])), memory=None))
     if len(shape) < 2 or shape[-2] == 1 or shape[-1] == 1:  # Otherwise the transpose has strided rows.
-        found.append(Layout("strided", tuple(2 * stride for stride in dense), 0))
+        found.append(Layout("strided", tuple(2 * stride for stride in dense)))
     found.append(Layout("offset", dense, OFFSET))
-    return found if is_contiguous else [*found, Layout("contiguous", dense, 0)]
+    return found if is_contiguous else [*found, Layout("contiguous", dense, memory=None)]

@@ -6,7 +6,7 @@ Each forward pass starts from the same state, and the user's state is put back a
 import functools
 import random
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
@@ -61,11 +61,18 @@ def isolated(seed: int, *parts: Isolable | None) -> Iterator[None]:
                 steps.callback(step)
 
 
-def without_autocast(function: Callable[[list[Tensor]], Any], tensors: list[Tensor]) -> Any:
+@contextmanager
+def autocasting(dtypes: Mapping[str, torch.dtype | None]) -> Iterator[None]:
+    """Autocast on each kind of device to its dtype; off where that is None."""
     with ExitStack() as stack:
-        for kind in {tensor.device.type for tensor in tensors}:
-            if torch.is_autocast_enabled(kind):
-                stack.enter_context(torch.autocast(kind, enabled=False))
+        for kind, dtype in dtypes.items():
+            if dtype or torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
+        yield
+
+
+def without_autocast(function: Callable[[list[Tensor]], Any], tensors: list[Tensor]) -> Any:
+    with autocasting({tensor.device.type: None for tensor in tensors}):
         return function(tensors)
 
 
