@@ -92,10 +92,13 @@ def spoiled(case: Case, spoil: Callable[[torch.Tensor], torch.Tensor]) -> Case |
             return spoil(dy)
 
     args = case.args()
-    outputs = [y for y in pytree.tree_leaves(case.fn(*args)) if _is_variable(y)]
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        outputs = [y for y in pytree.tree_leaves(case.fn(*args)) if _is_variable(y)]
+        cotangents = [torch.randn_like(y) for y in outputs]
     if not outputs:
         return None
-    (gradient,) = torch.autograd.grad(outputs, args[0], [torch.randn_like(y) for y in outputs], allow_unused=True)
+    (gradient,) = torch.autograd.grad(outputs, args[0], cotangents, allow_unused=True)
     if gradient is None or not (gradient := gradient.to_dense()).isfinite().all():
         return None
     if not ((spoil(gradient) != gradient) & (gradient.abs() > 1e-6)).any():
