@@ -209,3 +209,5 @@ def test_a_float32_sum_in_which_one_term_swallows_the_rest_is_rounding():
 
 def test_an_underflow_far_below_the_other_entries_is_no_failure():
     assert verdict(lambda x: (-1e20 * x).exp(), torch.tensor([1e-20, 1.1e-18]), probes=[]) != "fail"
+    x, scale = randn(8, 8, dtype=F32) * 1e-8, randn(8, 8, dtype=F32, seed=1) * 1e10
+    assert verdict(lambda x, s: (x * s).softmax(-1) * s, x, scale, probes=[]) != "fail"

@@ -56,7 +56,7 @@ def room(like: Tensor, dtype: torch.dtype = torch.float64) -> Tensor | None:
     torch's large blocks fault page by page, which costs more than the arithmetic, and leave holes in the heap. These
     are reused, and NumPy asks for huge pages. Their storage cannot be resized, so they are not for the user's code.
     """
-    if like.numel() < HUGE or not (like.is_cpu and like.is_contiguous()):
+    if like.numel() < HUGE or not (like.is_cpu and like.layout == torch.strided and like.is_contiguous()):
         return None
     size = like.numel() * dtype.itemsize
     spare = _spare.setdefault(size, deque(maxlen=MOST_SPARE))
@@ -248,7 +248,8 @@ class Draws:
         if (count := like.numel()) <= POOL:
             return pool.as_strided(like.shape, dense_strides(like.shape), self.random.getrandbits(OFFSET_BITS))
         starts = [(self.random.getrandbits(OFFSET_BITS), min(POOL, count - done)) for done in range(0, count, POOL)]
-        return torch.cat([pool[start : start + length] for start, length in starts]).view(like.shape)
+        parts, out = [pool[start : start + length] for start, length in starts], room(like)
+        return torch.cat(parts, out=out if out is None else out.view(-1)).view(like.shape)
 
     def spread(self, like: Tensor) -> Tensor:
         """Random signs with magnitudes in [0.25, 1], hardly any two alike."""
