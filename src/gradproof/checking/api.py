@@ -62,13 +62,14 @@ def check(
     formula = as_formula(against, kwargs)
     seed = settings.active.seed if seed is None else seed
     options = Options(formula or against, seed, order, jvp, probes, {} if waive is None else waive, approx or 0.0)
-    return conclude(*examine(layer, args, kwargs, wrt, options))
+    result, report = examine(layer, args, kwargs, wrt, options)
+    return conclude(result, report.error)
 
 
 def examine(
     layer: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None, wrt: Sequence[Any] | None, options: Options
-) -> tuple[Result, Exception | None]:
-    """The result, and what the layer raised if that decided it."""
+) -> tuple[Result, Report]:
+    """The result, and the live objects behind it."""
     with explained(name_of(layer)):
         call = prepare_against(options.against, as_formula(options.against), layer, args, kwargs, wrt)
         report = judge(call, options)
@@ -80,7 +81,7 @@ def examine(
         with report.resumed():
             detail = detail.rstrip(".") + advice(call, args)
         raise UsageError(f"{result.layer} cannot be checked with these arguments: its {detail}") from report.error
-    return result, report.error
+    return result, report
 
 
 def explain(report: Report) -> Result:

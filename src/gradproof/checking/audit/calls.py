@@ -14,12 +14,11 @@ import torch
 from gradproof import settings, targets
 from gradproof.checking.api import examine
 from gradproof.checking.explore.api import explore
+from gradproof.checking.judge import Report
 from gradproof.checking.layers.base import LayerError
 from gradproof.checking.layers.pytorch.catching.saved import SavedCall
 from gradproof.checking.layers.pytorch.preparing.against import as_formula
 from gradproof.checking.layers.pytorch.preparing.omissions import IS_OFF
-from gradproof.checking.layers.pytorch.preparing.prepare import prepare
-from gradproof.checking.layers.pytorch.state.isolation import isolated
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.tensors import as_real, norm, wide
 from gradproof.checking.options import Options
@@ -44,8 +43,8 @@ def judge_call(call: SavedCall, entry: Entry, probed: bool) -> Result:
         wrt, against = given.pop("wrt", None), given.pop("against", None)
         options = Options(as_formula(against, call.kwargs) or against, settings.active.seed, **given)
         with call.setting():
-            result, _ = examine(call.op.layer, call.args, call.kwargs, wrt, options)
-            if result.passed and not _repeats_the_run(call):
+            result, report = examine(call.op.layer, call.args, call.kwargs, wrt, options)
+            if result.passed and not _repeats_the_run(call, report):
                 detail = "it reads a switch or state that has changed since; end the audit while that still holds"
                 return undecided(call.op.name, detail, "its gradient is right now, but the audited run got another")
     except (UsageError, FormulaError) as error:
@@ -60,13 +59,13 @@ def judge_call(call: SavedCall, entry: Entry, probed: bool) -> Result:
     )
 
 
-def _repeats_the_run(saved: SavedCall) -> bool:
+def _repeats_the_run(saved: SavedCall, report: Report) -> bool:
     """Whether the op, called again, gives the gradients that it gave in the audited run."""
     if not saved.cotangents:
         return True
-    call = prepare(saved.op.layer, saved.args, saved.kwargs)
+    call = report.call
     slots = list(call.arguments.slot_of.values())
-    with isolated(0, call), suppress(LayerError):
+    with report.resumed(), suppress(LayerError):
         run = call.forward()
         if call.state.is_random or len(set(slots)) != len(saved.gradients):
             return True
