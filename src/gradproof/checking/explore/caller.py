@@ -1,6 +1,7 @@
 """Calling the layer at a draw: for a check, or for a glance, which is one pass with no verdict."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from gradproof.checking.explore.draw import Draw
 from gradproof.checking.explore.guard import Guard, may_compile
+from gradproof.checking.explore.signs import Sign
 from gradproof.checking.explore.spaces import Space
 from gradproof.checking.judge import Report, judge
 from gradproof.checking.layers.base import LayerError
@@ -46,6 +48,10 @@ def _cotangent(y: Tensor) -> Tensor:
     """The same in each row, but not constant, for which a softmax has no gradient."""
     row = torch.arange(y.shape[-1] if y.ndim else 1, device=y.device).cos() + 0.5
     return (row if y.ndim else row[0]).to(y.dtype) * y.to_dense().isfinite()
+
+
+def _fed(call: Call, change: Callable[[int, Tensor], Tensor]) -> Call:
+    return call.with_function(lambda tensors: call.function(list(itertools.starmap(change, enumerate(tensors)))))
 
 
 def _eagerly() -> AbstractContextManager[Any]:
@@ -86,12 +92,35 @@ class Caller:
         """The same of the reference, or without one of the layer."""
         return self._glance(draw, self.options.against, within)
 
-    def _glance(self, draw: Draw, against: Any, within: AbstractContextManager[Any] | None) -> Glance | None:
+    def takes(self, draw: Draw) -> bool:
+        """Whether the forward passes of the truth and the layer both run."""
+        return self.truth(draw) is not None and (self.options.against is None or self.layer(draw) is not None)
+
+    def clamped(self, draw: Draw, least: float) -> Glance | None:
+        """Of the layer, with `least` in place of -inf."""
         with suppress(Exception), self.call(draw) as call:
-            return self._once(call if against is None else reference_for(call, against), within or nullcontext())
+            return self._once(
+                _fed(call, lambda _, x: x.nan_to_num(torch.nan, torch.inf, least) if x.is_floating_point() else x)
+            )
         return None
 
-    def _once(self, call: Call, within: AbstractContextManager[Any]) -> Glance:
+    def shows(self, draw: Draw, sign: Sign, against: Any = None) -> bool:
+        """Whether the forward pass of the layer shows the sign; or that of `against`, in the layer's dtypes."""
+        with suppress(Exception), self.call(draw) as call:
+            shown: Call = call
+            if against is not None:
+                shown = _fed(reference_for(call, against), lambda k, x: x.to(call.given[k].dtype))
+            with isolated(self.options.seed, shown), _eagerly():
+                shown.within(lambda: sign).forward()
+        return sign.seen
+
+    def _glance(self, draw: Draw, against: Any, within: AbstractContextManager[Any] | None) -> Glance | None:
+        with suppress(Exception), self.call(draw) as call:
+            return self._once(call if against is None else reference_for(call, against), within)
+        return None
+
+    def _once(self, call: Call, context: AbstractContextManager[Any] | None = None) -> Glance:
+        within = context or nullcontext()
         with isolated(self.options.seed, call), _eagerly():
             run = call.within(lambda: within).forward()
             outputs = [y.clone() for y in run.outputs]

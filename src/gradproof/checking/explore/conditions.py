@@ -46,15 +46,20 @@ class Condition(NamedTuple):
 def conditions(shrinker: Shrinker, plain: Draw) -> list[str]:
     """Lines for the message; none if the failure is there at all ordinary sizes and values."""
     values, sizes = _values(shrinker, plain), _sizes(shrinker, plain)
-    given = [*(f"{name} is {value}" for name, value in plain.switches.items()), *values]
+    given = [f"{name} is {value!r}" for name, value in {**plain.switches, **plain.choices}.items()]
+    given += (
+        [f"there is {plain.rank}"] * bool(plain.rank) + [f"{name} requires grad" for name in plain.trained] + values
+    )
     if shrinker.is_spent:  # Half of a condition on the sizes could mislead.
         sizes = []
     parts = [f"only when {' and '.join(sizes)}"] * bool(sizes) + [f"when {' and '.join(given)}"] * bool(given)
     lines = [f"fails {', and '.join(parts)}"] if parts else []
     if values and not shrinker.maker.rules:
         lines.append("(if the layer is not meant for such values, state its domain with inputs=)")
-    elif plain.switches:
+    elif plain.switches or plain.choices:
         lines.append("(if the layer is not meant for that, fix the argument in a lambda or with functools.partial)")
+    elif plain.rank:
+        lines.append("(if the layer is not meant for that, have it raise there)")
     return lines
 
 
@@ -66,7 +71,7 @@ def _values(shrinker: Shrinker, plain: Draw) -> list[str]:
     special = [name for name, kind in plain.kinds.items() if kind != shrinker.base.kinds[name]]
     phrases = {name: sources[name].phrase(plain.kinds[name]) for name in special}
     # At other sizes, the example's values would be tiled, and their passing would say little.
-    if not special and example and plain.sizes == example.sizes:
+    if not special and not plain.changes and example and plain.sizes == example.sizes:
         phrases = {name: sources[name].change for name in shrinker.needed_changes(plain)}
     clauses = []
     for phrase in dict.fromkeys(phrases.values()):

@@ -21,6 +21,8 @@ SEEDS = range(2**12)
 
 Position = bool | int | list[int]
 """The value of a flag or an axis argument."""
+Choice = int | float | str | list[int]
+"""The value of another option."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,12 @@ class Draw:
     """How many axes `...` stands for. `sizes` has the length of the last."""
     switches: Mapping[str, Position] = field(default_factory=dict)
     """The flags and axis arguments that are not as the user gave them."""
+    choices: Mapping[str, Choice] = field(default_factory=dict)
+    """The other options that are not."""
+    rank: str = ""
+    """How the number of axes differs from the example's."""
+    trained: Sequence[str] = field(default_factory=list)
+    """The tensors that require grad here, and not in the example."""
 
     def with_sizes(self, sizes: Mapping[str, int]) -> "Draw":
         return replace(self, sizes={**self.sizes, **sizes})
@@ -46,6 +54,13 @@ class Draw:
 
     def with_switches(self, switches: Mapping[str, Position]) -> "Draw":
         return replace(self, switches=dict(switches))
+
+    def with_choices(self, choices: Mapping[str, Choice]) -> "Draw":
+        return replace(self, choices=dict(choices))
+
+    def as_given(self) -> "Draw":
+        """Called as the user calls it."""
+        return replace(self, switches={}, choices={}, rank="", trained=[])
 
     def reseeded(self, step: int) -> "Draw":
         return replace(self, seed=self.seed + step)
@@ -66,8 +81,9 @@ class Draw:
 
     @property
     def changes(self) -> list[str]:
-        """The switches, as they are written in a call."""
-        return [f"{name}={value}" for name, value in self.switches.items()]
+        """How the call differs from the user's, other than in sizes and values."""
+        options = [f"{name}={value!r}" for name, value in {**self.switches, **self.choices}.items()]
+        return options + [self.rank] * bool(self.rank) + [f"{name} requiring grad" for name in self.trained]
 
     def __str__(self) -> str:
         return ", ".join(f"{name}={size}" for name, size in self.lengths.items())
@@ -85,6 +101,7 @@ class Draw:
             draw = cls(**json.loads(token))
             numbers = [draw.seed, draw.batch_axes, *draw.sizes.values()]
             names = [*draw.kinds.values(), *draw.regions.values(), *draw.forms.values(), *draw.switches.keys()]
+            names += [*draw.choices.keys(), draw.rank, *draw.trained]
             if all(type(n) is int and n >= 0 for n in numbers) and all(isinstance(name, str) for name in names):
                 return draw
         except (ValueError, TypeError, AttributeError):

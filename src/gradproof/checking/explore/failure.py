@@ -13,8 +13,10 @@ from torch import Tensor
 
 from gradproof.checking.api import explain
 from gradproof.checking.diagnose.api import Diagnosis
+from gradproof.checking.explore.choices import Choices
 from gradproof.checking.explore.conditions import conditions
 from gradproof.checking.explore.draw import Draw
+from gradproof.checking.explore.ranks import RANKS
 from gradproof.checking.explore.search import Search
 from gradproof.checking.explore.shrink import Shrinker
 from gradproof.checking.explore.sources import RANGE, Outside
@@ -102,7 +104,10 @@ def replayed(runners: Sequence[Runner], draw: Draw) -> Outcome:
         fits = draw.sizes.keys() == maker.axes.keys() and draw.kinds.keys() == known.keys()
         if not fits or any(kind not in known[name] for name, kind in draw.kinds.items()):
             continue
-        if not {*draw.regions.values()} <= {*REGIONS, RANGE} or not Switches(runner.caller, draw).allows(draw):
+        frozen = {slot.name for slot in runner.space.frozen}
+        if {*draw.regions.values()} - {*REGIONS, RANGE} or draw.rank not in ("", *RANKS) or {*draw.trained} - frozen:
+            continue
+        if not (Switches(runner.caller, draw).allows(draw) and Choices(runner.caller, draw).allows(draw)):
             continue
         try:
             with runner.report(draw, probed=True) as report:

@@ -1,4 +1,4 @@
-"""Draws that a correct layer may not have been written for: -inf, empty segments, slack, other flags, wild gates.
+"""Draws that a correct layer may not have been written for: -inf, empty segments, slack, other calls, wild gates.
 
 They are tried, but a failure there counts only if the layer and the truth both show that they take the draw.
 """
@@ -10,16 +10,21 @@ from dataclasses import replace
 from torch import Tensor
 
 from gradproof.checking.explore.caller import Caller, Glance, alike
+from gradproof.checking.explore.choices import has_effect
 from gradproof.checking.explore.draw import Draw
+from gradproof.checking.explore.frozen import without_gradient
+from gradproof.checking.explore.ranks import is_promised
 from gradproof.checking.explore.segments import SLACK
+from gradproof.checking.explore.signs import Collisions, Overflows, RankAware
 from gradproof.checking.explore.sources import Floats, Source
 from gradproof.checking.explore.switches import ABOUT_GRADIENT, Switches
 from gradproof.checking.explore.values import MASKS, SHIFTED
+from gradproof.checking.judge import Report
 from gradproof.checking.numerics.tensors import all_finite
 from gradproof.checking.options import Options
 from gradproof.checking.probes import PROBES
 from gradproof.checking.probes.memory import Poisoning
-from gradproof.results import FORWARD, Result
+from gradproof.results import FORWARD
 
 NAMES_LOGITS = re.compile(r"logit|score|log_?p", re.I)
 NO_CHANCE = 8
@@ -28,6 +33,7 @@ IN_PLACE = ("mutation", "backward_twice")
 """The probes that a flag such as `inplace` is meant to break."""
 AT_INFINITY = ("first_call", "unwritten_memory")
 """The probes that leave the values as they are, and so can run at -inf."""
+NEARLY_INFINITE = 1e4
 
 
 def masked(draw: Draw) -> list[str]:
@@ -82,9 +88,9 @@ def complaint(caller: Caller, draw: Draw) -> str:
     return ""
 
 
-def excuse(caller: Caller, draw: Draw, result: Result, error: Exception | None) -> str:
+def excuse(caller: Caller, draw: Draw, report: Report) -> str:
     """Why a failure says nothing against the layer, if that is so."""
-    wrong = {key for key, finding in result.findings.items() if finding.verdict == "fail"}
+    wrong, error = {key for key, reading in report.readings.items() if reading.failed}, report.error
     sources = [source for source in caller.space.maker.sources if draw.kinds[source.name] in source.fringe]
     if sources:
         why = complaint(caller, draw) or _of_values(caller, draw, wrong, error)
@@ -94,9 +100,28 @@ def excuse(caller: Caller, draw: Draw, result: Result, error: Exception | None) 
         inside = replace(draw, regions={**draw.regions, **gates})
         if _has_values(caller.layer(inside)):
             return f"the forward pass overflows, but not while {' and '.join(gates)} is in the range of a gate"
-    if draw.switches and (why := _of_switches(caller, draw, wrong, error)):
+    if draw.changes and (why := _of_changes(caller, draw, wrong, error)):
         return f"with {', '.join(draw.changes)}, {why}"
+    if FORWARD in wrong or error or draw == caller.space.example or caller.space.request.inputs:
+        return ""
+    if report.start and report.start.hand_written and _overflows(caller, draw, wrong):
+        return "the forward pass overflows inside, and the gradient is not finite only there"
+    if _collides(caller, draw) and not (caller.space.example and _collides(caller, caller.space.example)):
+        return "a repeated index writes two values to one place, which torch leaves undefined"
     return ""
+
+
+def _overflows(caller: Caller, draw: Draw, wrong: set[str]) -> bool:
+    """Whether the values are past the range of the forward pass itself, and of the reference in the same dtypes."""
+    if not (caller.shows(draw, Overflows()) and caller.shows(draw, Overflows(), caller.options.against)):
+        return False
+    glance = caller.layer(draw)
+    return bool(glance and wrong <= {name for name, g in glance.gradients.items() if not all_finite(g)})
+
+
+def _collides(caller: Caller, draw: Draw) -> bool:
+    has_indices = not all(source.like.is_floating_point() for source in caller.space.maker.sources)
+    return has_indices and caller.shows(draw, Collisions(), caller.options.against)
 
 
 def _gates(caller: Caller) -> dict[str, str]:
@@ -117,12 +142,29 @@ def _of_values(caller: Caller, draw: Draw, wrong: set[str], error: Exception | N
         is_nan = glance and not all(map(all_finite, glance.gradients.values()))
         if is_nan and (wrong.isdisjoint(masked(draw)) or not is_finite):
             return "the backward pass meets 0 times infinity"
+        near = caller.clamped(draw, -NEARLY_INFINITE)
+        if is_nan and glance and near and not all(map(alike, glance.outputs, near.outputs)):
+            return 'the outputs are not those of values far below zero, so -inf does not mean "left out"'
     return ""
 
 
-def _of_switches(caller: Caller, draw: Draw, wrong: set[str], error: Exception | None) -> str:
+def _of_changes(caller: Caller, draw: Draw, wrong: set[str], error: Exception | None) -> str:
     if isinstance(error, AssertionError):
         return f"the backward pass asserts: {error}"
+    if (draw.choices or draw.rank) and FORWARD in wrong:
+        return "the layer's values are not the reference's"
+    if draw.choices and error and not has_effect(caller, draw):
+        return "the backward pass raises, and the forward pass ignores the option"
+    if draw.trained and wrong <= without_gradient(caller, draw):
+        return "it gets no gradient, as a constant would"
+    is_unasked = draw.rank and not is_promised(draw.rank, caller.space.request.shapes)
+    if is_unasked and (error or not caller.shows(draw, RankAware())):
+        fault = "the backward pass raises" if error else "a gradient is wrong"
+        return f"{fault}; if the layer is meant for any number of axes, put ... in shapes="
+    return _of_switches(caller, draw, wrong) if draw.switches else ""
+
+
+def _of_switches(caller: Caller, draw: Draw, wrong: set[str]) -> str:
     if caller.options.against is None:
         return ""
     if (truth := caller.truth(draw)) is None:

@@ -11,11 +11,13 @@ import numpy as np
 from torch import Tensor
 
 from gradproof.checking.explore.draw import Draw
+from gradproof.checking.explore.ranks import reranked
 from gradproof.checking.explore.roles import sources_for
 from gradproof.checking.explore.sizes import (
     FEW_OPTIONS,
     MAX_ELEMENTS,
     Axes,
+    Dimensions,
     Length,
     Shapes,
     allowed_sizes,
@@ -44,6 +46,8 @@ class Maker:
         self.sources, self.axes, self.shapes = list(sources), axes, shapes
         self.ordinary = Draw(small_sizes(axes), {source.name: source.kinds[0] for source in sources})
         self.rules: Rules | None = None
+        self.lengths: Sequence[Dimensions] = ()
+        """Of each tensor whose number of axes may change, the axes in the example."""
         # Listed sizes are tried whatever they cost, and so is the first of a range.
         certain = {name: options[-1 if len(options) <= FEW_OPTIONS else 0] for name, options in axes.items()}
         self._shapes_within_limit(Draw(certain))
@@ -60,6 +64,8 @@ class Maker:
         return shapes
 
     def make(self, draw: Draw) -> Tensors:
+        if draw.rank:
+            return reranked(draw.rank, self.lengths, lambda step: self.make(draw.as_given().reseeded(step << 16)))
         shapes = self._shapes_within_limit(draw)
         if self.rules is None:
             return [source.make(draw, shapes[k], _beside(shapes, k)) for k, source in enumerate(self.sources)]
@@ -196,4 +202,5 @@ def after_example(call: LayerCall, shapes: str | None, sizes: Mapping[str, Any] 
     sources = sources_for(slots, lengths, given.sizes, {name: leaf for name, leaf in named if type(leaf) is int})
     maker = Maker(sources, allowed_sizes(given.names, sizes), lambda draw: shapes_at(lengths, draw.sizes))
     maker.ordinary = maker.ordinary.with_sizes(given.sizes)
+    maker.lengths = [() if slot.captured else each for slot, each in zip(slots, lengths, strict=True)]
     return maker

@@ -6,9 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from gradproof.checking.explore.calibrate import MAX_SINGLED_OUT, cut_down, groups
+from gradproof.checking.explore.choices import Choices
 from gradproof.checking.explore.cost import CostModel
 from gradproof.checking.explore.draw import BATCH, MAX_BATCH_AXES, Draw
 from gradproof.checking.explore.fringe import complaint, logits
+from gradproof.checking.explore.frozen import thawed
+from gradproof.checking.explore.ranks import RANKS, is_promised
 from gradproof.checking.explore.segments import Lengths, Segments
 from gradproof.checking.explore.sizes import FEW_OPTIONS, POWERS, edges, nearest
 from gradproof.checking.explore.sources import Floats, Source
@@ -34,7 +37,9 @@ DENSE_KINDS, DENSE_SIZE = ("wide", "large", "kinks", "halves", "spread", "zeros"
 LONG_SIZES, LONG_SHARE = (259, 131, 67, 35), 1 / 4
 """Gates and masks are tried on the first of these within this share of the limit. Each is past two whole blocks."""
 MAX_PAIRS = 24
-"""Of a flag with another flag or an axis."""
+"""Of a flag with another flag or an axis, and again of another option with anything else."""
+DIVISIBLE = 12
+"""A size that most counts of groups or heads divide."""
 
 Step = tuple[Draw, bool]
 """A draw, and whether the probes run on it."""
@@ -61,6 +66,7 @@ class Plan:
         steps = first + [(replace(base, batch_axes=count), True) for count in other_ranks]
         steps += [(draw, True) for draw in (*self.switched, *tied)] + rest + self._dense()
         steps += _interleaved(self._switches(), self._segments(), self._masks(), self._gates())
+        steps += _interleaved(self._choices(switches.axes), self._ranks(), self._frozen())
         # Every draw has values of its own.
         self.sweep = [(draw.reseeded(k + 2), probed) for k, (draw, probed) in enumerate(steps)]
 
@@ -139,7 +145,7 @@ class Plan:
     def _switches(self) -> list[Step]:
         """Each changed flag opens other code, which gets a short sweep of its own."""
         flags = [draw.switches for draw in self.switched if bool in map(type, draw.switches.values())]
-        unequal = [self._all_near(size, step) for size, step in ((5, 1), (11, -2))]
+        unequal = self._unequal()
         sized = [self.base.with_sizes({name: nearest(options, 1)}) for name, options in self.maker.axes.items()]
         sized += [self._fitted(self._all_near(size, step), RANDOM_SHARE) for size, step in ((19, 2), (70, -5))]
         kinds = [draw for draw, _ in self._kinds()[0][:FIRST_KINDS]]
@@ -149,6 +155,41 @@ class Plan:
         pairs = [pair for pair in pairs if len(pair) == 2 and bool in map(type, pair.values())]
         draws += [unequal[k % 2].with_switches(pair) for k, pair in enumerate(pairs[:MAX_PAIRS])]
         return [(draw, False) for draw in draws]
+
+    def _unequal(self) -> list[Draw]:
+        return [self._all_near(size, step) for size, step in ((5, 1), (11, -2))]
+
+    def _choices(self, axes: set[str]) -> list[Step]:
+        """At ordinary values only: with another exponent, say, a correct layer may have a pole at a special one."""
+        choices, found = Choices(self.caller, self.base), list[list[Draw]]()
+        larger = [self._all_near(DIVISIBLE, step=0), self._all_near(19, step=2)]
+        larger = [self._fitted(draw, JOINT_SHARE) for draw in larger]
+        hosts = list({draw.token: draw for draw in (self.base, *larger)}.values())
+        for name in (name for name in choices.all if name not in axes):
+            found += filter(None, [list(choices.taken(name, hosts))])
+        self.left_out |= {key: why for key, why in choices.left_out.items() if key.split()[0] not in axes}
+        steps = [(draw, k == 0) for each in found for k, draw in enumerate(each)]
+        sized = [self._unequal()[1], *larger] if self.maker.axes else [self.base]
+        draws = [host.with_choices(draw.choices) for each in found for draw in each[:2] for host in sized]
+        firsts = [each[0] for each in found]
+        pairs = [a.with_choices({**a.choices, **b.choices}) for a, b in itertools.combinations(firsts, 2)]
+        pairs += [draw.with_switches(each.switches) for each in self.switched for draw in firsts]
+        return steps + [(draw, False) for draw in (*draws, *pairs[:MAX_PAIRS])]
+
+    def _ranks(self) -> list[Step]:
+        """A formula's `...` has draws of its own, and offsets say what each axis is."""
+        if not self.maker.lengths or self.maker.rules or any(isinstance(s, Segments) for s in self.maker.sources):
+            return []
+        shapes, found = self.caller.space.request.shapes, []
+        for draw in filter(self.caller.takes, (replace(self.base, rank=rank) for rank in RANKS)):
+            if is_promised(draw.rank, shapes) or ((glance := self.caller.layer(draw)) and not glance.error):
+                found.append((draw, False))
+        return found
+
+    def _frozen(self) -> list[Step]:
+        draws = list(thawed(self.caller, self.base, self.left_out))
+        other = self._unequal()[0].sizes
+        return [(draw, True) for draw in draws] + [(draw.with_sizes(other), False) for draw in draws if other]
 
     def _joint(self) -> list[Step]:
         """All axes at once: equal, as broadcasting bugs need, or all long, as bugs in a grid of tiles do."""

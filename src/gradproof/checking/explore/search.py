@@ -24,6 +24,8 @@ class Search:
         """The draw of which the others are variations."""
         self.left_out: dict[str, str] = {}
         """What was not tried, and why."""
+        self.cut_by = ""
+        """The option that ended the search early, if any."""
         with suppress(Found):
             self._run(max_examples)
 
@@ -36,7 +38,7 @@ class Search:
         """A trial that shows that no number of draws can clear the layer."""
         trials, usual = self.runner.trials, (self.start.kinds, self.base.kinds)
         stuck = [trial for trial in trials if trial.outcome in HOPELESS and trial.draw.kinds in usual]
-        stuck = [trial for trial in stuck if not trial.draw.switches]
+        stuck = [trial for trial in stuck if not trial.draw.changes]
         return stuck[0] if stuck and (stuck[0] in trials[:2] or len(stuck) > 2) else None
 
     def _run(self, max_examples: int | None) -> None:
@@ -54,7 +56,8 @@ class Search:
         for done, (draw, probed) in enumerate(itertools.chain(plan.sweep, plan.random(extra))):
             is_spent = max_examples is not None and len(runner.trials) >= max_examples
             if runner.is_late or (is_spent and done < len(plan.sweep)):
-                self.left_out["further draws"] = f"{'max_examples' if is_spent else 'seconds'}= cut the run short"
+                self.cut_by = "max_examples" if is_spent else "seconds"
+                self.left_out["further draws"] = f"{self.cut_by}= cut the run short"
             if runner.is_late or is_spent or (done >= HOPELESS_DRAWS and self.obstacle):
                 return
             trial = runner.search(draw, probed)

@@ -3,6 +3,7 @@
 import bisect
 from dataclasses import replace
 
+from gradproof.checking.explore.cost import count
 from gradproof.checking.explore.draw import BATCH, GIVEN, Draw
 from gradproof.checking.explore.search import Search
 from gradproof.checking.explore.sizes import edges, nearest
@@ -13,6 +14,8 @@ SEEDS = 3
 """A smaller tensor may lack the one bad value by chance, so a draw counts as passing only with this many seeds."""
 MAX_CHECKS, MAX_FAILURES = 600, 64
 """Past either, the failure is reported as far as it has been narrowed. A failing check costs many passing ones."""
+MAX_OPERATORS, FAILING_WEIGHT = 400_000, 16
+"""So it is past this many operators in the passes of all checks, which bounds the time for a layer that loops."""
 
 
 class Shrinker:
@@ -26,17 +29,27 @@ class Shrinker:
         """Every draw that was seen to fail."""
         self.passes: list[Draw] = []
         self.checked: set[str] = set()
+        self.spent = 0.0
+        self._operators: dict[str, float] = {}
 
     @property
     def is_spent(self) -> bool:
-        return self.runner.is_late or len(self.checked) >= MAX_CHECKS or len(self.failures) > MAX_FAILURES
+        is_many = len(self.checked) >= MAX_CHECKS or len(self.failures) > MAX_FAILURES
+        return self.runner.is_late or is_many or self.spent > MAX_OPERATORS
+
+    def _charge(self, trial: Trial) -> None:
+        if (sizes := str(trial.draw)) not in self._operators:
+            self._operators[sizes] = 0 if (cost := count(self.runner, trial.draw)) is None else cost[1]
+        if trial.draw.token not in self.checked:
+            self.checked.add(trial.draw.token)
+            self.spent += self._operators[sizes] * (FAILING_WEIGHT if trial.faults else 1)
 
     def failing(self, draw: Draw, needed: Faults = frozenset(), seeds: int = SEEDS) -> Draw | None:
         """The draw, perhaps reseeded, if it fails with all `needed` faults."""
         clean = []
         for step in range(0 if self.is_spent else seeds):
             trial = self.runner.attempt(draw.reseeded(step), self.probed)
-            self.checked.add(trial.draw.token)
+            self._charge(trial)
             if trial.faults & self.failure.faults and trial.faults >= needed:
                 self.failures += [trial.draw] * (trial.draw not in self.failures)
                 return trial.draw
@@ -69,6 +82,10 @@ class Shrinker:
             return draw
         for name in draw.switches:
             draw = self.failing(draw.with_switches({k: v for k, v in draw.switches.items() if k != name})) or draw
+        for name in draw.choices:
+            draw = self.failing(draw.with_choices({k: v for k, v in draw.choices.items() if k != name})) or draw
+        if draw.rank or draw.trained:
+            draw = self.failing(replace(draw, rank="", trained=[])) or draw
         draw = self.failing(draw.with_kinds(self.base.kinds)) or draw
         for name, kind in self.base.kinds.items():
             if draw.kinds[name] != kind:

@@ -18,6 +18,7 @@ from gradproof.checking.explore.sizes import allowed_sizes, nearest
 from gradproof.checking.explore.sources import Outside
 from gradproof.checking.layers.pytorch.preparing.against import prepare_against, reference_for
 from gradproof.checking.layers.pytorch.preparing.prepare import LayerCall
+from gradproof.checking.layers.pytorch.running.call import Slot
 from gradproof.checking.layers.pytorch.state.isolation import State, isolated
 from gradproof.checking.layers.pytorch.state.reach import Reach
 from gradproof.checking.layers.pytorch.values.arguments import Arguments
@@ -107,6 +108,8 @@ class Space:
     maker: Maker
     example: Draw | None = None
     """The draw that gives the user's own arguments."""
+    frozen: Sequence[Slot] = ()
+    """The tensors of the example that get no gradient there, unless `wrt` or a formula says which do."""
 
     def __init__(self, request: Request, setting: Setting) -> None:
         self.request, self.setting = replace(request, layer=setting.convert_layer(request.layer)), setting
@@ -148,6 +151,8 @@ class ExampleSpace(Space):
         maker.ordinary = maker.ordinary.with_sizes(allowed)
         if request.formula:
             maker.rules = Rules(request.formula, reference_for(self.template, request.formula).formula_names)
+        elif self.has_default_wrt:
+            self.frozen = [slot for slot in self.template.slots if not slot.varies]
 
     @contextmanager
     def call(self, draw: Draw) -> Iterator[LayerCall]:
@@ -155,12 +160,14 @@ class ExampleSpace(Space):
             yield self.template
             return
         pairs = list(zip(self.template.slots, self.maker.make(draw), strict=True))
-        tensors = [slot.tensor if slot.captured else x.requires_grad_(slot.varies) for slot, x in pairs]
+        variables = [slot for slot in self.template.slots if slot.varies or slot.name in draw.trained]
+        names = {slot.name for slot in variables}
+        tensors = [slot.tensor if slot.captured else x.requires_grad_(slot.name in names) for slot, x in pairs]
         args, kwargs = self.template.arguments.fill(tensors)
-        wrt = [slot.tensor if slot.captured else slot.name for slot in self.template.variables]
+        wrt = [slot.tensor if slot.captured else slot.name for slot in variables]
         with _holding([(slot.tensor, x) for slot, x in pairs if slot.captured]):
             request = replace(self.request, kwargs=kwargs, wrt=wrt)
-            yield request.changed(args, {**self._longest(draw, tensors), **draw.switches})
+            yield request.changed(args, {**self._longest(draw, tensors), **draw.switches, **draw.choices})
 
     def _longest(self, draw: Draw, tensors: Sequence[Tensor]) -> dict[str, int]:
         """A kernel for packed sequences is told how long the longest may be, and that has to stay true."""
@@ -192,7 +199,7 @@ class DescribedSpace(Space):
         pairs = zip(self.maker.sources, tensors[:passed], strict=False)
         args = [x.requires_grad_(source.name not in self.constant) for source, x in pairs]
         with _holding(list(zip(self.parameters, tensors[passed:], strict=True))):
-            yield self.request.changed(args, draw.switches)
+            yield self.request.changed(args, {**draw.switches, **draw.choices})
 
 
 @contextmanager

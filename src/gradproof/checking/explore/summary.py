@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gradproof.checking.explore.draw import BATCH, Draw
+from gradproof.checking.explore.frozen import gradient_of
 from gradproof.checking.explore.search import Search
 from gradproof.checking.explore.trials import BROKEN, PASSED, REFUSED, WEAK, Trial
+from gradproof.checking.layers.pytorch.preparing.omissions import IS_OFF
 from gradproof.checking.layers.pytorch.values.names import name_of
 from gradproof.results import Finding, Result
 
@@ -30,6 +32,9 @@ def summarise(searches: Sequence[Search], max_examples: int | None) -> Result:
     # What one draw could not check, another may have.
     probes = list(dict.fromkeys(probe for result in results for probe in result.probes))
     always = {name: why for name, why in results[0].not_checked.items() if name not in probes}
+    if searches[0].runner.space.frozen:  # Each has been tried, or has a reason of its own among the gaps.
+        always = {name: why for name, why in always.items() if why != IS_OFF}
+        gaps = {name: why for name, why in gaps.items() if name not in map(gradient_of, findings)}
     return replace(
         results[0],
         dtype=", ".join(dict.fromkeys(result.dtype for result in results)),
@@ -85,7 +90,8 @@ def _gaps(search: Search) -> dict[str, str]:
     if passed and (ranks := sorted(refused - {draw.batch_axes for draw in passed})):
         gaps[f"... as {' or '.join(map(str, ranks))} axes"] = "the layer raises there, or computes something else"
     cleared = {each for draw in passed for each in draw.changes}
-    gaps |= {each: UNJUDGED for trial in trials for each in trial.draw.changes if each not in cleared}
+    changed = (trial for trial in trials if not trial.draw.trained)
+    gaps |= {each: UNJUDGED for trial in changed for each in trial.draw.changes if each not in cleared}
     if search.runner.space.example and trials[0].outcome != PASSED:
         gaps["the example itself"] = trials[0].detail
     return gaps
@@ -104,6 +110,9 @@ def _doubt(search: Search, max_examples: int | None) -> Result | None:
     if search.obstacle and witness.result:
         return witness.result
     advice = "state the layer's domain with inputs= or sizes=" if undecided else "allow more draws"
+    # Were the draws judged at the rate needed, there were only too few of them.
+    if search.cut_by and passes >= MIN_SHARE * len(trials):
+        advice = f"{search.cut_by}= cut the run short; allow more"
     detail = f"only {passes} of {len(trials)} draws could be judged; {advice}"
     if witness.outcome == WEAK:
         detail += f"\nmostly {witness.outcome}: {witness.detail}"

@@ -18,16 +18,29 @@ from gradproof.checking.layers.pytorch.tape.operators import OperatorMode
 from gradproof.checking.layers.pytorch.values.names import accepts, argument_names
 
 
-def _words(pattern: str) -> re.Pattern[str]:
+def words(pattern: str) -> re.Pattern[str]:
     return re.compile(rf"(?<![a-z])({pattern})(?![a-z])", re.I)
 
 
 # Behaviour cannot tell a flag that asks for another gradient from one that breaks it, so the usual names decide.
-ABOUT_GRADIENT = _words(r"(detach|stop|grad|straight)\w*|freeze|frozen|ste|hard|surrogate|inference|differentiable")
-PROMISE = _words(r"assume\w*|(pre)?sorted|unique")
+ABOUT_GRADIENT = words(r"(detach|stop|grad|straight)\w*|freeze|frozen|ste|hard|surrogate|inference|differentiable")
+PROMISE = words(r"assume\w*|(pre)?sorted|unique")
 """Such a flag says something of the tensors, which drawn ones would belie."""
 AXIS = re.compile(r"(dim|axis|axes)s?_?\d*", re.I)
-MAYBE_AXIS = _words(r"dims?|ax|axis|axes|d|arg")
+MAYBE_AXIS = words(r"dims?|ax|axis|axes|d|arg")
+
+
+class Argument(NamedTuple):
+    name: str
+    given: Any
+    label: str
+    """The name that says most: that in the reference, if the layer has none."""
+    unshared: str
+    """Why the truth would not receive another value, if so."""
+
+    @property
+    def otherwise(self) -> str:
+        return f"{self.name} other than {self.given!r}"
 
 
 class Switch(NamedTuple):
@@ -35,7 +48,6 @@ class Switch(NamedTuple):
     given: Position
     others: Sequence[Position]
     label: str
-    """The name that says most: that in the reference, if the layer has none."""
 
     @property
     def is_flag(self) -> bool:
@@ -50,6 +62,24 @@ def _defaults(function: Any) -> dict[str, Any]:
         by_name = [each for each in parameters.values() if each.kind != each.POSITIONAL_ONLY and each.name not in fixed]
         return {each.name: each.default for each in by_name if each.default is not each.empty}
     return {}
+
+
+def arguments_of(caller: Caller, call: LayerCall) -> Iterator[Argument]:
+    request, against = caller.space.request, caller.options.against
+    args, kwargs = call.arguments.fill(call.given)
+    named = request.named(args)
+    ours, theirs = list(named)[: len(args)], argument_names(against, len(args))
+    # A function that does not take all positional arguments is given only the tensors.
+    whole = [*args, *call.parameters, *call.closed_over]
+    gets_positions = not callable(against) or isinstance(against, nn.Module) or accepts(against, whole, kwargs)
+    # A default that the user never chose varies only if the reference declares it too, and so gives it a meaning.
+    declared = {name: repr(value) for name, value in _defaults(against).items()}
+    shared = {name: value for name, value in _defaults(request.layer).items() if declared.get(name) == repr(value)}
+    for name, given in (named | {name: shared[name] for name in shared if name not in {*named, *theirs}}).items():
+        is_anonymous = name in ours and gets_positions and re.fullmatch(r"arg\d+", name)
+        is_unshared = bool(request.formula or (name in ours and not gets_positions))
+        why = f"the {'formula' if request.formula else 'reference'} does not take it"
+        yield Argument(name, given, theirs[ours.index(name)] if is_anonymous else name, why * is_unshared)
 
 
 def _other_axes(given: Any, call: LayerCall) -> list[Position]:
@@ -91,39 +121,28 @@ class Switches:
         self.caller = caller
         self.left_out: dict[str, str] = {}
         self.all: dict[str, Switch] = {}
+        self.axes: set[str] = set()
+        """The integers that `taken` found to be axes."""
         if caller.space.request.inputs is None:
-            with suppress(Outside), caller.call(draw.with_switches({})) as call:
+            with suppress(Outside), caller.call(draw.as_given()) as call:
                 self.all = {switch.name: switch for switch in self._among(call)}
 
     def _among(self, call: LayerCall) -> Iterator[Switch]:
-        request, against = self.caller.space.request, self.caller.options.against
-        args, kwargs = call.arguments.fill(call.given)
-        named = request.named(args)
-        ours, theirs = list(named)[: len(args)], argument_names(against, len(args))
-        # A function that does not take all positional arguments is given only the tensors.
-        whole = [*args, *call.parameters, *call.closed_over]
-        gets_positions = not callable(against) or isinstance(against, nn.Module) or accepts(against, whole, kwargs)
-        # A default that the user never chose varies only if the reference declares it too, and so gives it a meaning.
-        declared = _defaults(against)
-        shared = {name: value for name, value in _defaults(request.layer).items() if declared.get(name, ...) is value}
-        for name, given in (named | {name: shared[name] for name in shared if name not in {*named, *theirs}}).items():
-            is_anonymous = name in ours and gets_positions and re.fullmatch(r"arg\d+", name)
-            label = theirs[ours.index(name)] if is_anonymous else name
+        against = self.caller.options.against
+        for argument in arguments_of(self.caller, call):
+            name, given, label, why = argument
             is_flag = isinstance(given, bool)
             others = [not given] if is_flag else _other_axes(given, call) if MAYBE_AXIS.search(label) else []
             if not others:
                 continue
-            if request.formula or (name in ours and not gets_positions):
-                why = f"the {'formula' if request.formula else 'reference'} does not take it"
-            elif is_flag and against is None and ABOUT_GRADIENT.search(label):
+            if not why and is_flag and against is None and ABOUT_GRADIENT.search(label):
                 why = "by its name it may ask for another gradient; pass a reference that takes it as against="
-            elif is_flag and not given and PROMISE.search(label):
+            if not why and is_flag and not given and PROMISE.search(label):
                 why = "by its name it promises something of the tensors"
-            else:
+            if not why:
                 yield Switch(name, given, others, label)
-                continue
-            if is_flag or AXIS.fullmatch(label):
-                self.left_out[f"{name} other than {given}"] = why
+            elif is_flag or AXIS.fullmatch(label):
+                self.left_out[argument.otherwise] = why
 
     def allows(self, draw: Draw) -> bool:
         return all(name in self.all and value in self.all[name].others for name, value in draw.switches.items())
@@ -136,26 +155,24 @@ class Switches:
         """
         caller, example, free, tied = self.caller, self.caller.space.example, list[Draw](), list[Draw]()
         distinct = base.with_sizes(small_sizes(caller.space.maker.axes))
-        distinct = distinct if self.all and self._takes(distinct) else base
+        distinct = distinct if self.all and caller.takes(distinct) else base
         for switch in self.all.values():
             if not switch.is_flag and not self._is_axis(switch, distinct):
                 continue
+            self.axes |= set() if switch.is_flag else {switch.name}
             # A flag may bring a tensor into use whose drawn values are outside its domain, as a running variance is.
             refused, special = [], [equal, example] if switch.is_flag and example else [equal]
             for change in ({switch.name: value} for value in switch.others):
                 usual = [distinct, base] if switch.is_flag else [distinct]
-                if any(self._takes(draw.with_switches(change)) for draw in usual):
+                if any(caller.takes(draw.with_switches(change)) for draw in usual):
                     free.append(base.with_switches(change))
-                elif found := next(filter(self._takes, (each.with_switches(change) for each in special)), None):
+                elif found := next(filter(caller.takes, (each.with_switches(change) for each in special)), None):
                     tied.append(found)
                 else:
                     refused.append(str(change[switch.name]))
             if refused:
                 self.left_out[f"{switch.name}={' or '.join(refused)}"] = "the layer or the reference refuses it"
         return free, tied
-
-    def _takes(self, draw: Draw) -> bool:
-        return self.caller.truth(draw) is not None and self.caller.layer(draw) is not None
 
     def _is_axis(self, switch: Switch, draw: Draw) -> bool:
         """Whether the truth treats the number as an axis: the same from either end, and unlike some other.

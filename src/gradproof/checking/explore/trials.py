@@ -123,7 +123,7 @@ class Runner:
             return Trial(draw, BROKEN, detail=f"{type(fault).__name__}: {fault}", error=fault)
         outcome = {"pass": PASSED, "fail": FAILED}.get(result.verdict) or result.cause or WEAK
         detail = next((found.detail for found in result.findings.values() if found.verdict == result.verdict), "")
-        if outcome == FAILED and (why := excuse(self.caller, draw, result, error)):
+        if outcome == FAILED and (why := excuse(self.caller, draw, report)):
             outcome, detail = UNMEANT, why
         trial = Trial(draw, outcome, result, detail, error)
         is_other_rank = self.batch_axes not in (None, draw.batch_axes)
