@@ -16,7 +16,7 @@ from tests.explore import woken
 from tests.explore.dormant import function, randn
 from tests.explore.test_failures import failure, pasted
 
-RARE = {*values.GATES, *values.MASKS, "borders", "empty", "slack", "short"}
+RARE = {*values.GATES, *values.MASKS, "borders", "constant", "empty", "slack", "short"}
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +26,7 @@ def short_plan(monkeypatch):
 
     def shortened(self, *args):
         whole(self, *args)
-        rest = [step for step in self.sweep[8:] if step[0].switches or RARE & {*step[0].kinds.values()}]
+        rest = [step for step in self.sweep[8:] if step[0].changes or RARE & {*step[0].kinds.values()}]
         self.sweep = self.sweep[:8] + rest
 
     torch.manual_seed(0)
@@ -112,7 +112,7 @@ def test_an_argument_that_the_truth_or_the_layer_does_not_take_is_no_failure(lay
     assert said in str(gp.explore(layer, randn(2, 3), option, against=against, probes=[]))
 
 
-def test_a_number_that_is_no_axis_stays():
+def test_a_number_that_is_no_axis_is_not_made_negative():
     seen = set()
 
     def layer(x, *numbers):
@@ -120,7 +120,7 @@ def test_a_number_that_is_no_axis_stays():
         return x.pow(numbers[0]).cumsum(numbers[1])
 
     gp.explore(layer, randn(2, 3, 2), 2, 0, probes=[], max_examples=30)
-    assert seen == {(2, axis) for axis in range(-3, 3)}
+    assert {axis for _, axis in seen} == set(range(-3, 3)) and min(seen)[0] > 0
 
 
 @pytest.mark.parametrize(

@@ -55,8 +55,8 @@ def test_each_named_size_gets_the_edges_and_the_others_stay():
 def test_shapes_take_multiples_and_leading_axes():
     layer = Recorder(F.glu)
     gp.explore(layer, randn(2, 3, 4), shapes="... 2*H", max_examples=20, probes=[])
-    assert {x.shape[:2] for (x,) in layer.calls} == {(2, 3)}
-    assert {2, 6} <= {x.shape[2] for (x,) in layer.calls}
+    assert {x.shape[:2] for (x,) in layer.calls if x.ndim == 3} == {(2, 3)}
+    assert {2, 6} <= {x.shape[-1] for (x,) in layer.calls}
 
 
 def test_a_formula_gives_shapes_domains_and_kinks():

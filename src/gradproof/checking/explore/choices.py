@@ -1,7 +1,7 @@
 """Other values for the options of a call that are numbers or words: a stride, a scale, a reduction."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from gradproof.checking.explore.caller import Caller, Glance
@@ -25,9 +25,10 @@ WORDS = (
     ("nearest", "linear", "bilinear", "bicubic"),
 )
 """Each row has the usual alternatives for one option."""
+NO_WORD = "unheard of"
 TINY, CLEAR_EPSILON = 1e-3, 0.1
 FEW = 8
-"""A larger integer may count iterations, and is not lowered."""
+"""A larger integer may count iterations or bits, and is only raised by one."""
 CHANCE_LENGTH = 3
 """Up to this, an integer may well equal the length of an axis by chance."""
 
@@ -40,15 +41,17 @@ def _floats(given: float, label: str) -> list[float]:
         return [CLEAR_EPSILON] * bool(EPSILON.search(label))
     if given in (0, 1):
         return [0.75, 1.5] if given else [0.25]
-    return [float(f"{each:.6g}") for each in (given * 0.6, (1 + given) / 2 if given > 0 else given * 1.5)][given > 1 :]
+    nearer = (1 + given) / 2 if given > 1 else given * 0.6
+    further = (1 + given) / 2 if 0 < given < 1 else given * 1.5
+    return [float(f"{each:.6g}") for each in (nearer, further)]
 
 
 def _integers(given: int, label: str) -> list[int]:
     """Never down to 0, which a kernel may divide by. A negative one mostly means "off"."""
     if given <= 1:
         return [2, 3] if given else [1, 2]
-    lower = [given - 1, 1] if given <= FEW else [given // 2, 3] * bool(LAYOUT.search(label))
-    return list(dict.fromkeys([given + 1, 2 * given, *lower]))
+    further = [2 * given, given - 1, 1] if given <= FEW else [given // 2, 3] * bool(LAYOUT.search(label))
+    return list(dict.fromkeys([given + 1, *further]))
 
 
 def _others(argument: Argument) -> Sequence[Choice]:
@@ -110,14 +113,16 @@ class Choices:
 
         But an integer that a reference takes, or one that cuts the work into parts, has to leave it as it is.
         """
-        has_reference = self.caller.options.against is not None
-        is_integer = type(argument.given) not in (float, str)
-        return bool(is_integer and (has_reference or LAYOUT.search(argument.label))) or has_effect(self.caller, draw)
+        caller, kind = self.caller, type(argument.given)
+        if kind is str:  # A word that the layer does not know may take one `else` forward and another backward.
+            return has_effect(caller, draw) and has_effect(caller, draw, {argument.name: NO_WORD})
+        is_bound = kind is not float and (caller.options.against is not None or LAYOUT.search(argument.label))
+        return bool(is_bound) or has_effect(caller, draw)
 
 
-def has_effect(caller: Caller, draw: Draw) -> bool:
+def has_effect(caller: Caller, draw: Draw, instead_of: Mapping[str, Choice] | None = None) -> bool:
     """Whether the draw's choices change the truth. Without a reference, that is the forward pass alone."""
-    usual, changed = caller.truth(draw.with_choices({})), caller.truth(draw)
+    usual, changed = caller.truth(draw.with_choices(instead_of or {})), caller.truth(draw)
     if usual is None or changed is None:
         return usual is not changed
     if caller.options.against is None:

@@ -104,19 +104,20 @@ def excuse(caller: Caller, draw: Draw, report: Report) -> str:
         return f"with {', '.join(draw.changes)}, {why}"
     if FORWARD in wrong or error or draw == caller.space.example or caller.space.request.inputs:
         return ""
-    if report.start and report.start.hand_written and _overflows(caller, draw, wrong):
-        return "the forward pass overflows inside, and the gradient is not finite only there"
+    if report.start and report.start.hand_written and _overflows(caller, draw, report):
+        return "values inside the forward pass are at the end of their range, and the gradient suffers from that alone"
     if _collides(caller, draw) and not (caller.space.example and _collides(caller, caller.space.example)):
         return "a repeated index writes two values to one place, which torch leaves undefined"
     return ""
 
 
-def _overflows(caller: Caller, draw: Draw, wrong: set[str]) -> bool:
+def _overflows(caller: Caller, draw: Draw, report: Report) -> bool:
     """Whether the values are past the range of the forward pass itself, and of the reference in the same dtypes."""
     if not (caller.shows(draw, Overflows()) and caller.shows(draw, Overflows(), caller.options.against)):
         return False
-    glance = caller.layer(draw)
-    return bool(glance and wrong <= {name for name, g in glance.gradients.items() if not all_finite(g)})
+    gradients = glance.gradients if (glance := caller.layer(draw)) else {}
+    lost = {name for name, gradient in gradients.items() if not all_finite(gradient)}
+    return all(each.key in lost or each.finding.fault == "accuracy" for each in report.failures)
 
 
 def _collides(caller: Caller, draw: Draw) -> bool:

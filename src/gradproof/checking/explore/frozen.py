@@ -19,8 +19,8 @@ def gradient_of(name: str) -> str:
 
 def without_gradient(caller: Caller, draw: Draw) -> set[str]:
     """The newly trained tensors that the layer or the reference takes for constants."""
-    glances = [caller.layer(draw), caller.truth(draw)] if draw.trained and caller.options.against else []
-    found = [each.gradients for each in glances or [caller.layer(draw)] if each and not each.error]
+    looks = [caller.layer] if caller.options.against is None else [caller.layer, caller.truth]
+    found = [glance.gradients for look in looks if (glance := look(draw)) and not glance.error]
     return {name for name in draw.trained if any(name not in each or not each[name].any() for each in found)}
 
 

@@ -1,9 +1,12 @@
 """The draws of a search: a fixed sweep, then random combinations."""
 
 import itertools
+import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+
+import torch
 
 from gradproof.checking.explore.calibrate import MAX_SINGLED_OUT, cut_down, groups
 from gradproof.checking.explore.choices import Choices
@@ -13,11 +16,12 @@ from gradproof.checking.explore.fringe import complaint, logits
 from gradproof.checking.explore.frozen import thawed
 from gradproof.checking.explore.ranks import RANKS, is_promised
 from gradproof.checking.explore.segments import Lengths, Segments
+from gradproof.checking.explore.signs import RankAware
 from gradproof.checking.explore.sizes import FEW_OPTIONS, POWERS, edges, nearest
 from gradproof.checking.explore.sources import Floats, Source
 from gradproof.checking.explore.switches import Switches
 from gradproof.checking.explore.trials import Runner
-from gradproof.checking.explore.values import MASKS, tempered
+from gradproof.checking.explore.values import CONSTANT, MASKS, tempered
 
 RANDOM_DRAWS, RANDOM_SIZES = 24, 128
 """How many random draws there are, and from how many of the first sizes of an axis they choose."""
@@ -66,7 +70,7 @@ class Plan:
         steps = first + [(replace(base, batch_axes=count), True) for count in other_ranks]
         steps += [(draw, True) for draw in (*self.switched, *tied)] + rest + self._dense()
         steps += _interleaved(self._switches(), self._segments(), self._masks(), self._gates())
-        steps += _interleaved(self._choices(switches.axes), self._ranks(), self._frozen())
+        steps += _interleaved(self._choices(switches.axes), self._ranks(), self._frozen(), self._uncountable())
         # Every draw has values of its own.
         self.sweep = [(draw.reseeded(k + 2), probed) for k, (draw, probed) in enumerate(steps)]
 
@@ -181,7 +185,10 @@ class Plan:
         if not self.maker.lengths or self.maker.rules or any(isinstance(s, Segments) for s in self.maker.sources):
             return []
         shapes, found = self.caller.space.request.shapes, []
-        for draw in filter(self.caller.takes, (replace(self.base, rank=rank) for rank in RANKS)):
+        # A kernel that never looks at the number of axes may read out of bounds with another.
+        is_aware = self.caller.shows(self.base, sign := RankAware()) or sign.could_merge
+        draws = [replace(self.base, rank=rank) for rank in RANKS if is_aware or is_promised(rank, shapes)]
+        for draw in filter(self.caller.takes, draws):
             if is_promised(draw.rank, shapes) or ((glance := self.caller.layer(draw)) and not glance.error):
                 found.append((draw, False))
         return found
@@ -190,6 +197,18 @@ class Plan:
         draws = list(thawed(self.caller, self.base, self.left_out))
         other = self._unequal()[0].sizes
         return [(draw, True) for draw in draws] + [(draw.with_sizes(other), False) for draw in draws if other]
+
+    def _uncountable(self) -> list[Step]:
+        """A float16 layer that reduces its first tensor to a number, on more ties than float16 can count."""
+        lead = self.maker.sources[0] if self.maker.sources else None
+        if not (isinstance(lead, Floats) and lead in self.sources and lead.like.dtype == torch.float16):
+            return []
+        glance = self.caller.layer(self._all_near(4, step=0))
+        if not glance or any(y.numel() > 1 for y in glance.outputs):
+            return []
+        draws = (self._all_near(size, step=0).with_kinds({lead.name: CONSTANT}) for size in (17, 41, 257))
+        found = (draw for draw in draws if math.prod(self.maker.shapes(draw)[0]) > torch.finfo(torch.float16).max)
+        return [(draw, False) for draw in itertools.islice(found, 1) if self.cost.share(draw.sizes) <= 1]
 
     def _joint(self) -> list[Step]:
         """All axes at once: equal, as broadcasting bugs need, or all long, as bugs in a grid of tiles do."""

@@ -14,7 +14,7 @@ SEEDS = 3
 """A smaller tensor may lack the one bad value by chance, so a draw counts as passing only with this many seeds."""
 MAX_CHECKS, MAX_FAILURES = 600, 64
 """Past either, the failure is reported as far as it has been narrowed. A failing check costs many passing ones."""
-MAX_OPERATORS, FAILING_WEIGHT = 400_000, 16
+MAX_OPERATORS, FAILING_WEIGHT = 200_000, 16
 """So it is past this many operators in the passes of all checks, which bounds the time for a layer that loops."""
 
 

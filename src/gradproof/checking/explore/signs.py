@@ -7,27 +7,31 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gradproof.checking.layers.pytorch.tape.operators import OperatorMode, tensors_among, traits
-from gradproof.checking.numerics.tensors import all_finite
 
 GROWING = {"cosh", "cumprod", "exp", "exp2", "expm1", "mul", "prod", "sinh"}
-"""From finite operands these give infinity only by overflow, and never at a pole."""
+"""These give vast values by growth, and never at a pole."""
 MERGING = {"flatten", "reshape", "view"}
 
 
-class Overflows(OperatorMode):
-    """A value overflows and then multiplies a tensor, so the chain rule has an infinite factor.
+def _is_vast(x: Tensor) -> bool:
+    """Whether the square of an entry overflows, in the dtype that kernels compute in."""
+    return not x.to(torch.promote_types(x.dtype, torch.float32)).abs().square().isfinite().all()
 
-    An infinity that is only divided by or selected away, as in a sigmoid, leaves a careful backward pass finite.
+
+class Overflows(OperatorMode):
+    """A value grows vast and then multiplies a tensor, so the chain rule has factors at both ends of the range.
+
+    One that is only divided by or selected away, as in a sigmoid, leaves a careful backward pass finite.
     """
 
     seen = _has_overflowed = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = traits(func).name
-        finite = [all_finite(torch.as_tensor(x)) for x in args[:2]] if name in GROWING else [False]
+        is_moderate = name in GROWING and not any(map(_is_vast, tensors_among(args)))
         result = func(*args, **(kwargs or {}))
-        self.seen |= self._has_overflowed and name == "mul" and len(tensors_among(args)) == 2 and not all(finite)
-        self._has_overflowed |= all(finite) and not all(map(all_finite, tensors_among(result)))
+        self.seen |= self._has_overflowed and name == "mul" and len(tensors_among(args)) == 2 and not is_moderate
+        self._has_overflowed |= is_moderate and any(map(_is_vast, tensors_among(result)))
         return result
 
 
@@ -59,11 +63,15 @@ class RankAware(TorchFunctionMode):
     """The code asks how many axes a tensor has, or merges some. Broadcasting alone takes any number by accident."""
 
     seen = False
+    could_merge = False
+    """It reshapes to as many axes as there are, as `x.view(-1, H)` does to a matrix."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
         asks = name in ("dim", "ndimension") or getattr(func, "__self__", None) is Tensor.ndim
-        self.seen |= asks or bool(name in MERGING and args and result.ndim < args[0].ndim)
+        is_merging = name in MERGING and bool(args)
+        self.seen |= asks or (is_merging and result.ndim < args[0].ndim)
+        self.could_merge |= is_merging and result.ndim == args[0].ndim
         return result
 
 

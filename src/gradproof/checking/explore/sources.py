@@ -12,6 +12,7 @@ from torch import Tensor
 from gradproof.checking.explore.draw import GIVEN, Draw
 from gradproof.checking.explore.values import (
     ANYWHERE,
+    CONSTANT,
     EVERY_KIND,
     GATES,
     GATES_BY_REGION,
@@ -123,7 +124,7 @@ def _mirrored(values: Tensor, is_definite: bool) -> Tensor:
 class Floats(Source):
     is_discrete = False
     fallbacks = (SCALED, GIVEN)
-    extras = (*GATES, *MASKS)
+    extras = (*GATES, *MASKS, CONSTANT)
     fringe = tuple(MASKS)
     phrases = {name: kind.phrase for name, kind in EVERY_KIND.items()}  # noqa: RUF012
 

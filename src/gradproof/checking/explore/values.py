@@ -149,9 +149,12 @@ MASKS = {
     "masked start": Kind("starts its rows with -inf", _masked_start),
 }
 """For logits."""
+CONSTANT = "constant"
+"""On more entries than float16 can count."""
 SHIFTED = "shifted"
 """Ordinary values plus a constant, by which logits are known."""
 EVERY_KIND = KINDS | GATES | MASKS | {SHIFTED: Kind("is about -3", lambda c: c.normal() - 3)}
+EVERY_KIND[CONSTANT] = Kind("is constant", lambda c: np.full(c.shape, c.rng.uniform(0.5, 1)))
 EXTREME = ("huge", "offset", "far below")
 """One tensor at a time gets these. Two multiply to values at which sound algorithms have no digits left."""
 
