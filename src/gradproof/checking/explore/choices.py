@@ -8,10 +8,10 @@ from gradproof.checking.explore.caller import Caller, Glance
 from gradproof.checking.explore.draw import Choice, Draw
 from gradproof.checking.explore.sources import Outside
 from gradproof.checking.explore.spaces import LONGEST
-from gradproof.checking.explore.switches import ABOUT_GRADIENT, AXIS, Argument, arguments_of, words
+from gradproof.checking.explore.switches import ABOUT_GRADIENT, ANONYMOUS, AXIS, Argument, arguments_of, words
 
 # Behaviour cannot tell what a number promises, so the usual names decide.
-ACCURACY = words(r"\w*iter\w*|\w?tol\w*|n?steps?|sweeps|terms|samples|trunc\w*|damping|jitter|ridge")
+ACCURACY = words(r"\w*iter\w*|\w?tol\w*|n?steps?|sweeps|terms|order|degree|samples|trunc\w*|damping|jitter|ridge")
 """A layer may be right only in the limit of such a number."""
 LABEL = words(r"ignore\w*|blank|index|idx|id|seed|device")
 EPSILON = words(r"eps\w*")
@@ -50,7 +50,10 @@ def _integers(given: int, label: str) -> list[int]:
     """Never down to 0, which a kernel may divide by. A negative one mostly means "off"."""
     if given <= 1:
         return [2, 3] if given else [1, 2]
-    further = [2 * given, given - 1, 1] if given <= FEW else [given // 2, 3] * bool(LAYOUT.search(label))
+    if given <= FEW:  # With no name, it may be a few iterations that just suffice.
+        further = [2 * given] if ANONYMOUS.fullmatch(label) else [2 * given, given - 1, 1]
+    else:
+        further = [given // 2, 3] if LAYOUT.search(label) else []
     return list(dict.fromkeys([given + 1, *further]))
 
 

@@ -27,6 +27,7 @@ ABOUT_GRADIENT = words(r"(detach|stop|grad|straight)\w*|freeze|frozen|ste|hard|s
 PROMISE = words(r"assume\w*|(pre)?sorted|unique")
 """Such a flag says something of the tensors, which drawn ones would belie."""
 AXIS = re.compile(r"(dim|axis|axes)s?_?\d*", re.I)
+ANONYMOUS = re.compile(r"arg\d+")
 MAYBE_AXIS = words(r"dims?|ax|axis|axes|d|arg")
 
 
@@ -76,7 +77,7 @@ def arguments_of(caller: Caller, call: LayerCall) -> Iterator[Argument]:
     declared = {name: repr(value) for name, value in _defaults(against).items()}
     shared = {name: value for name, value in _defaults(request.layer).items() if declared.get(name) == repr(value)}
     for name, given in (named | {name: shared[name] for name in shared if name not in {*named, *theirs}}).items():
-        is_anonymous = name in ours and gets_positions and re.fullmatch(r"arg\d+", name)
+        is_anonymous = name in ours and gets_positions and ANONYMOUS.fullmatch(name)
         is_unshared = bool(request.formula or (name in ours and not gets_positions))
         why = f"the {'formula' if request.formula else 'reference'} does not take it"
         yield Argument(name, given, theirs[ours.index(name)] if is_anonymous else name, why * is_unshared)
