@@ -1,6 +1,8 @@
 import random
 import subprocess
 import sys
+from functools import cached_property
+from queue import SimpleQueue
 
 import hypothesis
 import numpy as np
@@ -23,10 +25,14 @@ class Recorder:
     """A correct layer that notes what it is given."""
 
     def __init__(self, layer):
-        self.layer, self.calls = layer, []
+        self.layer, self._queue = layer, SimpleQueue()  # A list would be saved and put back for every check.
+
+    @cached_property
+    def calls(self):
+        return [self._queue.get() for _ in range(self._queue.qsize())]
 
     def __call__(self, *args):
-        self.calls.append([x.detach().clone() for x in args])
+        self._queue.put([x.detach().clone() for x in args])
         return self.layer(*args)
 
 
