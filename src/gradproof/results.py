@@ -1,8 +1,6 @@
 """What a check found, as plain data. Imports only the standard library, so that the pytest plugin can use it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, Self
 
@@ -184,22 +182,9 @@ def _are(labels: list[str], state: str) -> str:
 
 
 listeners: list[Callable[[Result], None]] = []
-"""Each is called with the result of every `check` and `explore`, before that returns or raises."""
-
-
-_is_silent = ContextVar("is_silent", default=False)
-
-
-@contextmanager
-def unpublished() -> Iterator[None]:
-    """For a check that is part of another."""
-    token = _is_silent.set(True)
-    try:
-        yield
-    finally:
-        _is_silent.reset(token)
+"""Each is called with the result of every `check`, `explore` and `prove`, before that returns or raises."""
 
 
 def publish(result: Result) -> None:
-    for listener in () if _is_silent.get() else listeners:
+    for listener in listeners:
         listener(result)

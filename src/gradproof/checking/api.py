@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec
 
 from gradproof import attempts, settings
@@ -87,8 +88,10 @@ def examine(
 def explain(report: Report) -> Result:
     """The result of a failed report, with the likely cause where one is found."""
     result = report.result
-    result.notes.extend([*culprits(report), *Diagnosis(report).lines()])
-    return result
+    diagnosis = Diagnosis(report)
+    return replace(
+        result, notes=[*result.notes, *culprits(report), *diagnosis.lines()], correction=diagnosis.correction()
+    )
 
 
 def conclude(result: Result, error: Exception | None = None) -> Result:

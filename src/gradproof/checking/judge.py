@@ -237,7 +237,7 @@ def _away_from_zero(report: Report, start: Start, judge_call: JudgeCall) -> None
             if zero and any(moving) and all(map(operator.ge, map(all_finite, there.forward().outputs), subject.finite)):
                 found = judge_call(there, zero)
         for k, reading in found.items():
-            if reading.failed or reading.finding.resolution:
+            if reading.failed or reading.finding.resolution or reading.finding.cause == "straight-through":
                 report.add([messages.at_moved_values(reading) if reading.failed else reading])
                 zero.remove(k)
     report.add([messages.stays_zero(report.readings[subject.names[k]]) for k in zero])

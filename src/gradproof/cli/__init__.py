@@ -14,7 +14,7 @@ from .build import build
 from .catalogue import list_formulas
 from .check import check
 from .derive import derive
-from .explore import explore
+from .layers import explore, prove
 from .status import Status
 
 
@@ -63,7 +63,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[audit, build, check, derive, explore, list_formulas],
+    commands=[audit, build, check, derive, explore, list_formulas, prove],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="gradproof")

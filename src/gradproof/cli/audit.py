@@ -19,6 +19,7 @@ from .gate import PASSES_ON, gate_options, run_gate
     "--package", "packages", multiple=True, metavar="NAME", help="Its ops that nothing called are inconclusive."
 )
 @click.option("--explore", is_flag=True, help="Also explore each op.")
+@click.option("--prove", is_flag=True, help="Also explore each op, and try to prove it.")
 @click.option("--junitxml", metavar="FILE", help="Write a JUnit report.")
 @gate_options
 def audit(
@@ -29,6 +30,7 @@ def audit(
     steps: int,
     packages: tuple[str, ...],
     explore: bool,
+    prove: bool,
     junitxml: str | None,
     **flags: Any,
 ) -> None:
@@ -37,7 +39,9 @@ def audit(
     Other arguments go to pytest, or to the script. So does all that follows --.
     """
     args = ["--gradproof-audit", *(f"--gradproof-package={name}" for name in packages)]
-    args += ["--gradproof-explore"] * explore + [f"--junitxml={junitxml}"] * bool(junitxml)
+    args += (
+        ["--gradproof-explore"] * explore + ["--gradproof-prove"] * prove + [f"--junitxml={junitxml}"] * bool(junitxml)
+    )
     if script is None:
         run_gate(context, [*args, *rest], flags)
     if not (script.endswith(".py") and Path(script).is_file()):

@@ -2,27 +2,46 @@
 
 import shutil
 import sys
+from typing import Any
 
 import click
 
+from ..catalogue import SUFFIX
+from ..errors import UsageError
+from ..targets import TARGET
+from .layers import CALL_OPTIONS, layer_call, with_options
 from .status import status_of_claims
 
 
 @click.command()
-@click.argument("formula", metavar="NAME_OR_FILE")
+@click.argument("formula", metavar="NAME_OR_FILE_OR_MODULE:LAYER")
 @click.option(
     "--emit",
-    type=click.Choice(["numpy", "torch", "markdown", "html", "latex"]),
-    help="Write code, or the report in this format, to standard output.",
+    type=click.Choice(["formula", "numpy", "torch", "markdown", "html", "latex"]),
+    help="Write the formula, code, or the report in this format, to standard output.",
 )
+@with_options(CALL_OPTIONS)
 @click.pass_context
-def derive(context: click.Context, formula: str, emit: str | None) -> None:
-    """Show the derivation of a formula and the status of each claim."""
+def derive(context: click.Context, /, formula: str, emit: str | None, **given: Any) -> None:
+    """Show the derivation of a formula and the status of each claim.
+
+    For FILE_OR_MODULE:LAYER, the formula is read from the forward pass. Say what it takes with --shapes or --inputs.
+    """
     from ..document.terminal import terminal
     from ..symbolic import derivation
 
-    derived = derivation.derive(formula)
-    if emit in ("numpy", "torch"):
+    if TARGET.fullmatch(formula) and not formula.endswith(SUFFIX):
+        from ..checking.prove.api import trace
+
+        layer, options = layer_call(formula, given)
+        derived = trace(layer, **options)
+    elif any(given.values()):
+        raise UsageError(f"--shapes and the like are for a layer, such as layers.py:norm, and not for {formula}")
+    else:
+        derived = derivation.derive(formula)
+    if emit == "formula":
+        text = derived.text
+    elif emit in ("numpy", "torch"):
         text = derived.source("torch" if emit == "torch" else "numpy")
     elif emit:
         text = derived.report(emit)

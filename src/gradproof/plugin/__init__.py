@@ -46,6 +46,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     add("--gradproof-audit", action="store_true", help="be a gate, and check each hand-written backward pass that runs")
     add("--gradproof-explore", action="store_true", help="in an audit, also explore each op")
+    add("--gradproof-prove", action="store_true", help="in an audit, also explore each op, and try to prove it")
     add("--gradproof-package", action="append", metavar="NAME", help="in an audit, each op of this package must run")
     add("--gradproof-json", metavar="FILE", help="write the summary and the results as JSON")
 
@@ -78,7 +79,7 @@ def pytest_configure(config: pytest.Config) -> None:
     is_asked_for = is_own_suite or chosen != settings.Settings() or any(value is not None for value in flags.values())
     parts = {"recorder": recorder, "loose-ends": loose, "matrix": Matrix(config, chosen, is_asked_for and not auditing)}
     if auditing:
-        parts["auditor"] = auditor = Auditor(config.getoption("--gradproof-explore"))
+        parts["auditor"] = auditor = Auditor(*map(config.getoption, ("--gradproof-explore", "--gradproof-prove")))
         loose.sources.append(auditor.report)
     if not hasattr(config, "workerinput"):
         parts["gate"] = Gate(config, chosen, recorder.gating, loose)

@@ -12,10 +12,10 @@ from .matrix import marked
 
 
 class Auditor:
-    def __init__(self, explore: bool) -> None:
+    def __init__(self, explore: bool, prove: bool) -> None:
         from ..checking.audit.api import Audit
 
-        self.audit = Audit(None, None, explore)
+        self.audit = Audit(None, None, explore, prove)
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         session.config.add_cleanup(self.audit.recording.__enter__().__exit__)

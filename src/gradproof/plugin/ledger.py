@@ -38,6 +38,7 @@ class Entry:
     line: int | None = None
     reason: str = ""
     """Of an xfail."""
+    is_proved: bool = False
 
     def add(self, result: Result) -> None:
         resolution = max(filter(None, (result.resolution, self.result.resolution)), default=None)
@@ -46,6 +47,7 @@ class Entry:
         if result.passed and resolution != self.result.resolution:
             self.result = replace(self.result, resolution=resolution)
         self.checks += 1
+        self.is_proved |= result.proved
         self.seconds += result.seconds
         self.waived |= result.waived
         self.not_checked |= result.not_checked
@@ -66,6 +68,7 @@ class Layer:
     seconds: float
     dtypes: list[str]
     devices: list[str]
+    is_proved: bool
 
     @classmethod
     def of(cls, name: str, entries: list[Entry]) -> Self:
@@ -78,7 +81,12 @@ class Layer:
             sum(entry.seconds for entry in entries),
             sorted({entry.result.dtype for entry in entries} - {""}),
             sorted({entry.result.device for entry in entries} - {""}),
+            any(entry.is_proved for entry in entries) and all(entry.outcome == "pass" for entry in entries),
         )
+
+    @property
+    def status(self) -> str:
+        return "proved" if self.is_proved else self.verdict
 
 
 @dataclass

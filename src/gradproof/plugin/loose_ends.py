@@ -16,7 +16,7 @@ from .ledger import Ledger
 from .recorder import Recorder
 
 _HAS_TESTS = re.compile(r"^\s*(async\s+)?def test", re.MULTILINE)
-_CHECKS = re.compile(r"gradproof.*\b(check|explore|audit)\(", re.DOTALL)
+_CHECKS = re.compile(r"gradproof.*\b(check|explore|prove|audit)\(", re.DOTALL)
 _KEY = "gradproof_loose_ends"
 
 

@@ -74,7 +74,7 @@ def notes(ledger: Ledger) -> list[str]:
 
 
 def conclusion(ledger: Ledger, settings: Settings) -> str:
-    verdicts = Counter(layer.verdict for layer in ledger.layers())
+    verdicts = Counter(layer.status for layer in ledger.layers())
     counts = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items())
     parts = [*ledger.problems, f"{counted(verdicts.total(), 'layer')}: {counts}" if verdicts else ""]
     if others := ledger.unexplained():
@@ -90,7 +90,7 @@ def conclusion(ledger: Ledger, settings: Settings) -> str:
 def _row(layer: Layer) -> tuple[str, ...]:
     margin = "-" if layer.margin is None else f"{layer.margin:.2g}"
     where = f"{', '.join(layer.dtypes)}; {', '.join(layer.devices)}".strip("; ,")
-    return layer.verdict.upper(), _printable(layer.name), str(layer.checks), margin, f"{layer.seconds:.2f}s", where
+    return layer.status.upper(), _printable(layer.name), str(layer.checks), margin, f"{layer.seconds:.2f}s", where
 
 
 def _one_per_layer(ledger: Ledger) -> list[Entry]:

@@ -5,7 +5,7 @@ import math
 import numbers
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property, lru_cache, wraps
@@ -23,8 +23,8 @@ from .emit.interface import read_sizes
 from .emit.module import Emitter
 from .emit.spellings import Target
 from .formula import Argument, Formula, axis_sizes
-from .nodes import BATCH
-from .notation import show, show_formula
+from .nodes import BATCH, names_in
+from .notation import show, show_definition, show_formula
 from .parse import parse, parse_claim
 from .relax import relaxed, surrogate_inputs, under_other_clips
 from .reverse import Gradient, reverse
@@ -138,6 +138,19 @@ class Derivation:
         if target not in ("numpy", "torch"):
             raise UsageError(f"the target is numpy or torch, not {target!r}")
         return self._emitter.source(target)
+
+    def sketch(self, inputs: Collection[str]) -> str:
+        """The gradients for these inputs as a short PyTorch function, with no checks of its arguments."""
+        return self._emitter.sketch(inputs)
+
+    def closed_form(self, name: str) -> str:
+        """The gradient for an input, in a short form that is proved, or else in the chain rule's steps."""
+        from .closed import closed_gradient
+
+        derived, found = self.gradient.formula, closed_gradient(self.formula, name)
+        needed = derived.needed_by(names_in(found.definition.body)) - self.formula.arrays.keys()
+        steps = [*(each for each in derived.definitions if each.name in needed), found.definition]
+        return "\n".join(show_definition(each, derived.arrays) for each in steps)
 
     def prove(self, claim: str) -> "Proof":
         """Prove or refute `left = right`, for all sizes, values and free indices."""

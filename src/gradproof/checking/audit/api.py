@@ -23,12 +23,16 @@ GRAVEST_FIRST = ("fail", "inconclusive", "pass")
 
 
 def audit(
-    model: nn.Module | None = None, *, ops: Mapping[str, Mapping[str, Any]] | None = None, explore: bool = False
+    model: nn.Module | None = None,
+    *,
+    ops: Mapping[str, Mapping[str, Any]] | None = None,
+    explore: bool = False,
+    prove: bool = False,
 ) -> "Audit":
     """Check every hand-written backward pass that the block calls, on its real arguments, when the block ends.
 
-    `model` gives module paths. `ops` has options for single ops, over those of `[tool.gradproof.ops]`. It raises as
-    `check` does.
+    `model` gives module paths. `ops` has options for single ops, over those of `[tool.gradproof.ops]`. `explore` also
+    explores each op, and `prove` then tries to prove it. It raises as `check` does.
 
     >>> import torch
     >>> class Double(torch.autograd.Function):
@@ -38,16 +42,18 @@ def audit(
     >>> print(found)
     1 op in 1 call, 1 of them distinct: 1 passes
     """
-    return Audit(model, ops, explore)
+    return Audit(model, ops, explore, prove)
 
 
 class Audit:
-    def __init__(self, model: nn.Module | None, ops: Mapping[str, Mapping[str, Any]] | None, explore: bool) -> None:
+    def __init__(
+        self, model: nn.Module | None, ops: Mapping[str, Mapping[str, Any]] | None, explore: bool, prove: bool
+    ) -> None:
         if not isinstance(model, nn.Module | None):
             raise UsageError(f"audit takes a module or nothing, not a {type(model).__name__}")
         self._given = settings.Settings().updated({"ops": ops}, "audit").ops
         self._table = {**(settings.active.ops or settings.load(Path.cwd()).ops), **self._given}
-        self._explores, self.recording = explore, Recording(model)
+        self._explores, self._proves, self.recording = explore or prove, prove, Recording(model)
         self.results: list[Result] = []
         """One for each distinct call, and with `explore` one more for each op."""
         self._verdicts: dict[Op, list[str]] = {}
@@ -87,6 +93,7 @@ class Audit:
         counts = ", ".join(f"{tally[each]} {words[each][tally[each] > 1]}" for each in words if tally[each])
         distinct = sum(not result.draws and bool(result.shapes) for result in self.results)
         head = f"{ops} op{'s' * (ops != 1)} in {calls} call{'s' * (calls != 1)}, {distinct} of them distinct"
+        counts += f" ({sum(result.proved for result in self.results)} proved)" * self._proves
         lines = [f"not checked: {what}: {why}" for what, why in self.not_checked.items()]
         return "\n".join([f"{head}: {counts or 'none was checked'}", *lines])
 
@@ -128,7 +135,7 @@ class Audit:
                 if not calls:
                     results = [undecided(op.name, self.recording.unsaved[op], "no call of it could be kept")]
                 elif self._explores and op not in self._verdicts and all(result.passed for result in results):
-                    explored = explore_call(calls[0][0], entry)
+                    explored = explore_call(calls[0][0], entry, self._proves)
                     results.append(replace(explored, notes=[where([calls[0][0].path], op.place), *explored.notes]))
                 self._verdicts.setdefault(op, []).extend(result.verdict for result in results)
                 found += results

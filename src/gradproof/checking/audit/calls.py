@@ -13,7 +13,7 @@ import torch
 
 from gradproof import settings, targets
 from gradproof.checking.api import examine
-from gradproof.checking.explore.api import explore
+from gradproof.checking.explore.api import exploration
 from gradproof.checking.judge import Report
 from gradproof.checking.layers.base import LayerError
 from gradproof.checking.layers.pytorch.catching.saved import SavedCall
@@ -22,8 +22,9 @@ from gradproof.checking.layers.pytorch.preparing.omissions import IS_OFF
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.tensors import as_real, norm, wide
 from gradproof.checking.options import Options
-from gradproof.errors import FormulaError, GradientError, Inconclusive, UsageError
-from gradproof.results import Finding, Result, unpublished
+from gradproof.checking.prove.api import proved
+from gradproof.errors import FormulaError, UsageError
+from gradproof.results import Finding, Result
 
 Entry = Mapping[str, Any]
 """What the table says of one op."""
@@ -80,12 +81,16 @@ def _repeats_the_run(saved: SavedCall, report: Report) -> bool:
     return True
 
 
-def explore_call(call: SavedCall, entry: Entry) -> Result:
-    with unpublished(), call.setting():
-        try:
-            result = explore(call.op.layer, *call.args, kwargs=call.kwargs, shapes=entry.get("shapes"), **loaded(entry))
-        except (GradientError, Inconclusive) as error:
-            result = error.result
+def explore_call(call: SavedCall, entry: Entry, proves: bool) -> Result:
+    """An op that cannot be proved still passes."""
+    with call.setting():
+        explored = exploration(
+            call.op.layer, *call.args, kwargs=call.kwargs, shapes=entry.get("shapes"), **loaded(entry)
+        )
+        result = proved(explored) if proves else explored.result
+    if result.cause == "not proved":
+        reason = next(proof.reason for proof in result.proofs.values() if not proof)
+        result = replace(explored.result, proofs=result.proofs, not_checked=result.not_checked | {"a proof": reason})
     return replace(result, layer=call.op.name)
 
 

@@ -1,15 +1,16 @@
 """From a failed report to the lines of its message that name likely causes."""
 
 import logging
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from gradproof.checking.diagnose import causes
 from gradproof.checking.diagnose.causes import Cause
+from gradproof.checking.diagnose.correction import correction, read
 from gradproof.checking.diagnose.scaling import Sizes, in_words
 from gradproof.checking.diagnose.symptom import Symptom
 from gradproof.checking.judge import Report
@@ -35,21 +36,32 @@ MAX_NAMED_AXES = 6
 
 
 class Diagnosis:
-    """The causes of a report's failures, by the label of what is wrong. `sizes` are the names for its axes."""
+    """The causes of a report's failures, by the label of what is wrong. `sizes` and `lengths` name its axes."""
 
-    def __init__(self, report: Report, sizes: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, report: Report, sizes: Mapping[str, Any] | None = None, lengths: Sequence[Sequence[tuple[int, str]]] = ()
+    ) -> None:
         self.sizes = _named(sizes or (report.reference.sizes if report.reference else {})) or _lengths(report)
         self.causes: dict[str, Cause] = {}
+        self._read, self._symptoms = cache(partial(read, report, lengths)), list[Symptom]()
+        self._report = report
         # A probe's finding already says what brings the error about.
         for reading in [each for each in report.failures if not each.finding.probe][:MAX_DIAGNOSED]:
             if not (evidence := reading.evidence) or (evidence.kind != "gradient" and evidence.allowance is None):
                 continue
-            try:
-                with report.resumed(), np.errstate(all="ignore"):
-                    if cause := _first_cause(symptom := Symptom(report, reading.finding, evidence)):
-                        self.causes[symptom.label] = cause
-            except Exception:  # Nothing that goes wrong here may replace the verdict.
-                logging.getLogger(__name__).debug("no diagnosis of %s", reading.key, exc_info=True)
+            with _attempt(report):
+                self._symptoms.append(symptom := Symptom(report, reading.finding, evidence, self._read))
+                if cause := _first_cause(symptom):
+                    self.causes[symptom.label] = cause
+
+    def correction(self) -> list[str]:
+        """The right gradients, where the user gave no formula and one could be read."""
+        with _attempt(self._report):
+            is_given = self._report.reference and self._report.reference.formula
+            names = [] if is_given else list(filter(None, map(causes.confirmed_input, self._symptoms)))
+            if names and (found := self._read()):
+                return correction(found.formula, names)
+        return []
 
     @property
     def has_factors(self) -> bool:
@@ -75,6 +87,16 @@ class Diagnosis:
                 lines.append(in_words(label, each, self.sizes, second) + cause.text)
             lines += [cause.text] * (not cause.scalings)
         return [f"likely cause: {line}" for line in lines]
+
+
+@contextmanager
+def _attempt(report: Report) -> Iterator[None]:
+    """Nothing that goes wrong here may replace the verdict."""
+    try:
+        with report.resumed(), np.errstate(all="ignore"):
+            yield
+    except Exception:
+        logging.getLogger(__name__).debug("no diagnosis of %s", report.call.name, exc_info=True)
 
 
 def _first_cause(symptom: Symptom) -> Cause | None:

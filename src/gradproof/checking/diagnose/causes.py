@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gradproof.checking.diagnose.correction import Read
 from gradproof.checking.diagnose.regions import describe
 from gradproof.checking.diagnose.scaling import ROUND_FACTORS, Scaling, fit
 from gradproof.checking.diagnose.symptom import CLEAR, MAX_OTHERS, Symptom
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 Change = Callable[[Tensor], Tensor]
 MIN_VALUES = 3
 """An explanation with no free number still has to match this many values."""
-MAX_FITS = 400
+MAX_FITS, MAX_TERM_VALUES = 400, 2**22
 USUAL_CONSTANTS = (0.0, *(10.0**-k for k in range(1, 13)), 2.0**-23, 2.0**-52)
 """What a small constant such as eps is usually set to."""
 
@@ -193,14 +194,18 @@ def confined(symptom: Symptom) -> Cause | None:
 def _formula_at(symptom: Symptom) -> "tuple[Derivation, list[Any], str] | None":
     """The formula, its arguments as arrays, and for a gradient its name for the input; None if it does not apply."""
     reference, call = symptom.report.reference, symptom.report.call
-    if not reference or not reference.formula or reference.draws_noise or symptom.call is not call:
+    if symptom.call is not call or (reference and reference.draws_noise):
         return None
-    formula, name = reference.formula, ""
+    found = Read(reference.formula, reference.formula_names) if reference and reference.formula else None
+    if not (found := found or (symptom.read() if symptom.is_gradient else None)):
+        return None
+    (formula, names), name = found, ""
     if symptom.is_gradient:
         slot = [k for k, each in enumerate(call.slots) if each.varies][symptom.index]
-        if (name := reference.formula_names.get(slot, "")) not in (each.name for each in formula.formula.inputs):
+        if (name := names.get(slot, "")) not in (each.name for each in formula.formula.inputs):
             return None
-    given = {each: _array(reference.given[k]) for k, each in reference.formula_names.items()}
+    slots = call.float64_slots()
+    given = {each: _array(slots[k].tensor) for k, each in names.items()}
     numbers = (leaf for leaf in call.arguments.leaves if type(leaf) in (int, float))
     return formula, [given[each.name] if each.name in given else next(numbers) for each in formula.arguments], name
 
@@ -219,12 +224,22 @@ def _evaluated(symptom: Symptom, function: Callable[..., Any], arguments: Sequen
     return torch.from_numpy(np.stack(rows)).to(symptom.expected).reshape(symptom.expected.shape)
 
 
+def confirmed_input(symptom: Symptom) -> str | None:
+    """The name of the wrong gradient's input in the formula that was read, if that formula gives the true values."""
+    if not (symptom.is_gradient and (applied := _formula_at(symptom))):
+        return None
+    formula, arguments, name = applied
+    position = [each.name for each in formula.formula.inputs].index(name)
+    error = (_evaluated(symptom, formula.backward, arguments, position) - symptom.expected).abs()
+    return name if symptom.known.any() and (error <= CLEAR * symptom.allowance)[symptom.known].all() else None
+
+
 def wrong_terms(counts: range, symptom: Symptom) -> Cause | None:
     """The fewest terms whose scaling explains the error; of equally few, those with round factors."""
     if not symptom.is_gradient or not (applied := _formula_at(symptom)):
         return None
     formula, arguments, name = applied
-    if len(derived := formula.terms(name)) < 2:
+    if len(derived := formula.terms(name)) < 2 or len(derived) * symptom.claimed.numel() > MAX_TERM_VALUES:
         return None
     terms: dict[str, Tensor] = {}
     for term in derived:

@@ -2,11 +2,12 @@
 
 import copy
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from gradproof.checking.diagnose.correction import Read
 from gradproof.checking.evidence import Evidence
 from gradproof.checking.judge import Report
 from gradproof.checking.numerics import policy
@@ -32,8 +33,10 @@ WANTED_VALUES, MAX_COTANGENTS = 12, 5
 class Symptom:
     """The tensors are float64, with one row for each set of `cotangents`. `expected` is NaN where it is not known."""
 
-    def __init__(self, report: Report, finding: Finding, evidence: Evidence) -> None:
+    def __init__(self, report: Report, finding: Finding, evidence: Evidence, read: Callable[[], Read | None]) -> None:
+        """`read` gives the truth's forward pass as a formula."""
         assert report.start
+        self.read = read
         self.report, self.evidence, self.index = report, evidence, evidence.index
         self.subject, self.call, self.outputs = report.start.subject, report.start.call, report.start.run.native
         self.label = self.subject.output_name(self.index) if evidence.kind == "forward" else finding.label

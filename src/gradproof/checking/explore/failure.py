@@ -54,7 +54,7 @@ class Spelling(NamedTuple):
 def describe(search: Search, said: Spelling) -> Outcome:
     runner, failure = search.runner, search.failure
     assert failure and failure.result
-    shrinker = Shrinker(search, failure)
+    shrinker, correction = Shrinker(search, failure), list[str]()
     plain = shrinker.plainest()
     smallest = shrinker.smallest(plain)
     for draw in (smallest, plain, failure.draw):
@@ -62,23 +62,29 @@ def describe(search: Search, said: Spelling) -> Outcome:
             result, error = report.result, report.error
             call = reproduce(said, runner.space, draw, report.call)
         if report.failures:
-            notes = [*conditions(shrinker, plain), *_likely_causes(shrinker, plain, draw)] if draw is smallest else []
+            notes = list(conditions(shrinker, plain)) if draw is smallest else []
+            causes, correction = _likely_causes(shrinker, plain, draw) if draw is smallest else ([], [])
+            notes += causes
             break
     else:
         result, error, notes = failure.result, failure.error, ["it does not fail every time"]
     notes.append(f"reproduce: {call}")
-    return replace(result, sizes=draw.lengths or result.sizes, notes=notes, replay=draw.token), error
+    return replace(
+        result, sizes=draw.lengths or result.sizes, notes=notes, correction=correction, replay=draw.token
+    ), error
 
 
-def _likely_causes(shrinker: Shrinker, plain: Draw, smallest: Draw) -> list[str]:
-    """From the well-conditioned draw: at the smallest sizes, terms vanish or coincide."""
+def _likely_causes(shrinker: Shrinker, plain: Draw, smallest: Draw) -> tuple[list[str], list[str]]:
+    """With the right gradient. From the well-conditioned draw: at the smallest sizes, terms vanish or coincide."""
+
+    lengths = () if plain.rank else shrinker.runner.maker.lengths
 
     def diagnosed(draw: Draw) -> Diagnosis:
         with shrinker.runner.report(draw, shrinker.probed) as report:
-            return Diagnosis(report, draw.lengths)
+            return Diagnosis(report, draw.lengths, lengths)
 
     if shrinker.probed or shrinker.runner.is_late:
-        return []
+        return [], []
 
     def shows(draw: Draw) -> bool:
         """A gradient that is zero throughout fails only at moved values, where there is nothing to diagnose."""
@@ -87,13 +93,14 @@ def _likely_causes(shrinker: Shrinker, plain: Draw, smallest: Draw) -> list[str]
         return bool(is_seen and shrinker.runner.attempt(draw).faults & shrinker.failure.faults)
 
     plain = next(filter(shows, map(plain.reseeded, range(MAX_RESEEDS))), plain)
-    first = diagnosed(plain)
+    with shrinker.runner.report(plain, shrinker.probed) as report:
+        correction = (first := Diagnosis(report, plain.lengths, lengths)).correction()
     for step in range(1, OTHER_VALUES + 1):
         if first.has_places:
             first.confirm_places(diagnosed(plain.reseeded(step)))
     other = shrinker.other_size(plain) if first.has_factors else None
     lines = first.lines(diagnosed(other) if other else None)
-    return [*lines, f"(diagnosed at {plain})"] if lines and plain.sizes != smallest.sizes else lines
+    return lines + [f"(diagnosed at {plain})"] * bool(lines and plain.sizes != smallest.sizes), correction
 
 
 def replayed(runners: Sequence[Runner], draw: Draw) -> Outcome:

@@ -10,7 +10,7 @@ from gradproof.checking.explore.api import Exploration, exploration, request_for
 from gradproof.checking.explore.spaces import Setting, spaces_for
 from gradproof.checking.layers.pytorch.values.names import name_of
 from gradproof.checking.prove.outcome import with_proofs
-from gradproof.errors import explained
+from gradproof.errors import UsageError, explained
 from gradproof.results import Result
 
 if TYPE_CHECKING:
@@ -29,8 +29,14 @@ def prove(explored: Exploration) -> Result:
     ['input[N]']
     """
     __tracebackhide__ = True
+    return conclude(proved(explored), explored.error)
+
+
+def proved(explored: Exploration) -> Result:
     if not explored.result.passed:
-        return conclude(explored.result, explored.error)
+        return explored.result
+    if not explored.searches:
+        raise UsageError("replay= checks one draw, and proves nothing; leave it out")
     from gradproof.checking.prove.prover import Prover, Refuted
 
     started, proofs = time.monotonic(), []
@@ -41,7 +47,7 @@ def prove(explored: Exploration) -> Result:
         result = with_proofs(explored.result, proofs)
     except Refuted as refuted:
         result = refuted.reproduced(explored.said)
-    return conclude(replace(result, seconds=explored.result.seconds + time.monotonic() - started))
+    return replace(result, seconds=explored.result.seconds + time.monotonic() - started)
 
 
 def trace(

@@ -18,6 +18,8 @@ def derivation_of(
         program = signature.program(call, region, region.at(signature.example) or {}, as_autograd=as_autograd)
         if program.error:
             raise program.error
+        if as_autograd and program.has_own_rule and call is not signature.call:
+            raise Unreadable("the reference has a rule of its own for its gradient")
         if len(program.forward) > most_steps:
             raise Unreadable(f"it runs over {most_steps} operators")
         before, region = region, _taken(signature, region, program)
@@ -28,8 +30,8 @@ def derivation_of(
 
 def _taken(signature: Signature, region: Region, program: Program) -> Region:
     """Up to the first guard that makes a size a multiple of a new one."""
-    for guard in program.guards:
-        before, parts = region, region.given(as_test(guard.test, program.symbols))
+    for test in (*signature.ties(program), *(as_test(guard.test, program.symbols) for guard in program.guards)):
+        before, parts = region, region.given(test)
         region = next(each for each in parts if each.at(signature.example) is not None)
         if region.names != before.names:
             break

@@ -8,9 +8,8 @@ from gradproof.checking.layers.base import LayerError
 from gradproof.checking.layers.pytorch.state.isolation import isolated
 from gradproof.checking.layers.pytorch.tracing.frames import place_of
 from gradproof.checking.reading.signature import Signature
-from gradproof.symbolic.nodes import Compare
 from gradproof.symbolic.reading.program import Program, Unreadable
-from gradproof.symbolic.reading.sizes import Region, Sizes, as_test, multiple_test, opposite, size_test
+from gradproof.symbolic.reading.sizes import Region, Sizes, as_test, opposite, size_test
 
 MAX_RUNS = 64
 MAX_TURNS = 3
@@ -54,7 +53,7 @@ def paths(
             error = next((each.error for each in programs if each.error), None)
             is_refused = bool(error and error.is_raised and error.place == refusal and not programs[0].outputs)
             try:
-                if tie := next(_ties(signature, programs, is_refused), None):
+                if tie := next((each for program in programs for each in signature.ties(program)), None):
                     left = (_Pending(region, turns), *pending)
                     pending = deque(each._replace(region=part) for each in left for part in each.region.given(tie))
                     continue
@@ -67,19 +66,6 @@ def paths(
                 pending += [_Pending(each, turns) for each in _broadcasts(signature, taken)]
             elif taken:
                 yield Path(taken, programs, str(error or ""))
-
-
-def _ties(signature: Signature, programs: Sequence[Program], is_refused: bool) -> Iterator[Compare]:
-    """What the example says of the axes that the user did not name, where an operator fits them together."""
-    for program in programs:
-        for guard in (guard for guard in program.guards if guard.is_fit):
-            test = as_test(guard.test, program.symbols)
-            names = signature.whole.sizes_in(test)
-            for name, divisor in signature.whole.divisions(test) if is_refused and guard is program.guards[-1] else ():
-                if name not in signature.named and signature.example[name] % divisor == 0:
-                    yield multiple_test(name, divisor)
-            if signature.are_tied(names):
-                yield size_test(names[0], "==", names[1])
 
 
 def _refusal(signature: Signature, region: Region, sizes: Sizes) -> str | None:

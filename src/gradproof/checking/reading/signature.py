@@ -1,6 +1,6 @@
 """The shapes of a call in terms of named sizes, and the same call at other sizes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,9 @@ from gradproof.checking.layers.pytorch.preparing.prepare import LayerCall
 from gradproof.checking.layers.pytorch.running.call import Call
 from gradproof.checking.layers.pytorch.tracing.run import traced
 from gradproof.checking.numerics.tensors import is_inexact
+from gradproof.symbolic.nodes import Compare
 from gradproof.symbolic.reading.program import Program
-from gradproof.symbolic.reading.sizes import Region, Sizes, fresh_size
+from gradproof.symbolic.reading.sizes import Region, Sizes, as_test, fresh_size, multiple_test, size_test
 
 Length = tuple[int, str]
 """A multiple of a named size, or without a name a constant."""
@@ -39,10 +40,16 @@ class Signature:
             [times * region.length(name, sizes) if name else times for times, name in each] for each in self.lengths
         ]
 
-    def are_tied(self, names: Sequence[str]) -> bool:
-        """Two axes that an operator fits together stay equal if they are so in the example, unless both are named."""
-        lengths = {self.example.get(name, name) for name in names}
-        return len(names) == 2 and len(lengths) == 1 and not set(names) <= set(self.named)
+    def ties(self, program: Program) -> Iterator[Compare]:
+        """Unnamed axes that an operator fits together stay equal, or divisible, as in the example."""
+        for test in (as_test(guard.test, program.symbols) for guard in program.guards if guard.is_fit):
+            for name, divisor in self.whole.divisions(test) if test.operator in ("==", "!=") else ():
+                if name not in self.named and self.example[name] % divisor == 0:
+                    yield multiple_test(name, divisor)
+            names = self.whole.sizes_in(test)
+            is_equal = len(names) == 2 and len({self.example.get(name, name) for name in names}) == 1
+            if is_equal and not set(names) <= set(self.named):
+                yield size_test(names[0], "==", names[1])
 
     def text(self, region: Region) -> str:
         pairs = zip(self.call.slots, self.lengths, strict=True)

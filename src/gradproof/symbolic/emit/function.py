@@ -23,7 +23,7 @@ class Function:
         tangents = [each.name for each in formula.arguments[:count]]
         # At second order, inlining would gather products of four and more arguments, which leave the range of floats.
         formula = optimised(formula, forward, tangents, inline=name != "double_backward")
-        self.formula, self.name = formula, name
+        self.formula, self.name, self.is_gradient = formula, name, name.endswith("backward")
         self.names = python_names(formula)
         self.lowering = lowering = Lowering(formula, self.names, forward, tangents)
         self.results: list[Op] = []
@@ -41,22 +41,32 @@ class Function:
 
     def source(self, target: Target, doc: str) -> str:
         """Gradients are always returned as a tuple. Otherwise a single result is returned bare."""
-        formula, names, is_gradient = self.formula, self.names.copy(), self.name.endswith("backward")
-        interface = Interface(formula, names, target)
-        local_names = {name: interface.locals[name] for name in LOCALS}
-        schedule = Schedule(
-            self.sections, self.results, target, lambda op: formula.is_large(op.sizes), names.fresh, local_names
-        )
-        steps = list(schedule.lines())
-        outputs = zip(formula.outputs, self.results, strict=True)
-        returned = [interface.returned(formula.defined[name], schedule.text(op), is_gradient) for name, op in outputs]
-        ending, returns = wrapped("(", returned, ")"), f"tuple[{', '.join(['Array'] * len(returned))}]"
-        if len(returned) == 1:
-            ending, returns = (f"({returned[0]},)", returns) if is_gradient else (returned[0], "Array")
-        opening = interface.opening("\n".join([*steps, ending]), self.lowering.requirements)
-        body = "\n".join([f'"""{doc}"""', *opening, "", *steps, f"return {ending}"])
+        interface, count = Interface(self.formula, self.names.copy(), target), len(self.results)
+        body = "\n".join([f'"""{doc}"""', *self.body(interface)])
+        returns = f"tuple[{', '.join(['Array'] * count)}]" if count > 1 or self.is_gradient else "Array"
         decorator = '@np.errstate(all="ignore")\n' if target == "numpy" else ""
-        return f"{decorator}{signature(self.name, formula, names, returns)}\n{textwrap.indent(body, '    ')}"
+        head = signature(self.name, self.formula, interface.names, returns)
+        return f"{decorator}{head}\n{textwrap.indent(body, '    ')}"
+
+    def body(self, interface: Interface) -> list[str]:
+        formula, local_names = self.formula, {name: interface.locals[name] for name in LOCALS}
+        schedule = Schedule(
+            self.sections,
+            self.results,
+            interface.target,
+            lambda op: formula.is_large(op.sizes),
+            interface.names.fresh,
+            local_names,
+        )
+        steps, outputs = list(schedule.lines()), zip(formula.outputs, self.results, strict=True)
+        returned = [
+            interface.returned(formula.defined[name], schedule.text(op), self.is_gradient) for name, op in outputs
+        ]
+        ending = wrapped("(", returned, ")")
+        if len(returned) == 1:
+            ending = f"({returned[0]},)" if self.is_gradient else returned[0]
+        opening = interface.opening("\n".join([*steps, ending]), self.lowering.requirements)
+        return [*opening, "", *steps, f"return {ending}"]
 
 
 def python_names(formula: Formula) -> Names:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import cache, cached_property
 from importlib import import_module
 from importlib.resources import files
@@ -17,6 +18,7 @@ from .autograd import autograd_source
 from .function import Function, python_names
 from .naming import names_used
 from .runtime import shapes
+from .sketch import sketch
 from .spellings import Target
 
 FUNCTIONS = {
@@ -80,6 +82,13 @@ class Emitter:
         title = re.sub(r"[^\w .-]", "_", self.formula.name)
         docstring = f'"""{MARK} from the formula {title}. Do not edit."""\n\n{_PRAGMAS}'
         return "\n\n".join([docstring, _standalone(parts, target)]) + "\n"
+
+    def sketch(self, inputs: Collection[str]) -> str:
+        """`backward` for these inputs alone, to be pasted."""
+        gradient = self._gradient
+        wanted = replace(gradient.formula, outputs=tuple(gradient.names[name] for name in inputs)).pruned()
+        text = _standalone([sketch(Function(wanted, "backward", self._stable.arrays))], "torch")
+        return re.sub(r'\n(\n| *"""[^"]*"""\n)+', "\n", text)
 
     def load(self, target: Target) -> dict[str, Any]:
         """The namespace of the module, in which a function is generated on its first call."""

@@ -154,7 +154,7 @@ class Draft:
     def output(self, wanted: str, array: Array) -> Definition:
         parts = [self.parts(size) for size in array.shape]
         indices = [[Index(f"_{next(self._counter)}", part) for part in each] for each in parts]
-        at = [S.Zero if size == 1 else flat(*each) for size, *each in zip(array.shape, indices, parts, strict=True)]
+        at = [flat(*each) for each in zip(indices, parts, strict=True)]
         return self._added(wanted, list(chain(*indices)), array.at(*at), list(map(len, parts)))
 
     def _added(self, wanted: str, indices: Sequence[Index], body: Expr, axes: list[int] | None = None) -> Definition:

@@ -8,7 +8,7 @@ from sympy import Expr, S
 
 from ..functions import Floor
 from ..indices import extent, free_indices, is_integral, limits
-from ..nodes import COMPARISONS, Delta, Element, Reduction, Where, compare
+from ..nodes import COMPARISONS, Delta, Element, Reduction, Where, compare, parts_of
 from .program import Kind, Unreadable
 
 Entry = Callable[..., Expr]
@@ -50,13 +50,21 @@ def choose(truth: Expr, taken: Expr | int, otherwise: Expr | int) -> Expr:
     if truth.is_number:
         return sympy.sympify(taken if truth else otherwise)
     if isinstance(truth, Where):
-        return Where(truth.args[0], *(choose(branch, taken, otherwise) for branch in truth.args[1:]))
+        test, *branches = truth.args
+        return Where(
+            test, *(_knowing(test, side, choose(each, taken, otherwise)) for side, each in enumerate(branches, 1))
+        )
     if isinstance(truth, Delta):
         return Where(compare(truth.args[0], "==", truth.args[1]), taken, otherwise)
     if truth.is_Mul:
         first, rest = truth.as_two_terms()
         return choose(first, choose(rest, taken, otherwise), otherwise)
     return Where(compare(truth, "!=", 0), taken, otherwise)
+
+
+def _knowing(test: Expr, side: int, expr: Expr) -> Expr:
+    """Without the branches that the outcome of this test rules out."""
+    return expr.xreplace({each: each.args[side] for each in parts_of(expr, Where) if each.args[0] == test})
 
 
 def by_branch(function: Entry, args: Sequence[Expr], opens: Callable[[Expr], bool] = lambda _: True) -> Expr:

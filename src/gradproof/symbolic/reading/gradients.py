@@ -77,7 +77,7 @@ class Gradients:
     def __init__(
         self, program: Program, truth: Program | Bound, region: Region, try_out: Callable[[Point], str]
     ) -> None:
-        """`truth` may be the program itself. `try_out` runs a point on the real layer, and raises if that fails, or says why not."""
+        """`truth` may be the program itself. `try_out` raises if the real layer fails at a point, or says why not."""
         self.program, self.truth, self.region, self.try_out = program, truth, region, try_out
 
     def outcomes(self) -> dict[str, Outcome]:
@@ -97,7 +97,9 @@ class Gradients:
                         break
                 else:
                     return {name: others[name] for name in found}
-        return {name: self._outcome(first, name, is_last=True) if each.is_refuted else each for name, each in found.items()}
+        return {
+            name: self._outcome(first, name, is_last=True) if each.is_refuted else each for name, each in found.items()
+        }
 
     def _outcome(self, reading: Reading, name: str, is_last: bool = False) -> Outcome:
         formula, claim = reading.formula, reading.claims[name]
@@ -159,7 +161,7 @@ class Gradients:
         layer.run(program.forward)
         outputs, usual, sites = self._true_outputs(draft, layer, shared, conventions)
         pairs = list(zip(outputs, map(layer.array, program.cotangents), strict=True))
-        # Definitions cannot read cotangents, so these are data, and the gradient is that of their product with the outputs.
+        # Definitions cannot read cotangents. So these are data, and the loss is their product with the outputs.
         terms = (draft.summed(y.shape, lambda *at, y=y, v=v: y.at(*at) * v.at(*at)) for y, v in pairs)
         body = sympy.Add(*terms)
         scale = element(f"d{draft.output('loss', Array((), lambda: body)).name}")

@@ -29,6 +29,7 @@ T = TypeVar("T")
 REDUCING = frozenset(
     ["sum", "mean", "var", "mm", "bmm", "amax", "amin", "max", "min", "logsumexp", "cumsum", "convolution"]
 )
+NAMES = {"mean": "mu", "var": "var"}
 
 
 def settled(region: Region, programs: Sequence[Program], read: Callable[[Draft], T], *, for_proof: bool) -> T:
@@ -209,6 +210,8 @@ class Reader:
 
         array = Array(self.shape(value), placed, self.program.tensors[value].kind)
         is_shared = self._reads[value] > 1 or (self.draft.for_proof and step.operator in REDUCING)
+        if step.operator in NAMES and value not in self.program.outputs:
+            self._names.setdefault(value, NAMES[step.operator])
         return self._finished(value, array, is_shared)
 
     def _finished(self, value: Value, array: Array, is_shared: bool) -> Array:

@@ -161,7 +161,9 @@ class Region:
         """Each size that the test divides by a number, with that."""
         for stair in sorted(test.atoms(Floor), key=Floor.sort_key):
             top, divisor = stair.args[0].as_numer_denom()
-            yield from ((name, int(divisor)) for name in self.names if divisor.is_Integer and top.has(size_symbol(name)))
+            yield from (
+                (name, int(divisor)) for name in self.names if divisor.is_Integer and top.has(size_symbol(name))
+            )
 
     def at(self, sizes: Sizes) -> Sizes | None:
         """The free sizes that give these, or None if they are not in the region."""
@@ -198,7 +200,11 @@ class Region:
             is_remainder = top.is_Symbol and sympy.expand(top - divisor * stair) in (gap, -gap)
             if is_remainder and test.operator == "==":
                 return self._with_remainders(top, divisor, [0])
-            if divisor.is_Integer and divisor <= MAX_RESIDUES and (size := top.as_coeff_Add()[1].as_coeff_Mul()[1]).is_Symbol:
+            if (
+                divisor.is_Integer
+                and divisor <= MAX_RESIDUES
+                and (size := top.as_coeff_Add()[1].as_coeff_Mul()[1]).is_Symbol
+            ):
                 return _all_given(self._with_remainders(size, divisor, range(divisor)), [test])
         if test.operator == "==" and (solution := self._solution(gap)):
             return self._solving(*solution)

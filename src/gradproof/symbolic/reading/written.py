@@ -1,5 +1,7 @@
 """A forward pass as a formula that a person can read."""
 
+from dataclasses import replace
+
 from ..formula import Formula
 from ..notation import show_formula
 from .draft import Draft
@@ -20,7 +22,8 @@ def written(program: Program, region: Region) -> tuple[str, dict[str, str]]:
             draft.output(name, reader.array(value))
         for test in region.tests:
             draft.builder.assume(test)
-        return draft.builder.formula().pruned(), draft
+        formula = draft.builder.formula().pruned()
+        return replace(formula, definitions=tuple(replace(each, written=None) for each in formula.definitions)), draft
 
     formula, draft = settled(region, [program], read, for_proof=False)
     if local := [source.name for source in draft.origins.values() if source.role == "local"]:

@@ -7,7 +7,6 @@ import sympy
 from sympy import Expr, S
 
 from ...functions import Abs, Clip, Max, Min, Round, Sigmoid, Sign, Tanh
-from ...indices import is_integral
 from ...nodes import Stop, Surrogate
 from ..entries import INFINITIES, Array, Entry, choose, floor, indicator, with_infinities
 from ..program import Unreadable
@@ -49,9 +48,11 @@ def _extreme(op: Operation, function: Any, a: Expr, b: Expr | None, tie: int) ->
     operator = ">" if function is Max else "<"
     if b is None or a in INFINITIES or b in INFINITIES:
         return a if b is None else choose(indicator(a, operator, b), a, b)
-    if op.draft.moves(a - b) and not op.draft.is_stopped(a - b):
+    if not op.draft.moves(a - b):
+        return function(a, b)
+    if not op.draft.is_stopped(a - b):
         tie = (tie + op.convention(operator, 3)) % 3
-    if tie == EVEN or (is_integral(a) and is_integral(b)):
+    if tie == EVEN:
         return function(a, b)
     return choose(indicator(a, operator + "=" * (tie == CLOSED), b), a, b)
 

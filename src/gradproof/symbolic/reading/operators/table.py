@@ -54,7 +54,7 @@ class Operation:
         spare = max(len(operand.shape) - len(target), 0)
 
         def entry(*at: Expr) -> Expr:
-            own = [S.Zero if size == 1 else each for (size, _), each in zip(sizes, at[::-1], strict=False)]
+            own = [S.Zero if size == 1 != other else each for (size, other), each in zip(sizes, at[::-1], strict=False)]
             return operand.at(*[S.Zero] * spare, *own[::-1])
 
         return entry

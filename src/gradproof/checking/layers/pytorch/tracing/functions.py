@@ -14,7 +14,9 @@ from gradproof.checking.layers.pytorch.tracing.rewrites import lengths_of
 
 def _chunk(x: Tensor, chunks: int, dim: int = 0) -> Any:
     size = x.shape[dim]
-    return tuple(x.split([size // chunks] * chunks if size % chunks == 0 else lengths_of(size, size // chunks + 1), dim))
+    return tuple(
+        x.split([size // chunks] * chunks if size % chunks == 0 else lengths_of(size, size // chunks + 1), dim)
+    )
 
 
 def _one_hot(tensor: Tensor, num_classes: Any = -1) -> Tensor:
@@ -48,7 +50,9 @@ def _einsum(equation: str, *operands: Any) -> Tensor:
         return torch.einsum(equation, *tensors)
     order = kept + "".join(each for each in every if each not in kept)
     factors = [
-        x.permute([own.index(each) for each in order if each in own])[tuple(slice(None) if each in own else None for each in order)]
+        x.permute([own.index(each) for each in order if each in own])[
+            tuple(slice(None) if each in own else None for each in order)
+        ]
         for own, x in zip(labels, tensors, strict=True)
     ]
     product = functools.reduce(torch.mul, factors)

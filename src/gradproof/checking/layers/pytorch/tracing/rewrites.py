@@ -114,7 +114,9 @@ def _convolved(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) ->
 
 def _convolved_back(dy: Tensor, x: Tensor, weight: Tensor, *options: Any) -> tuple[Tensor | None, ...]:
     shapes = x.shape, weight.shape, dy.shape[1:2]
-    return tuple(dy.new_empty(shape) if is_wanted else None for shape, is_wanted in zip(shapes, options[-1], strict=True))
+    return tuple(
+        dy.new_empty(shape) if is_wanted else None for shape, is_wanted in zip(shapes, options[-1], strict=True)
+    )
 
 
 RESULTS: dict[str, Callable[..., Any]] = {"convolution": _convolved, "convolution_backward": _convolved_back}

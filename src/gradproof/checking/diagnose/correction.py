@@ -1,0 +1,51 @@
+"""The forward pass of a failed call, read as a formula: the terms to look for, and the right gradient to print."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from gradproof.checking.judge import Report
+from gradproof.errors import FormulaError
+
+if TYPE_CHECKING:
+    from gradproof.symbolic.derivation import Derivation
+
+MAX_STEPS = 120
+"""The most operators in a forward pass that is read."""
+MAX_LINES = 40
+
+
+class Read(NamedTuple):
+    formula: "Derivation"
+    names: dict[int, str]
+    """For each slot that it takes, its name there."""
+
+
+def read(report: Report, lengths: Sequence[Sequence[tuple[int, str]]]) -> Read | None:
+    """The formula that the truth computes, if it is small enough to derive at once. `lengths` name the axes."""
+    from gradproof.checking.reading.forward import derivation_of
+    from gradproof.checking.reading.signature import Signature
+    from gradproof.symbolic.reading.program import Unreadable
+    from gradproof.symbolic.workload import MAX_WORKLOAD, workload
+
+    truth = report.reference or report.call
+    pairs = enumerate(zip(lengths, report.call.given, strict=False))
+    named = {k: [each if each[1] else None for each in axes] for k, (axes, x) in pairs if len(axes) == x.ndim}
+    try:
+        formula, names = derivation_of(
+            Signature(report.call, named), truth, as_autograd=bool(report.reference), most_steps=MAX_STEPS
+        )
+    except (Unreadable, FormulaError):
+        return None
+    return Read(formula, dict(enumerate(names))) if workload(formula.formula) <= MAX_WORKLOAD // 2 else None
+
+
+def correction(formula: "Derivation", names: list[str]) -> list[str]:
+    """For the gradients of these inputs."""
+    statements = [line for line in formula.text.splitlines() if line and not line.startswith("#")]
+    lines = ["the forward pass reads as:", *(f"    {line}" for line in statements)]
+    lines += [
+        "the right gradient is:",
+        *(f"    {line}" for name in names for line in formula.closed_form(name).splitlines()),
+    ]
+    code = ["or in PyTorch:", *(f"    {line}" for line in formula.sketch(names).splitlines())]
+    return lines + code * (len(code) <= MAX_LINES)
