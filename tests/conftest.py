@@ -1,6 +1,17 @@
 import pytest
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "reads_failures: a failing layer's forward pass is read as a formula")
+
+
+@pytest.fixture(autouse=True)
+def _failures_stay_unread(request, monkeypatch):
+    """Reading changes no verdict, and would add half a second to each of several hundred planted faults."""
+    if not request.node.get_closest_marker("reads_failures"):
+        monkeypatch.setattr("gradproof.checking.diagnose.api.read", lambda *given: None)
+
+
 def pytest_itemcollected(item):
     """These tests check faulty layers on purpose, so the plugin's summary is left to checks/."""
     item.add_marker(pytest.mark.gradproof(ignore=True))

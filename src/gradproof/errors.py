@@ -44,11 +44,11 @@ class FormulaError(ValueError):
 
 
 @contextmanager
-def explained(layer: str, *foreseen: type[Exception]) -> Iterator[None]:
+def explained(layer: str, foreseen: type[Exception] = UsageError) -> Iterator[None]:
     """Something unforeseen that stops gradproof's own code is no verdict on the layer."""
     try:
         yield
-    except (UsageError, FormulaError, *foreseen):
+    except (UsageError, FormulaError, foreseen):
         raise
     except Exception as error:
         first_line = str(error).strip().partition("\n")[0][:200]

@@ -28,7 +28,7 @@ from .notation import show, show_definition, show_formula
 from .parse import parse, parse_claim
 from .relax import relaxed, surrogate_inputs, under_other_clips
 from .reverse import Gradient, reverse
-from .terms import returning, terms_of
+from .terms import parts_of_slopes, returning, terms_of
 from .workload import MAX_WORKLOAD, workload
 
 if TYPE_CHECKING:
@@ -112,7 +112,7 @@ class Derivation:
         """`jvp(*tangents, *arguments)`, with one tangent for each input: shaped as `forward`."""
         self.double_backward: Callable[..., Any] = functions["double_backward"]
         """`double_backward(*cotangents of the gradients, *cotangents, *arguments)`: the backward of `backward`."""
-        self._terms: dict[str, tuple[Term, ...]] = {}
+        self._terms: dict[tuple[str, bool], tuple[Term, ...]] = {}
 
     def __repr__(self) -> str:
         return f"<Derivation {self.name}({', '.join(each.name for each in self.arguments)})>"
@@ -212,19 +212,17 @@ class Derivation:
         """The formula with each other slope for `clip` at its bounds: 0, then 1/2. Empty if it has no `clip`."""
         return tuple(map(Derivation, under_other_clips(self.formula)))
 
-    def terms(self, name: str) -> tuple[Term, ...]:
-        """The summands of the gradient for an input, one for each route to it."""
-        if name not in self._terms:
-            head = show(self.gradient.formula.defined[self.gradient.names[name]].head)
-            self._terms[name] = tuple(
-                Term(
-                    head,
-                    show(term, self.gradient.formula.arrays),
-                    Derivation(returning(self.gradient, name, term)).forward,
-                )
-                for term in terms_of(self.gradient, self.formula, name)
+    def terms(self, name: str, *, finer: bool = False) -> tuple[Term, ...]:
+        """The summands of the gradient for an input: one for each route, or if `finer` for each part of its slope."""
+        if (name, finer) not in self._terms:
+            gradient, routes = self.gradient, terms_of(self.gradient, self.formula, name)
+            head = show(gradient.formula.defined[gradient.names[name]].head)
+            self._terms[name, finer] = tuple(
+                Term(head, show(term, gradient.formula.arrays), Derivation(returning(gradient, name, term)).forward)
+                for route in routes
+                for term in (parts_of_slopes(route) if finer else [route])
             )
-        return self._terms[name]
+        return self._terms[name, finer]
 
     def domain(self, name: str, given: Mapping[str, float] | None = None) -> Domain:
         """The bounds and kinks of an argument. `given` holds scalar arguments and sizes on which they may depend."""

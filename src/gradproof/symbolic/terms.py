@@ -1,5 +1,7 @@
 """The terms of a gradient: its top-level summands, once the gradients of intermediates are written out."""
 
+import itertools
+import math
 from dataclasses import replace
 
 import sympy
@@ -46,6 +48,21 @@ def terms_of(gradient: Gradient, forward: Formula, name: str) -> list[Expr]:
         if len(found) <= MAX_TERMS:
             written_out[definition.name] = found
     raise KeyError(name)
+
+
+def parts_of_slopes(term: Expr) -> list[Expr]:
+    """A term split further, by the product rule within its slope. A factor such as `1 - s` stays whole."""
+    if isinstance(term, Sum):
+        return [total(term.indices, part) for part in parts_of_slopes(term.body)]
+    if term.is_Mul:
+        factors = list(map(parts_of_slopes, term.args))
+        return (
+            [product(*each) for each in itertools.product(*factors)]
+            if math.prod(map(len, factors)) <= MAX_TERMS
+            else [term]
+        )
+    is_split = term.is_Add and not any(each.is_number for each in term.args)
+    return [part for each in term.args for part in parts_of_slopes(each)] if is_split else [term]
 
 
 def returning(gradient: Gradient, name: str, term: Expr) -> Formula:

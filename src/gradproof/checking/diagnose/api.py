@@ -30,6 +30,7 @@ EXPLANATIONS: tuple[Callable[[Symptom], Cause | None], ...] = (
     causes.misplaced,
     causes.argument_as_factor,
     causes.confined,
+    partial(causes.wrong_terms, range(1, 2), finer=True),
 )
 MAX_DIAGNOSED = 3
 MAX_NAMED_AXES = 6

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 Change = Callable[[Tensor], Tensor]
 MIN_VALUES = 3
 """An explanation with no free number still has to match this many values."""
-MAX_FITS, MAX_TERM_VALUES = 400, 2**22
+MAX_FITS, MAX_TERMS, MAX_TERM_VALUES = 400, 64, 2**24
 USUAL_CONSTANTS = (0.0, *(10.0**-k for k in range(1, 13)), 2.0**-23, 2.0**-52)
 """What a small constant such as eps is usually set to."""
 
@@ -234,12 +234,13 @@ def confirmed_input(symptom: Symptom) -> str | None:
     return name if symptom.known.any() and (error <= CLEAR * symptom.allowance)[symptom.known].all() else None
 
 
-def wrong_terms(counts: range, symptom: Symptom) -> Cause | None:
+def wrong_terms(counts: range, symptom: Symptom, finer: bool = False) -> Cause | None:
     """The fewest terms whose scaling explains the error; of equally few, those with round factors."""
     if not symptom.is_gradient or not (applied := _formula_at(symptom)):
         return None
     formula, arguments, name = applied
-    if len(derived := formula.terms(name)) < 2 or len(derived) * symptom.claimed.numel() > MAX_TERM_VALUES:
+    derived, fewest = formula.terms(name, finer=finer), len(formula.terms(name)) + 1 if finer else 2
+    if not fewest <= len(derived) <= min(MAX_TERM_VALUES // symptom.claimed.numel(), MAX_TERMS):
         return None
     terms: dict[str, Tensor] = {}
     for term in derived:

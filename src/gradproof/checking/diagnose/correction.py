@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from gradproof.checking.judge import Report
-from gradproof.errors import FormulaError
 
 if TYPE_CHECKING:
     from gradproof.symbolic.derivation import Derivation
 
-MAX_STEPS = 120
-"""The most operators in a forward pass that is read."""
+MAX_STEPS, MAX_TEXT = 4000, 1200
+"""The effort for reading a forward pass, and the length of a formula that still says something."""
 MAX_LINES = 40
 
 
@@ -32,11 +31,12 @@ def read(report: Report, lengths: Sequence[Sequence[tuple[int, str]]]) -> Read |
     named = {k: [each if each[1] else None for each in axes] for k, (axes, x) in pairs if len(axes) == x.ndim}
     try:
         formula, names = derivation_of(
-            Signature(report.call, named), truth, as_autograd=bool(report.reference), most_steps=MAX_STEPS
+            Signature(report.call, named), truth, as_autograd=bool(report.reference), steps=MAX_STEPS
         )
-    except (Unreadable, FormulaError):
+    except Unreadable:
         return None
-    return Read(formula, dict(enumerate(names))) if workload(formula.formula) <= MAX_WORKLOAD // 2 else None
+    is_small = len(formula.text) <= MAX_TEXT and workload(formula.formula) <= MAX_WORKLOAD // 2
+    return Read(formula, dict(enumerate(names))) if is_small else None
 
 
 def correction(formula: "Derivation", names: list[str]) -> list[str]:

@@ -25,8 +25,8 @@ def prove(explored: Exploration) -> Result:
     result has `.proofs` by argument. A failure raises `GradientError`, and anything short of a proof `Inconclusive`.
 
     >>> import torch
-    >>> prove(torch.tanh, torch.linspace(-2, 2, 5), max_examples=10).proofs["input"].sizes
-    ['input[N]']
+    >>> prove(lambda x: x.tanh(), torch.linspace(-2, 2, 5), max_examples=10).proofs["x"].sizes
+    ['x[N]']
     """
     __tracebackhide__ = True
     return conclude(proved(explored), explored.error)

@@ -6,12 +6,12 @@ from gradproof.checking.explore.sources import Outside
 from gradproof.checking.explore.spaces import Space
 from gradproof.checking.layers.base import LayerError
 from gradproof.checking.layers.pytorch.state.isolation import isolated
-from gradproof.checking.layers.pytorch.tracing.tracer import MAX_STEPS
 from gradproof.checking.prove.naming import signature_of
 from gradproof.checking.reading.forward import derivation_of
 from gradproof.errors import UsageError
 from gradproof.symbolic.derivation import Derivation
 from gradproof.symbolic.reading.program import Unreadable
+from gradproof.symbolic.reading.reader import READING_STEPS
 
 
 def traced(spaces: Sequence[Space]) -> Derivation:
@@ -21,7 +21,7 @@ def traced(spaces: Sequence[Space]) -> Derivation:
         try:
             with space.call(draw) as call, isolated(0, call):
                 call.forward()
-                return derivation_of(signature_of(space, draw, call), call, as_autograd=True, most_steps=MAX_STEPS)[0]
+                return derivation_of(signature_of(space, draw, call), call, as_autograd=True, steps=READING_STEPS)[0]
         except Outside as outside:
             problems.append(str(outside))
         except LayerError as error:

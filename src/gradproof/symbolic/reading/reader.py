@@ -3,48 +3,59 @@
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import cache, partial
+from contextlib import contextmanager, suppress
+from functools import cache, lru_cache, partial
 from typing import Any, TypeVar
 
 import sympy
 from sympy import Expr, S
 
+from ..algebra.budget import OutOfSteps, budget, spend
 from ..builder import Invalid
 from ..formula import Kind
 from ..nodes import size_symbol
 from .draft import Draft, Findings, StartAgain
 from .entries import Array, Entry, Shape, choose, flat, indicator
+from .numbers import translated
 from .operators import ROWS, Operation
 from .operators.elementwise import BORDER
 from .operators.indexing import overwritten
 from .program import Program, Source, Step, Symbolic, Unreadable, Value, values_in
-from .sizes import Region, translated
+from .sizes import Region
 
 Site = tuple[int, str]
 """A kink: the number of its step, and its name there."""
 Conventions = Mapping[Site, int]
 T = TypeVar("T")
 
+READING_STEPS = 200_000
+"""A step is one operation in an entry that is written out."""
 REDUCING = frozenset(
     ["sum", "mean", "var", "mm", "bmm", "amax", "amin", "max", "min", "logsumexp", "cumsum", "convolution"]
 )
 NAMES = {"mean": "mu", "var": "var"}
 
 
-def settled(region: Region, programs: Sequence[Program], read: Callable[[Draft], T], *, for_proof: bool) -> T:
+def settled(
+    region: Region,
+    programs: Sequence[Program],
+    read: Callable[[Draft], T],
+    *,
+    for_proof: bool,
+    steps: int = READING_STEPS,
+) -> T:
     """`read` on a draft, again until it finds out nothing new about the arguments."""
     findings = Findings()
     variables = {name for each in programs for name in (*each.names.values(), *(s.name for s in each.sources.values()))}
-    while True:
-        try:
-            return read(Draft(region, findings, variables, for_proof=for_proof))
-        except StartAgain:
-            continue
-        except Invalid as error:
-            raise Unreadable(error.cause) from None
-        except RecursionError:
-            raise Unreadable("it is too deep") from None
+    try:
+        with budget(steps):
+            while True:
+                with suppress(StartAgain):
+                    return read(Draft(region, findings, variables, for_proof=for_proof))
+    except Invalid as error:
+        raise Unreadable(error.cause) from None
+    except (OutOfSteps, RecursionError):
+        raise Unreadable("it is too large to write out") from None
 
 
 class Reader:
@@ -206,7 +217,8 @@ class Reader:
 
         def placed(*at: Expr) -> Expr:
             with _placed(step):
-                return entry(*at)
+                spend(_length(found := entry(*at)))
+                return found
 
         array = Array(self.shape(value), placed, self.program.tensors[value].kind)
         is_shared = self._reads[value] > 1 or (self.draft.for_proof and step.operator in REDUCING)
@@ -226,6 +238,11 @@ class Reader:
             return 0
         self.sites[value, name] = ways
         return self.conventions.get((value, name), 0)
+
+
+@lru_cache(maxsize=4096)
+def _length(expr: Expr) -> int:
+    return 1 + sum(map(_length, expr.args))
 
 
 @contextmanager

@@ -1,10 +1,9 @@
 """Sets of sizes: those for which some code takes one path. Equations are solved, and other tests become assumptions."""
 
-import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from functools import reduce
 from itertools import chain, combinations, islice, product
 from typing import Any
 
@@ -14,11 +13,12 @@ from sympy import Expr, S
 from ..algebra.identities import attempt
 from ..algebra.theory import theory_of
 from ..builder import Builder
-from ..functions import Floor, Max, Min, Round
+from ..functions import Floor
 from ..indices import fresh_name
-from ..nodes import COMPARISONS, Compare, compare, rebuilt, size_symbol
+from ..nodes import COMPARISONS, Compare, compare, size_symbol
 from ..notation import show
 from .entries import choose, floor, indicator, signs
+from .numbers import translated, with_sizes
 from .program import Symbolic, Unreadable
 
 SIZE_NAMES = "NHMKTDCBLSPQRUVW"
@@ -29,64 +29,6 @@ MAX_TRIED, MAX_LENGTH = 600, 2**16
 EMPTINESS_STEPS = 30_000
 OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
 Sizes = Mapping[str, int]
-
-
-def truncated(value: Expr) -> Expr:
-    return value if value == floor(value) else choose(indicator(value, "<", 0), -floor(-value), floor(value))
-
-
-def _extreme(function: Any, a: Expr, b: Expr) -> Expr:
-    is_first = indicator(a, ">=" if function is Max else "<=", b)
-    return (
-        a
-        if is_first == 1
-        else b
-        if is_first == 0 or indicator(b, ">=" if function is Max else "<=", a) == 1
-        else function(a, b)
-    )
-
-
-_SPELLINGS: dict[str, Callable[..., Expr]] = {
-    "Add": sympy.Add,
-    "Mul": sympy.Mul,
-    "Pow FloatPow PowByNatural": operator.pow,
-    "IntTrueDiv FloatTrueDiv": operator.truediv,
-    "FloorDiv CleanDiv": lambda a, b: floor(a / b),
-    "Mod PythonMod": lambda a, b: a - b * floor(a / b),
-    "ToFloat Identity": lambda a: a,
-    "FloorToInt floor": floor,
-    "CeilToInt ceiling": lambda a: -floor(-a),
-    "TruncToInt TruncToFloat": truncated,
-    "RoundToInt": Round,
-    "Max": lambda *args: reduce(partial(_extreme, Max), args),
-    "Min": lambda *args: reduce(partial(_extreme, Min), args),
-    "OpaqueUnaryFn_sqrt": sympy.sqrt,
-    "OpaqueUnaryFn_exp": sympy.exp,
-    "OpaqueUnaryFn_log": sympy.log,
-    "And": lambda *args: reduce(lambda a, b: choose(a, b, 0), args),
-    "Or": lambda *args: reduce(lambda a, b: choose(a, 1, b), args),
-    "Not": lambda a: choose(a, 0, 1),
-}
-SPELLINGS = {name: meaning for names, meaning in _SPELLINGS.items() for name in names.split()}
-"""The functions in torch's expressions for sizes and for the numbers that code computes from them."""
-
-
-def translated(expr: Symbolic, leaf: Callable[[Any], Expr]) -> Expr:
-    """A tracer's expression in the language. `leaf` reads its symbols and floats."""
-    if isinstance(expr, bool | int) or expr is S.true or expr is S.false:
-        return sympy.Integer(expr if isinstance(expr, int) else bool(expr))
-    if isinstance(expr, float) or expr.is_Float:
-        return leaf(float(expr))
-    if expr.is_Rational:
-        return expr
-    if expr.is_Symbol:
-        return leaf(expr)
-    args = [translated(arg, leaf) for arg in expr.args]
-    if expr.is_Relational:
-        return indicator(args[0], expr.rel_op, args[1])
-    if type(expr).__name__ not in SPELLINGS:
-        raise Unreadable(f"{type(expr).__name__} of sizes has no rule")
-    return SPELLINGS[type(expr).__name__](*args)
 
 
 def as_test(guard: Symbolic, symbols: Mapping[Symbolic, str]) -> Compare:
@@ -112,13 +54,11 @@ def opposite(test: Compare) -> Compare:
     return compare(test.left, OPPOSITES[test.operator], test.right)
 
 
-def _with(expr: Expr, values: Mapping[Expr, Expr]) -> Expr:
-    if not expr.args:
-        return values.get(expr, expr)
-    changed = rebuilt(expr, lambda child: _with(child, values))
-    if isinstance(changed, Max | Min):
-        return _extreme(type(changed), *changed.args)
-    return floor(changed.args[0]) if isinstance(changed, Floor) else changed
+def _polynomial(expr: Expr, sizes: Mapping[str, Any]) -> Any:
+    if expr.is_Atom:
+        return sizes[expr.name] if expr.is_Symbol else int(expr)
+    args = [_polynomial(arg, sizes) for arg in ([expr.base] * expr.exp if expr.is_Pow else expr.args)]
+    return reduce(operator.add if expr.is_Add else operator.mul, args)
 
 
 @dataclass(frozen=True)
@@ -128,19 +68,19 @@ class Region:
     solved: Mapping[Expr, Expr] = field(default_factory=dict)
     """The sizes that follow from the others."""
     tests: tuple[Compare, ...] = ()
+    by_remainder: bool = True
+    """Whether a size may become `2 * K + 1`. That helps a proof, but no formula can declare it."""
 
     @property
     def free(self) -> list[str]:
         return [name for name in self.names if size_symbol(name) not in self.solved]
 
     def of(self, expr: Expr) -> Expr:
-        return _with(expr, self.solved)
+        return with_sizes(expr, self.solved)
 
     def length(self, name: str, sizes: Mapping[str, Any]) -> Any:
         """The value of any size from those of the free ones, which need only add and multiply."""
-        terms = sympy.Poly(self.of(size_symbol(name)), *map(size_symbol, self.free), sympy.Dummy()).terms()
-        factors = ([each for each, n in zip(self.free, powers, strict=False) for _ in range(n)] for powers, _ in terms)
-        return sum(math.prod(map(sizes.get, each), start=int(c)) for each, (_, c) in zip(factors, terms, strict=True))  # type: ignore[type-var]
+        return _polynomial(self.of(size_symbol(name)), sizes)
 
     def text(self, factor: int, name: str) -> str:
         return show(factor * self.of(size_symbol(name))) if name else str(factor)
@@ -200,11 +140,8 @@ class Region:
             is_remainder = top.is_Symbol and sympy.expand(top - divisor * stair) in (gap, -gap)
             if is_remainder and test.operator == "==":
                 return self._with_remainders(top, divisor, [0])
-            if (
-                divisor.is_Integer
-                and divisor <= MAX_RESIDUES
-                and (size := top.as_coeff_Add()[1].as_coeff_Mul()[1]).is_Symbol
-            ):
+            size = top.as_coeff_Add()[1].as_coeff_Mul()[1]
+            if self.by_remainder and size.is_Symbol and divisor in range(MAX_RESIDUES + 1):
                 return _all_given(self._with_remainders(size, divisor, range(divisor)), [test])
         if test.operator == "==" and (solution := self._solution(gap)):
             return self._solving(*solution)
@@ -230,7 +167,9 @@ class Region:
         if not value.is_integer:
             return []
         solved = {each: sympy.expand(known.xreplace({size: value})) for each, known in self.solved.items()}
-        return _all_given([Region(self.names, {**solved, size: value})], [compare(value, ">=", 1), *self.tests])
+        return _all_given(
+            [replace(self, solved={**solved, size: value}, tests=())], [compare(value, ">=", 1), *self.tests]
+        )
 
     def _with_remainders(self, size: Expr, divisor: Expr | int, remainders: Sequence[int]) -> list["Region"]:
         wider = replace(self, names=(*self.names, name := fresh_size(self.names)))

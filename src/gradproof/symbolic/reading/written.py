@@ -10,7 +10,7 @@ from .reader import Reader, settled
 from .sizes import Region
 
 
-def written(program: Program, region: Region) -> tuple[str, dict[str, str]]:
+def written(program: Program, region: Region, steps: int) -> tuple[str, dict[str, str]]:
     """The text, and for each of the call's tensors its name there."""
 
     def read(draft: Draft) -> tuple[Formula, Draft]:
@@ -25,7 +25,7 @@ def written(program: Program, region: Region) -> tuple[str, dict[str, str]]:
         formula = draft.builder.formula().pruned()
         return replace(formula, definitions=tuple(replace(each, written=None) for each in formula.definitions)), draft
 
-    formula, draft = settled(region, [program], read, for_proof=False)
+    formula, draft = settled(region, [program], read, for_proof=False, steps=steps)
     if local := [source.name for source in draft.origins.values() if source.role == "local"]:
         raise Unreadable(f"it uses {local[0]}, a tensor that is not among its arguments")
     notes = "".join(f"# {note}\n" for note in draft.notes)

@@ -1,5 +1,6 @@
 """Operators that work entry by entry: one line for each, on scalars."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +10,8 @@ from sympy import Expr, S
 from ...functions import Abs, Clip, Max, Min, Round, Sigmoid, Sign, Tanh
 from ...nodes import Stop, Surrogate
 from ..entries import INFINITIES, Array, Entry, choose, floor, indicator, with_infinities
+from ..numbers import truncated
 from ..program import Unreadable
-from ..sizes import truncated
 from .table import ROWS, Operation
 
 FLIPPED = {"<": "<=", "<=": "<", ">": ">=", ">=": ">"}
@@ -164,7 +165,7 @@ SCALARS: dict[str, Callable[..., Expr]] = {
     "floor": lambda op, x: floor(x),
     "ceil": lambda op, x: -floor(-x),
     "trunc": lambda op, x: truncated(x),
-    "round": lambda op, x: Round(x),
+    "round": lambda op, x, decimals=0: Round(x * 10**decimals) / 10**decimals,
     "maximum": lambda op, x, other: _extreme(op, Max, x, other, EVEN),
     "minimum": lambda op, x, other: _extreme(op, Min, x, other, EVEN),
     "relu": lambda op, x: _extreme(op, Max, x, S.Zero, OPEN),
@@ -198,6 +199,7 @@ def _row(scalar: Callable[..., Expr]) -> Callable[..., Entry]:
 
         return lambda *at: with_infinities(value, [operand(*at) for operand in operands])
 
+    vars(elementwise)["__signature__"] = inspect.signature(scalar)
     return elementwise
 
 

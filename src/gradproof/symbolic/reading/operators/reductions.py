@@ -1,6 +1,7 @@
 """Operators that reduce along axes: sums, extremes, softmax and matrix products."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -15,7 +16,8 @@ from .elementwise import cast, log, power
 from .table import ROWS, Operation, row
 
 MAX_FACTORS = 12
-Dims = Expr | int | Sequence[Expr] | None
+Dims = Any
+"""An axis, a list of them, or None for all."""
 Reduce = Callable[[Operation, Shape, Entry], Expr]
 """From the lengths of the reduced axes, and the entry along them."""
 
@@ -85,10 +87,10 @@ def _add_row(name: str, reduce: Reduce) -> None:
 
 
 def _add_extreme(name: str, node: Any) -> None:
-    _add_row(f"a{name}", lambda *given: _attained(node, *given))
-    _add_row(f"arg{name}", lambda *given: _position(node, *given))
+    _add_row(f"a{name}", partial(_attained, node))
+    _add_row(f"arg{name}", partial(_position, node))
     ROWS[name] = lambda op, x, dim=None, keepdim=False: [
-        ROWS[each](op, x, dim, keepdim) for each in (f"a{name}", f"arg{name}")[: len(op.shapes)]
+        reduced(op, x, dim, keepdim, partial(each, node)) for each in (_attained, _position)[: len(op.shapes)]
     ]
 
 
@@ -144,7 +146,7 @@ def variance(op: Operation, x: Array, dim: Dims = None, correction: Expr | None 
     return reduced(op, squares, dim, keepdim, spread)
 
 
-@row("_softmax _safe_softmax")
+@row("_softmax")
 def softmax(op: Operation, x: Array, dim: Expr, half_to_float: Any = False) -> Entry:
     x = op.draft.named(x, "logits")
     total = _kept(op, x, dim, _sum_of_exponentials, "total")

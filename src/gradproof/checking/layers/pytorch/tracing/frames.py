@@ -65,11 +65,11 @@ def _number_type(plain: type, convert: Any) -> type:
 
 
 def _sqrt(x: Any) -> Any:
-    return torch.sym_sqrt(x) if isinstance(x, SYMBOLIC) else math.sqrt(x)  # type: ignore[no-untyped-call]
+    return torch.sym_sqrt(x) if isinstance(x, SYMBOLIC) else math.sqrt(x)
 
 
 def _pow(x: Any, y: Any) -> Any:
-    return torch.sym_float(x) ** y if isinstance(x, SYMBOLIC) else math.pow(x, y)  # type: ignore[no-untyped-call]
+    return torch.sym_float(x) ** y if isinstance(x, SYMBOLIC) else math.pow(x, y)
 
 
 STAND_INS = {

@@ -14,6 +14,7 @@ from torch._guards import Source as Origin
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd.graph import _engine_run_backward
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
+from torch.utils._sympy.numbers import int_oo
 
 from gradproof.checking.layers.pytorch.running import training
 from gradproof.checking.layers.pytorch.running.call import Call
@@ -22,7 +23,7 @@ from gradproof.checking.layers.pytorch.tracing.functions import Functions
 from gradproof.checking.layers.pytorch.tracing.tracer import Tracer, like, plain
 from gradproof.checking.layers.pytorch.values.nests import tensors_in
 from gradproof.checking.numerics.tensors import Tensors, is_inexact
-from gradproof.symbolic.reading.program import Guard, Program, Source, Unreadable
+from gradproof.symbolic.reading.program import Guard, Program, Source, Unreadable, Value
 from gradproof.symbolic.reading.selections import without_selections
 
 Shapes = Callable[[Mapping[str, Any]], Sequence[Sequence[Any]]]
@@ -82,7 +83,7 @@ def _run(
     sentinels = [int(x.min()) if not is_inexact(x) and (x < 0).any() else None for x in call.given]
     call.state.rewind()
     # Under this setting torch never asks whether a size is 1 just to take a short cut.
-    with shape_settings.patch(backed_size_oblivious=True), enable_python_dispatcher(), _without_logs():
+    with shape_settings.patch(backed_size_oblivious=True), enable_python_dispatcher(), _without_logs():  # type: ignore[attr-defined]
         env = ShapeEnv(specialize_zero_one=False, duck_shape=False)
         symbols = {name: _symbol(env, name, size) for name, size in sizes.items()}
         program.symbols = {plain(symbol): name for name, symbol in symbols.items()}
@@ -110,7 +111,7 @@ def _without_logs() -> Iterator[None]:
 
 def _symbol(env: ShapeEnv, name: str, size: int) -> Any:
     symbol = env.create_symbol(size, _Named(name), DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
-    env.constrain_symbol_range(symbol, 1, sys.maxsize - 1)
+    env.constrain_symbol_range(symbol, 1, int_oo)  # type: ignore[arg-type]
     return env.create_symintnode(symbol, hint=size)
 
 
@@ -122,7 +123,7 @@ def _passes(
     tracer: Tracer,
     functions: Functions,
 ) -> None:
-    program, fed, leaves = tracer.program, [], {}
+    program, fed, leaves = tracer.program, list[Tensor](), dict[Value, Tensor]()
     if call.state.draws_outside_torch:
         raise Unreadable("it draws random numbers outside torch")
     for slot, given, shape, sentinel in zip(call.slots, call.given, shapes, sentinels, strict=True):

@@ -10,7 +10,14 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 from torch._subclasses.fake_tensor import FakeTensor
 
-from gradproof.checking.layers.pytorch.tape.operators import OperatorMode, each, memory_of, tensors_among, traits
+from gradproof.checking.layers.pytorch.tape.operators import (
+    RESHAPING,
+    OperatorMode,
+    each,
+    memory_of,
+    tensors_among,
+    traits,
+)
 from gradproof.checking.layers.pytorch.tape.record import draws
 from gradproof.checking.layers.pytorch.tracing import frames
 from gradproof.checking.layers.pytorch.tracing.rewrites import RESULTS, REWRITES, select_options, slice_options
@@ -29,6 +36,7 @@ NO_MEANING = frozenset(
 """Options that do not change the numbers, or only as the dtype of the result shows."""
 MOVING = frozenset(["clone", "where", "masked_fill", "cat", "flip", "gather", "index", "full", "arange"])
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+QUESTIONS = ("aten::size", "aten::sym_", "aten::is_contiguous", "aten::is_same_size")
 
 
 def plain(number: Any) -> Any:
@@ -85,7 +93,9 @@ class Tracer(OperatorMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func.namespace == "prim":  # Questions about a tensor, such as its device.
+        if func.namespace == "prim" or func.name().startswith(
+            QUESTIONS
+        ):  # Questions about a tensor, such as its device.
             return func(*args, **kwargs)
         if not self._within:
             self._place = self.place()
@@ -114,9 +124,9 @@ class Tracer(OperatorMode):
         known = traits(func)
         if func.namespace not in ("aten", "prims"):
             return self.inside(func, args, kwargs)
-        if known.view:
+        if known.name in RESHAPING and known.writes:
             with self:
-                view = known.view(*args, **kwargs)
+                view = getattr(aten, known.name)(*args, **kwargs)
             return args[0].as_strided_(view.shape, view.stride(), view.storage_offset())
         if known.name == "embedding" and (_named(func, args, kwargs).get("padding_idx", -1) >= 0 or any(args[3:4])):
             self.program.has_own_rule = True
@@ -165,18 +175,18 @@ class Tracer(OperatorMode):
             raise Unreadable(f"{name}: it has no rule", self._place)
         return returned
 
-    def _made(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    def _made(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = traits(func).name
         given = _named(func, args, kwargs)
         if FILLED.fullmatch(name):
             value = given.get("fill_value", given.get("s", int("ones" in name)))
-            return self._recorded("full", func, args, kwargs, {"fill_value": value})  # type: ignore[no-any-return]
+            return self._recorded("full", func, args, kwargs, {"fill_value": value})
         if name == "arange":
             return self._recorded(
                 name, func, args, kwargs, {"start": given.get("start", 0), "step": given.get("step", 1)}
-            )  # type: ignore[no-any-return]
+            )
         if "empty" in name or draws(func, args, kwargs):
-            return self._local(func(*args, **kwargs), "unwritten" if "empty" in name else "draw")  # type: ignore[no-any-return]
+            return self._local(func(*args, **kwargs), "unwritten" if "empty" in name else "draw")
         return None
 
     def _local(self, returned: Any, name: str) -> Any:

@@ -1,0 +1,221 @@
+import json
+import math
+import re
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import gradproof as gp
+from tests.corpus.verdicts import result_of
+from tests.reading import mutants
+from tests.reading.layers import LAYERS, function, is_proved, proofs_alone, randn
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("written", LAYERS.values(), ids=LAYERS)
+def test_a_hand_written_backward_pass_is_proved(written):
+    layer = function(written.forward, written.backward)
+    result = gp.prove(layer, *written.args(), shapes=written.shapes, against=written.against, max_examples=16)
+    assert result.proved and str(result).startswith("PROVED")
+    assert gp.Result.from_dict(json.loads(json.dumps(result.to_dict()))).proofs == result.proofs
+
+
+@pytest.mark.reads_failures
+@pytest.mark.parametrize("written", LAYERS.values(), ids=LAYERS)
+def test_a_dropped_term_is_named_and_the_right_gradient_can_be_pasted(written):
+    args = written.args()
+    result = result_of(function(written.forward, partial(written.backward, keep=0)), *args, against=written.against)
+    assert re.search(f"lacks the term .*{written.lacks}", str(result))
+    exec(
+        "\n".join(line[4:] for line in result.correction[result.correction.index("or in PyTorch:") + 1 :]), pasted := {}
+    )
+    dy = torch.randn_like(written.forward(*args))
+    right = written.backward(dy, *args)
+    torch.testing.assert_close(pasted["backward"](dy, *args)[0], right[0] if isinstance(right, tuple) else right)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_no_mutant_whose_values_differ_is_proved(seed):
+    verdict, is_different, source = mutants.outcome(seed)
+    assert verdict != ("proved" if is_different else "fails"), source
+
+
+@pytest.mark.parametrize(
+    "window",
+    [lambda x: (x > 7.31) & (x < 7.3101), lambda x: (x * x - 53.4).abs() < 1e-3, lambda x: (x + 41.7) ** 2 < 1e-8],
+)
+def test_a_fault_in_a_narrow_window_fails_on_the_real_layer(window):
+    layer = function(torch.relu, lambda dy, x: dy * ((x >= 0) + 1.0 * window(x)))
+    with pytest.raises(gp.GradientError, match="found by the prover"):
+        gp.prove(layer, randn(3, 4), max_examples=16)
+
+
+def squeezed(dy, x, scale):
+    return dy * scale, torch.zeros_like(scale) + (dy * x).squeeze(0).sum(0)
+
+
+def swallows(dy, x):
+    try:
+        return dy * torch.from_numpy(x.detach().numpy()).cos() * (x < 50)
+    except RuntimeError:
+        return dy * x.cos()
+
+
+def through_a_view(dy, x):
+    dx = dy * x.cos()
+    dx.T[1:][:, 5:].zero_()
+    return dx
+
+
+def hooked(x):
+    if (y := x * 1).requires_grad:
+        y.register_hook(lambda g: g.clamp(max=1e6))
+    return y
+
+
+WRONG = {
+    "only at size 1": (lambda x, scale: x * scale, squeezed, [(4, 6), (6,)], {}),
+    "only if not square": (lambda x: x.mean(0), lambda dy, x: (dy / x.shape[1]).expand_as(x), [(4, 4)], {}),
+    "past a size": (torch.sin, lambda dy, x: dy * x.cos() * (2 if x.shape[1] > 5000 else 1), [(3, 4)], {}),
+    "at a remainder": (torch.sin, lambda dy, x: dy * x.cos() * (0 if len(x) % 7 == 6 else 1), [(3, 4)], {}),
+    "a size as a number": (torch.sin, lambda dy, x: dy * x.cos() * (math.log2(len(x)) < 9), [(3, 4)], {}),
+    "a loop": (torch.sum, lambda dy, x: torch.stack([dy * (n < 40) for n in range(len(x))]), [(3,)], {}),
+    "a branch on values": (torch.exp, lambda dy, x: dy * x.exp() if x.max() < 50 else dy, [(3,)], {}),
+    "a caught error": (torch.sin, swallows, [(3,)], {}),
+    "a write through a view": (torch.sin, through_a_view, [(3, 4)], {}),
+    "a cast to integers": (torch.square, lambda dy, x: 2 * dy * x.long(), [(3,)], {}),
+    "integers that wrap": (lambda x: x * x.floor(), lambda dy, x: dy * x.floor().to(torch.int8), [(3,)], {}),
+    "a division that cancels": (torch.square, lambda dy, x: 2 * dy * x * (x - 7.25) / (x - 7.25), [(3,)], {}),
+    "a root that cancels": (torch.square, lambda dy, x: 2 * dy * ((x + 90).sqrt() ** 2 - 90), [(3,)], {}),
+    "a tie paid twice": (torch.maximum, lambda dy, a, b: (dy * (a >= b), dy * (b >= a)), [(3,), (3,)], {}),
+    "no valid slope": (torch.relu, lambda dy, x: dy * ((x > 0) + 2.0 * (x == 0)), [(3,)], {}),
+    "a constant too far off": (torch.erf, lambda dy, x: dy * 1.128 * (-x * x).exp(), [(3,)], {}),
+    "memory never written": (torch.sin, lambda dy, x: dy * x.cos() + torch.empty_like(x), [(3,)], {}),
+    "a hook in the reference": (torch.clone, lambda dy, x: dy, [(3,)], {"against": hooked}),
+}
+
+
+@pytest.mark.parametrize(("forward", "backward", "shapes", "options"), WRONG.values(), ids=WRONG)
+def test_the_prover_alone_does_not_prove(forward, backward, shapes, options):
+    assert not is_proved(proofs_alone(function(forward, backward), *(randn(*each) for each in shapes), **options))
+
+
+def test_complex_numbers_are_not_read_as_real_ones():
+    layer = function(torch.square, lambda dy, x: 2 * dy * x)
+    assert "complex128" in proofs_alone(layer, torch.randn(3, dtype=torch.complex128)).popitem()[1].reason
+
+
+def gelu_backward(dy, x):
+    t = torch.tanh(0.79788456 * x * (1 + 0.044715 * x * x))
+    return dy * (0.5 * x * (1 - t * t) * (0.79788456 + 0.1070322243 * x * x) + 0.5 * (1 + t))
+
+
+def leaky_backward(dy, x):
+    dx = dy.clone()
+    dx[x < 0] *= 0.1
+    return dx
+
+
+def gated_backward(dy, x):
+    a, b = x.chunk(2, -1)
+    return torch.cat([dy * b * a.cos(), dy * a.sin()], -1)
+
+
+def differences_backward(dy, x):
+    dx = torch.zeros_like(x)
+    dx[:, 1:] += dy
+    dx[:, :-1] -= dy
+    return dx
+
+
+def top_two(x, values=None):
+    kept = x.topk(2).indices
+    return torch.zeros_like(x).scatter(-1, kept, (x if values is None else values).gather(-1, kept))
+
+
+def heads(x):
+    return x.view(*x.shape[:2], 2, -1).transpose(1, 2)
+
+
+def conv_backward(dy, x, w):
+    return F.conv_transpose1d(dy, w), torch.nn.grad.conv1d_weight(x, w.shape, dy)
+
+
+RIGHT = {
+    "rounded constants": (partial(F.gelu, approximate="tanh"), gelu_backward, [(3, 4)]),
+    "the other slope at a kink": (torch.relu, lambda dy, x: dy * (x >= 0), [(3,)]),
+    "an open clamp": (lambda x: x.clamp(-1, 1), lambda dy, x: dy * (x.abs() < 1), [(3,)]),
+    "a selection by a mask": (lambda x: F.leaky_relu(x, 0.1), leaky_backward, [(3, 4)]),
+    "softplus": (F.softplus, lambda dy, x: dy * x.sigmoid(), [(3,)]),
+    "halves": (lambda x: x.chunk(2, -1)[0].sin() * x.chunk(2, -1)[1], gated_backward, [(3, 8)]),
+    "writes through views": (lambda x: x[:, 1:] - x[:, :-1], differences_backward, [(3, 5)]),
+    "heads": (
+        lambda x: heads(x).sum(-1),
+        lambda dy, x: dy.mT[..., None].expand_as(heads(x).transpose(1, 2)).flatten(2),
+        [(2, 3, 8)],
+    ),
+    "a flattened batch": (
+        F.linear,
+        lambda dy, x, w: (dy @ w, dy.flatten(0, 1).T @ x.flatten(0, 1)),
+        [(2, 3, 4), (5, 4)],
+    ),
+    "argmax": (
+        lambda x: x.amax(1),
+        lambda dy, x: torch.zeros_like(x).scatter_(1, x.argmax(1, True), dy[:, None]),
+        [(3, 5)],
+    ),
+    "topk": (top_two, lambda dy, x: top_two(x, dy), [(3, 5)]),
+    "a number from a tensor": (lambda x: x * x.sum().item(), lambda dy, x: dy * x.sum() + (dy * x).sum(), [(3,)]),
+    "a prefix sum": (lambda x: x.cumsum(1), lambda dy, x: dy.flip(1).cumsum(1).flip(1), [(3, 5)]),
+    "a convolution": (F.conv1d, conv_backward, [(2, 3, 7), (4, 3, 3)]),
+}
+
+
+@pytest.mark.parametrize(("forward", "backward", "shapes"), RIGHT.values(), ids=RIGHT)
+def test_the_prover_proves(forward, backward, shapes):
+    found = proofs_alone(function(forward, backward), *(randn(*each) for each in shapes))
+    assert is_proved(found), found
+
+
+def test_a_proof_states_what_it_assumes():
+    layer = function(lambda x: x.log().erf(), lambda dy, x: dy * 1.1283791671 * (-(x.log() ** 2)).exp() / x)
+    (proof,) = proofs_alone(layer, randn(3).detach().exp()).values()
+    assert proof.assumes == ["x[i] > 0", "1.1283791671 stands for 2 / sqrt(pi)"]
+
+
+def test_a_loop_is_inconclusive_and_names_its_line_and_the_sizes_that_hold():
+    layer = function(torch.sum, lambda dy, x: torch.stack([dy for _ in range(len(x))]))
+    with pytest.raises(
+        gp.Inconclusive, match=r"(?s)loops over a size.*test_prove.py:\d+.*proved for all values, with x\[3\]"
+    ):
+        gp.prove(layer, randn(3), max_examples=16)
+    assert gp.prove(layer, randn(3), shapes="N", sizes={"N": [3, 8]}, max_examples=16).proofs["x"].sizes == [
+        "x[3]",
+        "x[8]",
+    ]
+
+
+def test_an_operator_without_a_rule_is_named_with_its_line():
+    layer = function(lambda x: x.exp().lgamma(), lambda dy, x: dy * x.exp().digamma() * x.exp())
+    (proof,) = proofs_alone(layer, randn(3)).values()
+    assert re.search(r"gamma: it has no rule at .*test_prove.py:\d+", proof.reason)
+
+
+def test_a_module_is_proved_against_a_formula_and_left_as_it_was():
+    module = torch.nn.BatchNorm1d(4).double()
+    before = {name: x.clone() for name, x in module.state_dict().items()}
+    assert is_proved(proofs_alone(module, randn(5, 4), against="batchnorm"))
+    torch.testing.assert_close(module.state_dict(), before)
+    assert "len" not in globals()
+
+
+def test_second_order_is_proved_too():
+    square = function(torch.square, lambda dy, x: 2 * dy * x)
+    assert is_proved(found := proofs_alone(square, randn(3), order=2)) and len(found) == 2
+    assert not is_proved(proofs_alone(function(torch.square, lambda dy, x: 2 * dy * x.detach()), randn(3), order=2))
