@@ -74,3 +74,36 @@ def test_a_sign_that_needs_a_term_of_a_sum_says_nothing_where_it_has_none(term):
     body = term.format("abs(10 * 10 - N + i) + abs(10 * 10 - N - i)")
     derivation = gp.derive("input x[N]\noutput y[i] = x[i]")
     assert not derivation.prove(f"0 * sum(i in 10 * 10 - N, {body}) + abs(10 * 10 - N) = 10 * 10 - N")
+
+
+@pytest.mark.parametrize("test", ["w[i] * s / w[i] > 0", "s + 0 * x[3] > 0", "s + x[3] - x[3] > where(N > 3, x[3], 0)"])
+def test_what_limits_an_assumption_may_not_cancel(test):
+    with pytest.raises(gp.FormulaError, match="cancels out"):
+        gp.derive(f"input x[N], w[N - 1], s\nassume {test}\noutput y = s")
+
+
+@pytest.mark.parametrize("test", ["x[i] * s / x[i] > 0", "s > 0, sum(i in N, x[i + 2] * x[i + 1] + x[3 * i]) > 0"])
+def test_any_other_part_of_an_assumption_may_cancel_or_move(test):
+    assert gp.derive(f"input x[N], s\nassume {test}\noutput y = s").prove("abs(s) = s")
+
+
+def test_an_assumption_says_nothing_where_a_definition_in_it_reads_off_an_axis():
+    derivation = gp.derive("input x[N], s\nh = s * x[1]\nassume h != 0\noutput y = s")
+    assert derivation.admits(np.ones(1), 0.0)
+    assert not derivation.prove("sign(s)^2 = 1")
+    assert derivation.prove("where(N > 1, sign(s)^2, 1) = 1")
+
+
+def test_a_delta_of_an_index_off_its_axis_matches_nothing():
+    body = "where(m[i] > 0, sum(c in C, delta(c, t[i]) * s), 0)"
+    derivation = gp.derive(f"input s\ndata m[M], z[C]\nindex t[N] in C\noutput y[i in M] = {body}")
+    point = 2.0, np.ones(2), np.ones(3), np.array([1])
+    assert (derivation.forward(*point).tolist(), derivation.backward(np.ones(2), *point)) == ([2, 0], (1,))
+    assert not derivation.prove("ds = sum(i, where(m[i] > 0, dy[i], 0))")
+    assert derivation.prove("where(i < N, diff(y[i], s), 0) = where(i < N, where(m[i] > 0, 1, 0), 0)")
+
+
+def test_diff_does_not_go_through_a_definition_off_its_axis():
+    derivation = gp.derive("input x[N]\noutput y[k in N] = where(k > 0, x[k - 1], 0)")
+    assert not derivation.prove("diff(y[i + 1], x[i]) = 1")
+    assert derivation.prove("where(i + 1 < N, diff(y[i + 1], x[i]), 1) = 1")

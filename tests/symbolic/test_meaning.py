@@ -285,3 +285,47 @@ def test_an_alternating_sign_is_exact_in_float32():
     derivation = gp.derive("input x[N]\noutput y[i] = x[i] * (-1)^(i + 2^24)")
     assert derivation.forward(np.ones(4, np.float32)).tolist() == [1, -1, 1, -1]
     assert derivation.apply(torch.ones(4)).tolist() == [1, -1, 1, -1]
+
+
+def test_a_power_of_two_inputs_is_flat_at_zero_to_the_zero_alone():
+    derivation = gp.derive("input x[N], p[N]\noutput y[i] = x[i]^p[i]")
+    ones, point = np.ones(4), (np.array([0.0, 0, 0, 2]), np.array([0.0, 1, 2, 0]))
+    tensors = [torch.tensor(each, requires_grad=True) for each in point]
+    expected = [[0, 1, 0, 0], [0, 0, 0, math.log(2)]]
+    np.testing.assert_allclose(derivation.backward(ones, *point), expected)
+    np.testing.assert_allclose(torch.stack(torch.autograd.grad(derivation.apply(*tensors).sum(), tensors)), expected)
+    _, in_x, in_p = derivation.double_backward(ones, 0 * ones, ones, *point)
+    assert (in_x.tolist(), in_p[3]) == ([0, 0, 2, 0], 0.5)
+
+
+@pytest.mark.parametrize(("name", "value"), [("sum", 0), ("mean", NAN), ("amax", -math.inf), ("amin", math.inf)])
+@pytest.mark.parametrize("term", ["k in N - 2, 0", "k, x[k] - x[k]"])
+def test_a_reduction_of_no_zeros_is_that_of_nothing(name, term, value):
+    derivation = gp.derive(f"input x[N], s\nr = {name}({term})\noutput y = s + r")
+    for size, expected in (0, value), (3, 0):
+        np.testing.assert_equal(derivation.forward(np.ones(size), 0.0), expected)
+        np.testing.assert_equal(derivation.apply(torch.ones(size), 0.0).item(), expected)
+
+
+@pytest.mark.parametrize("body", ["x[i] * floor(N^5 / 7)", "where(floor(N^5 / 7) > N, x[i], 0)"])
+def test_arithmetic_on_sizes_alone_is_refused_past_int64(body):
+    derivation = gp.derive(f"input x[N]\noutput y[i] = {body}")
+    for function, ones in (derivation.forward, np.ones), (derivation.apply, torch.ones):
+        assert function(ones(10))[0] > 0
+        with pytest.raises(ValueError, match="the formula needs"):
+            function(ones(10**5))
+
+
+def test_a_test_of_constants_is_not_rounded_to_float32():
+    derivation = gp.derive("input x[N]\nconst c = 1e-50\noutput y[i] = where(c > 0, x[i], 0) + where(c == 0, 5, 1)")
+    assert derivation.forward(np.ones(1, np.float32)) == derivation.apply(torch.ones(1)).item() == 2
+    assert derivation.forward(np.ones(1, np.float32), c=0) == derivation.apply(torch.ones(1), c=0).item() == 5
+
+
+def test_a_hidden_infinity_leaves_a_visible_one_as_it_is():
+    derivation = gp.derive("input a[N, M], v[M, H]\noutput y[i, h] = sum(j, where(j <= i, a[i, j] * v[j, h], 0))")
+    a, inf = np.array([[1.0, 1, 1], [-1, 1, 1], [0, 1, 1]]), math.inf
+    v = np.array([[inf, inf, 1, NAN], [inf, -inf, 1, inf], [inf, 1, -inf, 1]])
+    expected = [[inf, inf, 1, NAN], [NAN, -inf, 0, NAN], [NAN, NAN, -inf, NAN]]
+    np.testing.assert_equal(derivation.forward(a, v), expected)
+    assert derivation.apply(torch.tensor(a), torch.tensor(v)).isfinite().tolist() == np.isfinite(expected).tolist()

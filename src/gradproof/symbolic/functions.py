@@ -194,6 +194,12 @@ Power: Any = _row(  # Its exponent has no gradient. Unlike SymPy's, its slope is
     "power", lambda base, n: (_if(n, "!=", 0, n * Power(base, n - 1)), S.Zero), "np.power", "torch.pow",
     is_internal=True,
 )
+MovingPower: Any = _row(  # Its slope is 0 at 0^0 alone: at any other base, that slope still moves with the exponent.
+    "moving_power", lambda base, n: (
+        _if(Abs(base) + Abs(n), "!=", 0, n * MovingPower(base, n - 1)),
+        _if(base, "!=", 0, MovingPower(base, n) * sympy.log(base)),
+    ), "np.power", "torch.pow", is_internal=True,
+)
 Shift = _row("shift", _flat, "_shift", "_shift", is_flat=True, is_internal=True)  # Its argument if finite, else 0.
 # fmt: on
 

@@ -173,7 +173,10 @@ def limits(subscript: Expr, size: Expr) -> tuple[Compare, ...]:
     """The tests that put the subscript in `range(size)`, without those that hold for all sizes and values."""
     if isinstance(subscript, Index) and subscript.size == size:
         return ()
-    bounds = extent(subscript)
+    may_stray = (
+        isinstance(subscript, Element) and subscript.choices and entry_limits(subscript, subscript.choices.sizes)
+    )
+    bounds = None if may_stray else extent(subscript)
     is_above = isinstance(subscript, Index) or (bounds and is_never_negative(bounds[0], subscript))
     is_below = bounds and is_never_negative(size - 1 - bounds[1], subscript)
     return (compare(subscript, ">=", 0),) * (not is_above) + (compare(subscript, "<", size),) * (not is_below)

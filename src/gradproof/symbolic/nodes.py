@@ -48,6 +48,21 @@ class Index(_Ranged):
 class Choices(_Ranged):
     """The label of an `index` argument, whose entries are in `range(size)` or equal the sentinel."""
 
+    __slots__ = ("sizes",)
+    sizes: tuple[Expr, ...]
+    """Those of the argument's own subscripts. Off these, an entry is in no range."""
+
+    def __new__(cls, name: str, size: Expr, sentinel: int | None, sizes: tuple[Expr, ...]) -> Self:
+        self = super().__new__(cls, name, size, sentinel)
+        self.sizes = sizes
+        return self
+
+    def _hashable_content(self) -> tuple[Any, ...]:
+        return (*super()._hashable_content(), sympy.Tuple(*self.sizes))
+
+    def __getnewargs_ex__(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return (self.name, self.size, self.sentinel, self.sizes), {}
+
 
 class Literal(Symbol):
     """A number with the digits that its author typed. Only as-written expressions hold one."""
@@ -113,7 +128,7 @@ class Reduction(Node):
 
     @classmethod
     def fold(cls, *args: Any) -> Expr | None:
-        return args[0] if len(args) == 1 or args[0] is S.Zero else None
+        return args[0] if len(args) == 1 else None
 
     @property
     def body(self) -> Expr:
@@ -129,7 +144,9 @@ class Reduction(Node):
 
 
 class Sum(Reduction):
-    pass
+    @classmethod
+    def fold(cls, *args: Any) -> Expr | None:
+        return S.Zero if args[0] is S.Zero else super().fold(*args)
 
 
 class Mean(Reduction):

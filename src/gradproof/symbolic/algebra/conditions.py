@@ -9,7 +9,20 @@ from sympy import Expr, S
 from ..formula import as_written
 from ..functions import RULES, Floor
 from ..indices import free_indices, is_integral, on_axes, renaming, substitute, symbol_names
-from ..nodes import Compare, Diff, Element, Expect, Index, Reduction, Sum, Surrogate, Where, compare, evaluated
+from ..nodes import (
+    Compare,
+    Diff,
+    Element,
+    Expect,
+    Index,
+    Reduction,
+    Sum,
+    Surrogate,
+    Where,
+    compare,
+    evaluated,
+    names_in,
+)
 from ..notation import Arrays, show
 from ..numerics.hoisting import operations
 from ..reducers import reducer_of, ties
@@ -103,6 +116,11 @@ class Conditions:
         place = replace(place, guards=(*place.guards, *map(place.of, limits)))
         for side in (test.left, test.right):
             self._visit(side, place)
+        # Nor does it speak where a definition in it reads off an axis, and is NaN.
+        defined = self.theory.forward.defined
+        for side in () if self.exact else (test.left, test.right):
+            if any(self.theory.may_stray(defined[name].head) for name in names_in(side) & defined.keys()):
+                place = replace(place, guards=(*place.guards, place.of(compare(side, "==", side))))
         self._require(test, place, known=True)
 
     def _require(self, test: Compare, place: _Place, known: bool = False) -> None:

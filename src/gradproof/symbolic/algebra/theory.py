@@ -8,11 +8,11 @@ import sympy
 from sympy import Expr
 
 from ..formula import Argument, Formula, as_written
-from ..indices import free_indices, unshadowed
+from ..indices import entry_limits, free_indices, unshadowed
 from ..nodes import Diff, Element, Expect, Index, evaluated, names_in
 from ..reverse import reverse
 from ..slopes import paths
-from ..sums import guarded, product, total
+from ..sums import Guard, guarded, product, total
 from ..workload import workload
 from .budget import Unsupported, spend
 
@@ -118,11 +118,15 @@ class Derivatives:
         scope = {index.name for index in free_indices(expr) | free_indices(target)}
         terms = []
         for path in paths(expr, names, scope):
+            guards = path.guards
             if path.entry.name == target.name:
                 inner = path.deltas(target)
             else:
-                inner = self.total(theory.formula.defined[path.entry.name].body_at(path.entry.subscripts), target)
+                definition = theory.formula.defined[path.entry.name]
+                inner = self.total(definition.body_at(path.entry.subscripts), target)
+                # Off its axis an entry is not its body, and passes no gradient.
+                guards += tuple(Guard(test, True) for test in entry_limits(path.entry, definition.sizes))
             for term in sympy.Add.make_args(inner):
                 spend(STEPS_PER_SYMPY_TERM)
-                terms.append(unshadowed(total(path.bound, guarded(path.guards, product(path.slope, term))), scope))
+                terms.append(unshadowed(total(path.bound, guarded(guards, product(path.slope, term))), scope))
         return sympy.Add(*terms)

@@ -69,7 +69,7 @@ class Lowering:
 
     def integer(self, expr: Expr) -> Value:
         """Arbitrary wherever a test of `_defined_if` fails."""
-        if expr.has(Index, Element) and not fits_int64(expr, LONGEST_AXIS):
+        if not fits_int64(expr, LONGEST_AXIS):
             self.requirements[compare(bound(expr), "<", INT64_LIMIT)] = None
         return self._lowered(expr, True)
 
@@ -193,7 +193,11 @@ class Lowering:
         integral = all(map(needs_integers, sides))
         left, right = map(self.integer if integral else self.real, sides)
         if left.op.type == right.op.type == "number":
-            left = program.cast(left, "integer" if integral else "real")
+            if not integral:  # In float32, a tiny constant would be zero.
+                return program.elementwise(
+                    "truth", "boolean", program.elementwise(test.operator, "number", left, right)
+                )
+            left = program.cast(left, "integer")
         if not (tests := self._defined_if(*sides) if integral else []):
             return program.elementwise(test.operator, "boolean", left, right)
         if test.operator == "!=":

@@ -68,6 +68,7 @@ SPELLINGS: dict[str, Spelling] = {
     "range": Spelling("np.arange({0})", "torch.arange({0}, device={device})", "range_{0}"),
     "real": Spelling("{real}({0})"),
     "integer": Spelling("np.int64({0})", "{integer}({0})"),
+    "truth": Spelling("np.bool_({0})", "torch.as_tensor({0}, device={device})", "mask"),
     # A number beside an array, in a function's arguments. NumPy takes it as it is.
     "real operand": Spelling("{0}", "{real}({0})", is_view=True),
     "integer operand": Spelling("{0}", "{integer}({0})", is_view=True),

@@ -12,7 +12,7 @@ import sympy
 from sympy import Expr, S
 
 from ..formula import Definition, Formula
-from ..functions import RULES, Floor, Max, Power, in_simpler_terms
+from ..functions import RULES, Floor, Max, MovingPower, Power, in_simpler_terms
 from ..indices import canonical, entry_limits, free_indices, is_covered, is_integral, may_be_empty, substitute
 from ..nodes import (
     Chain,
@@ -62,7 +62,7 @@ class _Arranger(Rewriter):
         if definition.written is None:
             return definition.with_body(self.in_parts(definition.body))
         whole = self._unfolded(definition.body)
-        if not _has_root(definition.written) and as_fraction(whole) and operations(whole) <= MAX_OPERATIONS:
+        if not _needs_entries(definition.written) and as_fraction(whole) and operations(whole) <= MAX_OPERATIONS:
             self.fractions[definition.name] = definition.with_body(whole)
         return replace(definition, body=self._with_named_candidates(self._as_typed(definition.written)))
 
@@ -102,10 +102,13 @@ class _Arranger(Rewriter):
             return Chain(*args) if is_chain and not plain.is_number and not is_integral(plain) else plain
         if isinstance(written, Mean):
             counts = (Max(index.size, 0) if may_be_empty(index) else index.size for index in written.indices)
-            return Sum(*args) / sympy.Mul(*counts)
+            # SymPy would make 0 of 0 / N.
+            return (Chain(0) if args[0] is S.Zero else Sum(*args)) / sympy.Mul(*counts)
         if written.is_Pow:
             is_named = _may_cancel(written.base) and isinstance(args[0], (sympy.Add, Chain))
             base = self.hoist("part", args[0]) if is_named else args[0]
+            if self._moves(written.base) and self._moves(written.exp):
+                return MovingPower(base, args[1])
             return _power(base, args[1], is_fixed=not self._moves(written.exp))
         return written.func(*args)
 
@@ -113,7 +116,7 @@ class _Arranger(Rewriter):
         """Arithmetic on indices, with at most one rounding: that of the last division."""
         if not all(entry.choices or entry.name in self.fractions for entry in written.atoms(Element)):
             return None
-        if _has_root(written):
+        if _needs_entries(written):
             return None
         expr, rule = self._unfolded(evaluated(written)), RULES.get(type(written))
         if isinstance(expr, Compare):
@@ -194,9 +197,10 @@ def _may_cancel(base: Expr) -> bool:
     return bool(base.is_Add) and sum(len(names_in(term)) for term in base.args) > len(names_in(base))
 
 
-def _has_root(written: Expr) -> bool:
-    """SymPy takes sizes as positive, and would make `N - 1` of `sqrt((N - 1)^2)`. But an axis may be empty."""
-    return any(not power.base.is_number and not evaluated(power.exp).is_Integer for power in written.atoms(sympy.Pow))
+def _needs_entries(written: Expr) -> bool:
+    """Whether SymPy may take it that no axis is empty: it makes `N - 1` of `sqrt((N - 1)^2)`, and 0 of `mean(i, 0)`."""
+    roots = (not power.base.is_number and not evaluated(power.exp).is_Integer for power in written.atoms(sympy.Pow))
+    return any(roots) or bool(parts_of(written, Mean))
 
 
 def _is_contraction(expr: Expr) -> bool:

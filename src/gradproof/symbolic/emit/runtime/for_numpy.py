@@ -64,11 +64,15 @@ def _unleaked(total: Any, path: str, *operands: Any) -> Any:
     usable = [each if each.dtype == bool else np.isfinite(each) for each in operands]
     clean = [np.where(mask, each, False) for mask, each in zip(usable, operands, strict=True)]
     shown = [each if each.dtype == bool else np.ones_like(each) for each in operands]
-    clean_total, usable_terms, terms = (
+    signs, clean_signs = ([1.0 * (each > 0) - (each < 0) for each in group] for group in (operands, clean))
+    clean_total, usable_terms, terms, balance, clean_balance = (
         np.einsum(path, *(np.asarray(each, np.float64) for each in group), optimize=True)
-        for group in (clean, usable, shown)
+        for group in (clean, usable, shown, signs, clean_signs)
     )
-    return np.where(usable_terms < terms, total, clean_total).astype(total.dtype)
+    # The terms that are not finite add up to an infinity only if each is that infinity.
+    count, lean = terms - usable_terms, balance - clean_balance
+    unbounded = np.where(abs(lean) == count, np.copysign(np.inf, lean), np.nan)
+    return np.where(count > 0, unbounded, clean_total).astype(total.dtype)
 
 
 def _inside(array: Any, subscripts: tuple[Any, ...]) -> tuple[Any, Any]:
