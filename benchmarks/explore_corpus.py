@@ -26,6 +26,8 @@ CORPORA = {
     "unseen2": "tests.corpus.unseen2",
     "unseen3": "tests.corpus.unseen3",
     "unseen4": "tests.corpus.unseen4",
+    "unseen5": "tests.corpus.unseen5",
+    "unread": "tests.corpus.unread",
     "reported": "tests.corpus.reported",
     "dormant": "tests.explore.dormant",
     "woken": "tests.explore.woken",

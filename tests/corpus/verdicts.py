@@ -4,7 +4,7 @@ import torch
 
 import gradproof as gp
 
-CHECKERS = ("check", "explore", "gradcheck", "gradcheck-fast")
+CHECKERS = ("check", "explore", "prove", "gradcheck", "gradcheck-fast")
 
 
 def result_of(layer, *args, checker="check", **options):
@@ -25,7 +25,7 @@ def verdict(case, seed=0, checker="check"):
             options = {"raise_exception": False, "fast_mode": checker.endswith("fast")}
             return "pass" if all(check(case.fn, args, **options) for check in checks) else "fail"
         options = {"against": case.against, "order": case.order, "seed": seed, **case.options}
-        options |= {"shapes": case.shapes} if checker == "explore" else {}
+        options |= {"shapes": case.shapes} if checker in ("explore", "prove") else {}
         return result_of(case.fn, *args, checker=checker, **options).verdict
     except Exception:
         return "crash"
