@@ -128,7 +128,8 @@ class Result:
         ]
         shapes = [f"{name}{shape}" for name, shape in self.shapes.items()][:MAX_NAMES]
         setting = ", ".join(filter(None, [self.dtype, self.device, *(sizes or shapes)]))
-        right = _are([finding.label for finding in self._with("pass")], "right")
+        passes = [self.findings[name] for name in self.proofs if name in self.findings] if self.proved else self._with("pass")
+        right = _are([finding.label for finding in passes], "right")
         if self.passed:
             remarks = [finding.summary for finding in self.findings.values() if finding.summary]
             but = f", but {'; '.join(remarks[:MAX_DETAILS])}" * bool(remarks)

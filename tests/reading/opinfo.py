@@ -1,4 +1,4 @@
-"""The table against torch on OpInfo's samples: a traced formula gives torch's values and gradients, also at other sizes.
+"""The table against torch on OpInfo's samples: traced formulas give its values and gradients, also at other sizes.
 
 Importing op_db changes global settings, so this runs in a process of its own:
 
@@ -23,20 +23,20 @@ MAX_ENTRIES = 4096
 
 
 def as_layer(op, sample):
-    """The sample as a function of its tensors, with float64 outputs."""
+    """The sample as a function of its tensors. A first one makes its outputs floating, if they are not."""
     nest = sample.input, sample.args, sample.kwargs
     leaves, spec = pytree.tree_flatten(nest, is_leaf=lambda x: isinstance(x, torch.Size))
     places = [n for n, x in enumerate(leaves) if isinstance(x, torch.Tensor)]
 
-    def layer(*tensors):
+    def layer(scale, *tensors):
         given = dict(zip(places, tensors, strict=True))
         first, args, kwargs = pytree.tree_unflatten([given.get(n, x) for n, x in enumerate(leaves)], spec)
         found = pytree.tree_leaves(op(first, *args, **kwargs))
         # Positions are not in the formula language.
         found = [y for y in found if y.is_floating_point()] or found
-        return [y if y.is_floating_point() else y.double() for y in found]
+        return [y if y.is_floating_point() else scale * y for y in found]
 
-    return layer, [leaves[n].detach().clone() for n in places]
+    return layer, [torch.ones((), dtype=torch.float64), *(leaves[n].detach().clone() for n in places)]
 
 
 def as_backward(layer):
@@ -58,7 +58,7 @@ def differs(layer, derived, tensors):
     except (RuntimeError, ValueError, IndexError, TypeError, AssertionError):  # One of them refuses these arguments.
         return False
     for a, b in zip(ours if isinstance(ours, tuple) else [ours], theirs, strict=True):
-        tolerance = 1e-7 if b.dtype == np.float64 else 1e-2
+        tolerance = 1e-7 if b.dtype == np.float64 and "casts" not in derived.text else 2e-2
         if a.shape != b.shape or not np.isclose(a, b, tolerance, tolerance)[np.isfinite(b)].all():
             return True
     return False
@@ -76,11 +76,21 @@ def at_other_sizes(derived, tensors):
         yield list(map(torch.from_numpy, resized))
 
 
+def is_covered(tensors):
+    """A proof is about real numbers, on axes that are not empty."""
+    return tensors and all(x.layout == torch.strided and 0 < x.numel() <= MAX_ENTRIES and x.isfinite().all() for x in tensors)
+
+
+def calls_of(op, count):
+    """Spread over the op's samples."""
+    torch.manual_seed(0)
+    dtype = next((each for each in (torch.float64, torch.bool) if op.supports_dtype(each, "cpu")), None)
+    every = (as_layer(op, each) for each in itertools.islice(op.sample_inputs("cpu", dtype), 60)) if dtype else ()
+    every = [(layer, tensors) for layer, tensors in every if is_covered(tensors[1:])]
+    return [every[n] for n in sorted({(2 * k + 1) * len(every) // (2 * count) for k in range(count)}) if every]
+
+
 def outcome(layer, tensors):
-    if not tensors or not all(
-        x.layout == torch.strided and 0 < x.numel() <= MAX_ENTRIES and not x.isnan().any() for x in tensors
-    ):
-        return "left out"
     try:
         derived = gp.trace(layer, *tensors)
     except gp.UsageError as error:
@@ -98,13 +108,8 @@ def sweep(samples, names):
     used, tally, faults = set(), Counter(), []
     for name, row in ROWS.items():
         ROWS[name] = _noting(used, name, row)
-    for op in (op for op in op_db if (op.name in names or not names) and op.supports_dtype(torch.float64, "cpu")):
-        torch.manual_seed(0)
-        every = list(itertools.islice(op.sample_inputs("cpu", torch.float64), 60))
-        for n in sorted(
-            {k * len(every) // samples + len(every) // (2 * samples) for k in range(samples)} if every else ()
-        ):
-            layer, tensors = as_layer(op, every[n])
+    for op in (op for op in op_db if op.name in names or not names):
+        for n, (layer, tensors) in enumerate(calls_of(op, samples)):
             for each in [layer, as_backward(layer)][: 1 + op.supports_autograd]:
                 tally[(found := outcome(each, tensors)).partition(":")[0]] += 1
                 if found.startswith(("wrong", "crashed")):

@@ -237,6 +237,8 @@ def _away_from_zero(report: Report, start: Start, judge_call: JudgeCall) -> None
             if zero and any(moving) and all(map(operator.ge, map(all_finite, there.forward().outputs), subject.finite)):
                 found = judge_call(there, zero)
         for k, reading in found.items():
+            if reading.finding.fault == "accuracy":  # The caller did not ask about rounding at these values.
+                continue
             if reading.failed or reading.finding.resolution or reading.finding.cause == "straight-through":
                 report.add([messages.at_moved_values(reading) if reading.failed else reading])
                 zero.remove(k)

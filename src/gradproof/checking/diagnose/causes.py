@@ -199,7 +199,7 @@ def _formula_at(symptom: Symptom) -> "tuple[Derivation, list[Any], str] | None":
     found = Read(reference.formula, reference.formula_names) if reference and reference.formula else None
     if not (found := found or (symptom.read() if symptom.is_gradient else None)):
         return None
-    (formula, names), name = found, ""
+    formula, names, name = found.formula, found.names, ""
     if symptom.is_gradient:
         slot = [k for k, each in enumerate(call.slots) if each.varies][symptom.index]
         if (name := names.get(slot, "")) not in (each.name for each in formula.formula.inputs):

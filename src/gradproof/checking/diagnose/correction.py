@@ -17,6 +17,8 @@ class Read(NamedTuple):
     formula: "Derivation"
     names: dict[int, str]
     """For each slot that it takes, its name there."""
+    options: Sequence[str] = ()
+    """The other arguments, whose values it holds as numbers."""
 
 
 def read(report: Report, lengths: Sequence[Sequence[tuple[int, str]]]) -> Read | None:
@@ -29,20 +31,22 @@ def read(report: Report, lengths: Sequence[Sequence[tuple[int, str]]]) -> Read |
     truth = report.reference or report.call
     pairs = enumerate(zip(lengths, report.call.given, strict=False))
     named = {k: [each if each[1] else None for each in axes] for k, (axes, x) in pairs if len(axes) == x.ndim}
+    signature = Signature(report.call, named)
     try:
         formula, names = derivation_of(
-            Signature(report.call, named), truth, as_autograd=bool(report.reference), steps=MAX_STEPS
+            signature, truth, as_autograd=bool(report.reference), steps=MAX_STEPS
         )
     except Unreadable:
         return None
     is_small = len(formula.text) <= MAX_TEXT and workload(formula.formula) <= MAX_WORKLOAD // 2
-    return Read(formula, dict(enumerate(names))) if is_small else None
+    return Read(formula, dict(enumerate(names)), signature.options) if is_small else None
 
 
-def correction(formula: "Derivation", names: list[str]) -> list[str]:
+def correction(found: Read, names: list[str]) -> list[str]:
     """For the gradients of these inputs."""
+    formula, given = found.formula, f", with {', '.join(found.options)}," * bool(found.options)
     statements = [line for line in formula.text.splitlines() if line and not line.startswith("#")]
-    lines = ["the forward pass reads as:", *(f"    {line}" for line in statements)]
+    lines = [f"the forward pass{given} reads as:", *(f"    {line}" for line in statements)]
     lines += [
         "the right gradient is:",
         *(f"    {line}" for name in names for line in formula.closed_form(name).splitlines()),

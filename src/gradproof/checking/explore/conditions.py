@@ -41,6 +41,7 @@ class Condition(NamedTuple):
     holds: Callable[[int], bool]
     other: str = ""
     """The size that it compares with, if any."""
+NOT_MEANT = "(if the layer is not meant for such values, state its domain with inputs=)"
 
 
 def conditions(shrinker: Shrinker, plain: Draw) -> list[str]:
@@ -55,7 +56,7 @@ def conditions(shrinker: Shrinker, plain: Draw) -> list[str]:
     parts = [f"only when {' and '.join(sizes)}"] * bool(sizes) + [f"when {' and '.join(given)}"] * bool(given)
     lines = [f"fails {', and '.join(parts)}"] if parts else []
     if values and not shrinker.maker.rules:
-        lines.append("(if the layer is not meant for such values, state its domain with inputs=)")
+        lines.append(NOT_MEANT)
     elif plain.switches or plain.choices:
         lines.append("(if the layer is not meant for that, fix the argument in a lambda or with functools.partial)")
     elif plain.rank:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from gradproof.checking.judge import SECOND_ORDER
 from gradproof.results import Finding, GradientProof, Result
 
 MAX_SHOWN = 3
@@ -20,7 +21,7 @@ def with_proofs(explored: Result, settings: Sequence[Mapping[str, GradientProof]
     by_sizes: dict[str, list[str]] = {}
     for name, proof in proofs.items():
         by_sizes.setdefault(_some(proof.sizes), []).append(labels[name])
-    notes = [f"{', '.join(names)}: proved for all values, with {sizes}" for sizes, names in by_sizes.items() if sizes]
+    notes = [f"{', '.join(names)}: proved for all values in exact arithmetic, with {sizes}" for sizes, names in by_sizes.items() if sizes]
     notes += (
         [f"assuming {_some(list(assumes), 6)}"]
         if (assumes := dict.fromkeys(a for p in proofs.values() for a in p.assumes))
@@ -28,7 +29,7 @@ def with_proofs(explored: Result, settings: Sequence[Mapping[str, GradientProof]
     )
     notes += [f"explore passes: {note}" for note in explored.notes[:1]]
     sampled = {
-        each.label: "explored, but not proved" for key, each in explored.findings.items() if key.endswith("(jvp)")
+        each.label: "explored, but not proved" for key, each in explored.findings.items() if key not in proofs and not key.endswith(SECOND_ORDER)
     }
     result = replace(
         explored, findings=findings, proofs=proofs, notes=notes, not_checked=explored.not_checked | sampled

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from gradproof.checking.api import explain
+from gradproof.checking.explore.conditions import NOT_MEANT
 from gradproof.checking.explore.draw import Draw
 from gradproof.checking.explore.failure import Spelling, written_out
 from gradproof.checking.explore.sizes import ANY_SIZE
@@ -17,7 +18,8 @@ from gradproof.checking.options import Options
 from gradproof.checking.prove.naming import signature_of
 from gradproof.checking.reading.paths import Path, paths
 from gradproof.results import GradientProof, Result
-from gradproof.symbolic.reading.gradients import Bound, Gradients, Outcome, Point
+from gradproof.symbolic.reading.claims import Bound
+from gradproof.symbolic.reading.gradients import Gradients, Outcome, Point
 from gradproof.symbolic.reading.program import Program, Unreadable
 from gradproof.symbolic.reading.sizes import Region, Sizes
 
@@ -49,7 +51,7 @@ class Prover:
         found = self._of_order(1, [slot.name for slot in self.call.variables])
         if self.options.order == 2:
             found |= {name + SECOND_ORDER: proof for name, proof in self._of_order(2, list(found)).items()}
-        return found
+        return {name: replace(each, assumes=[*each.assumes, *self.signature.options]) for name, each in found.items()}
 
     def _of_order(self, order: int, names: Sequence[str]) -> dict[str, GradientProof]:
         outcomes: dict[str, list[tuple[str, Outcome]]] = {name: [] for name in names}
@@ -82,10 +84,17 @@ class Prover:
 
     def _along(self, path: Path, names: Sequence[str]) -> dict[str, Outcome]:
         region, programs, obstacle = path
+        found = self._outcomes(path, names)
+        # At unnamed sizes, a backward pass that raises only says which sizes it is for.
+        is_named = {name for test in region.tests for name in region.sizes_in(test)} <= set(self.signature.named)
+        is_open = programs and (is_named or not obstacle) and any(each.reason for each in found.values())
+        if is_open and (sizes := region.example()):
+            self._try_out(region, Point(dict(sizes), {}, None, ", ".join(f"{k} = {n}" for k, n in sizes.items())))
+        return found
+
+    def _outcomes(self, path: Path, names: Sequence[str]) -> dict[str, Outcome]:
+        region, programs, obstacle = path
         try:
-            is_named = {name for test in region.tests for name in region.sizes_in(test)} <= set(self.signature.named)
-            if obstacle and programs and is_named and (sizes := region.example()):  # The backward pass may raise.
-                self._try_out(region, Point(dict(sizes), {}, None, self.signature.text(region)))
             if obstacle:
                 raise Unreadable(obstacle)
             truth: Program | Bound = programs[-1]
@@ -102,10 +111,12 @@ class Prover:
         is_allowed = all(region.length(name, point.sizes) in options for name, options in self.allowed.items())
         if not (is_allowed and self.knows_domain):
             return "that may be outside what inputs= or sizes= allow"
+        if not self.signature.is_like_the_example(region, point):
+            return "the example has no such values among its arguments without a gradient"
         call = self.signature.resized(region, point.sizes, point.values, point.limits)
         if (report := judge(call, replace(self.options, probes=[]))).failures:
             result = explain(report)
-            raise Refuted(replace(result, notes=[f"found by the prover, at {point.text}", *result.notes]), call)
+            raise Refuted(replace(result, notes=[f"found by the prover, at {point.text}", NOT_MEANT, *result.notes]), call)
         return "`check` does not fail there"
 
 

@@ -34,7 +34,9 @@ def _taken(signature: Signature, region: Region, program: Program) -> Region:
     """Up to the first guard that makes a size a multiple of a new one."""
     for test in (*signature.ties(program), *(as_test(guard.test, program.symbols) for guard in program.guards)):
         before, parts = region, region.given(test)
-        region = next(each for each in parts if each.at(signature.example) is not None)
+        if not (parts := [each for each in parts if each.at(signature.example) is not None]):
+            raise Unreadable("its tests on sizes cannot be solved")
+        region = parts[0]
         if region.names != before.names:
             break
     return region

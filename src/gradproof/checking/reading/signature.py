@@ -1,5 +1,6 @@
 """The shapes of a call in terms of named sizes, and the same call at other sizes."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from gradproof.checking.layers.pytorch.running.call import Call
 from gradproof.checking.layers.pytorch.tracing.run import traced
 from gradproof.checking.numerics.tensors import is_inexact
 from gradproof.symbolic.nodes import Compare
+from gradproof.symbolic.reading.gradients import Point
 from gradproof.symbolic.reading.program import Program
 from gradproof.symbolic.reading.sizes import Region, Sizes, as_test, fresh_size, multiple_test, size_test
 
@@ -58,7 +60,25 @@ class Signature:
             for slot, axes in pairs
             if axes and not slot.captured
         ]
-        return ", ".join(shapes or ["its own sizes"]) + f" with {', '.join(region.conditions)}" * bool(region.tests)
+        return ", ".join(shapes or ["no axes that vary"]) + f" with {', '.join(region.conditions)}" * bool(region.tests)
+
+    @property
+    def options(self) -> list[str]:
+        """The arguments that are read as they stand."""
+        named = zip(self.call.arguments.names, self.call.arguments.leaves, strict=True)
+        return [f"{name} = {leaf!r}" for name, leaf in named if isinstance(leaf, int | float | str)]
+
+    def is_like_the_example(self, region: Region, point: Point) -> bool:
+        """A mask, a label or a length has a domain that the code need not test: only its example tells of that."""
+        is_resized = self.shapes(region, point.sizes) != [list(x.shape) for x in self.call.given]
+        for slot, x in zip(self.call.slots, self.call.given, strict=True):
+            if slot.varies or x.dtype == torch.bool or slot.name in (point.limits or {}):
+                continue
+            known = set(x.unique().tolist())
+            is_discrete = not is_inexact(x) or all(each == round(each) for each in known if math.isfinite(each))
+            if is_discrete and ((is_resized and not is_inexact(x)) or {*point.values.get(slot.name, {}).values()} - known):
+                return False
+        return True
 
     def program(
         self, call: Call, region: Region, sizes: Sizes, order: int = 0, *, as_autograd: bool = False

@@ -43,7 +43,7 @@ def prove(formula: Formula, claim: Claim, *, explain: bool = True, has_points: b
 
 
 def counterexamples(formula: Formula, claim: Claim) -> Iterator[Counterexample]:
-    """For a claim that was refuted."""
+    """All that a full search finds."""
     with budget(PROOF_STEPS):
         search = Search(Derivatives(theory_of(formula)), claim)
     return iter(lambda: search.run(*FULL_SEARCH), None)

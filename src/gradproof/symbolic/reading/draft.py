@@ -11,15 +11,18 @@ from sympy import Expr, S
 
 from ..builder import Builder, Invalid
 from ..formula import Argument, Definition, Kind
-from ..indices import INDEX_NAMES, canonical, free_indices, ordered_indices, substitute
-from ..nodes import Compare, Element, Index, Reduction, Stop, Surrogate, Where, names_in, rebuilt
+from ..functions import Max
+from ..indices import INDEX_NAMES, canonical, free_indices, limits, ordered_indices, substitute
+from ..nodes import Element, Index, Reduction, Stop, Surrogate, Where, names_in, parts_of, rebuilt, size_symbol
 from ..sums import total
 from .constants import Constants
 from .entries import Array, Entry, Shape, by_branch, flat, is_infinite, unflat
 from .program import Source, Unreadable
-from .sizes import Region
+from .sizes import Region, declare
 
 MAX_DEFINITIONS = 400
+ANY_LENGTH = size_symbol("any_length")
+"""The range of an integer argument from which a position is only computed."""
 MAX_HALVES = 4
 """An axis of `c * K` entries is taken as `c` blocks up to this, and as `K` blocks beyond."""
 
@@ -55,6 +58,9 @@ class Draft:
         self.assumed: dict[str, None] = {}
         self.variables = {*variables, *region.names}
         self._moving: set[str] = set()
+        self.subscripts_of: dict[bool, dict[object, tuple[Expr, Expr]]] = {True: {}, False: {}}
+        """For the forward pass and the backward one, those that may leave their axis, with its length."""
+        self._partial: set[str] = set()
         self._stopped: set[str] = set()
         self._defined: dict[object, Definition] = {}
         self._positions: dict[object, Argument] = {}
@@ -100,6 +106,10 @@ class Draft:
     def argument(self, wanted: str, shape: Shape, kind: Kind, limit: Expr | int | None = None) -> Array:
         """`limit` is the range of an `index` argument."""
         parts = [self.parts(size) for size in shape]
+        if limit == ANY_LENGTH and ANY_LENGTH.name not in self.builder.symbols:
+            if not self.for_proof:
+                raise Unreadable(f"a position is computed from {wanted}, whose range is not known")
+            declare(self.builder, [ANY_LENGTH.name])
         sentinel = self.findings.sentinels.get(wanted) if wanted in self.findings.ranges else None
         argument = self.builder.argument(
             self.fresh(wanted), list(chain(*parts)), kind, axes=list(map(len, parts)), limit=limit, sentinel=sentinel
@@ -163,6 +173,7 @@ class Draft:
         indices, body = self.lettered(indices, finite(body))
         definition = self.builder.define(self.fresh(wanted), indices, body, axes=axes, output=axes is not None)
         self._moving |= {definition.name} if self.moves(body) else set()
+        self._partial |= {definition.name} if self.is_partial(body) else set()
         self._stopped |= {definition.name} if self.is_stopped(body) else set()
         return definition
 
@@ -207,27 +218,39 @@ class Draft:
         """Whether its declared gradient may differ from its true one."""
         return bool(expr.has(Stop, Surrogate)) or not self._stopped.isdisjoint(names_in(expr))
 
-    def as_position(self, subscript: Expr, size: Expr) -> Expr:
-        """Note that the integer arguments in a subscript are positions on an axis of this length."""
-        for name in sorted(self._read_as_numbers(subscript) & self.integers - self.findings.ranges.keys()):
-            self.findings.ranges[name] = size
-            raise StartAgain
+    def is_partial(self, expr: Expr) -> bool:
+        """Whether it may be NaN or infinite, though all arguments are finite."""
+        powers = (each for each in parts_of(expr, sympy.Pow) if not (each.exp.is_integer and each.exp.is_nonnegative))
+        bases = [*(each.base for each in powers), *(each.args[0] for each in parts_of(expr, sympy.log))]
+        return not all(each.is_positive for each in bases) or not self._partial.isdisjoint(names_in(expr))
+
+    def as_position(self, subscript: Expr, size: Expr, *, is_forward: bool) -> Expr:
+        """The forward pass accepts only values that are on the axis. The backward pass has to keep to it."""
+        for leaf in _leaves(subscript):
+            bare = leaf.args[not leaf.args[0].has(Element)] if isinstance(leaf, Max) and S.Zero in leaf.args else leaf
+            for name in sorted(names_in(leaf) & self.integers):
+                known, is_bare = self.findings.ranges.get(name), isinstance(bare, Element) and bare.name == name
+                if len(self.origins[name].negatives) > 1:
+                    raise Unreadable(f"{name} holds positions that count from the end")
+                if known is None or (is_forward and is_bare and known == ANY_LENGTH):
+                    self.findings.ranges[name] = size if is_forward and is_bare else ANY_LENGTH
+                    raise StartAgain
+        indices = ordered_indices(subscript)
+        if limits(subscript, size):
+            self.subscripts_of[is_forward].setdefault((size, _key(indices, subscript)), (subscript, size))
         return subscript
 
-    def _read_as_numbers(self, expr: Expr) -> set[str]:
-        if isinstance(expr, Element | Compare):
-            return {expr.name} if isinstance(expr, Element) else set()
-        return set[str]().union(*map(self._read_as_numbers, expr.args))
-
-    def compared(self, a: Expr, b: Expr, *, may_be_sentinel: bool = True) -> None:
-        """Note what it says of an integer argument that the code tests `a == b`."""
+    def compared(self, a: Expr, b: Expr) -> None:
+        """A number that the code looks for among an argument's integers is a sentinel."""
         for argument, other in ((a, b), (b, a)):
-            if isinstance(other, Index):
-                self.as_position(argument, other.size)
             is_label = isinstance(argument, Element) and argument.name in self.integers - self.findings.sentinels.keys()
-            if may_be_sentinel and is_label and other.is_Integer and other:
+            if is_label and other.is_Integer and other:
                 self.findings.sentinels[argument.name] = int(other)
                 raise StartAgain
+
+
+def _leaves(expr: Expr) -> list[Expr]:
+    return [leaf for branch in expr.args[1:] for leaf in _leaves(branch)] if isinstance(expr, Where) else [expr]
 
 
 def finite(expr: Expr) -> Expr:

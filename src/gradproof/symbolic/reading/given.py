@@ -77,7 +77,7 @@ class Given:
         choices = getattr(argument, "choices", None)
         if choices and choices.sentinel:
             self.draft.compared(value, sympy.Integer(choices.sentinel))
-        return self.draft.as_position(value, self._size(choices.size)) if choices else value
+        return self.draft.as_position(value, self._size(choices.size), is_forward=True) if choices else value
 
     def _body(self, definition: Definition, *at: Expr) -> Expr:
         return self._read(definition.body, dict(zip(definition.indices, at, strict=True)))

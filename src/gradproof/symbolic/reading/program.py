@@ -57,8 +57,8 @@ class Source(NamedTuple):
     """All entries of a small constant."""
     eps: float = 0.0
     """How coarsely those were rounded."""
-    sentinel: int | None = None
-    """The negative value that the example has among integers."""
+    negatives: tuple[int, ...] = ()
+    """Up to two of the negative values that the example has among integers."""
 
 
 class Guard(NamedTuple):
@@ -93,6 +93,10 @@ class Program:
     """Whether autograd may give something other than the derivative: by a hand-written backward pass, or a hook."""
     error: Unreadable | None = None
     """What ended the run early."""
+    is_asking: bool = False
+    """Whether that was a test of values for which it had no answer."""
+    is_rejected: bool = False
+    """Whether it was the forward pass's own `raise`, on the last answer."""
 
 
 def values_in(*arguments: Any) -> list[Value]:

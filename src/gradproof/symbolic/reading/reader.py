@@ -71,6 +71,8 @@ class Reader:
         self.program, self.draft, self.conventions = program, draft, conventions or {}
         self.sites: dict[Site, int] = {}
         """The kinks met, with the number of ways to take each."""
+        self.borders: dict[Site, Expr] = {}
+        """For each, what is zero on it."""
         self._shared = shared
         self._arrays: dict[Value, Callable[[], Array]] = {}
         self._views: dict[Value, tuple[Value, Callable[[Array], Array]]] = {}
@@ -78,6 +80,7 @@ class Reader:
         reads = [value for step in steps for value in values_in(*step.operands, *step.options.values())]
         self._reads = Counter([*reads, *program.outputs, *values_in(*program.gradients.values())])
         self._has_stops = any(step.operator in ("stop", "surrogate") for step in steps)
+        self._backward = {value for step in program.backward for value in step.results}
         self._names = dict(program.names)
         for step in (step for step in reversed(steps) if step.is_view):
             self._reads[step.operands[0]] += self._reads[step.results[0]] - 1
@@ -172,7 +175,7 @@ class Reader:
         limit = 2 if layout.kind == "boolean" else draft.findings.ranges.get(name)
         if layout.kind == "integer":
             draft.integers.add(name)
-            draft.findings.sentinels |= {name: source.sentinel} if source.sentinel else {}
+            draft.findings.sentinels |= dict.fromkeys([name] * bool(source.negatives), *source.negatives[:1])
         role: Kind = "index" if limit is not None else "input" if source.role == "input" else "data"
         array = draft.argument(name, shape, role, limit)._replace(kind=layout.kind)
         draft.origins[name] = source
@@ -204,7 +207,8 @@ class Reader:
                 raise Unreadable(f"it gives {other}")
             convention = partial(self._convention, step.results[0])
             shapes = list(map(self.shape, step.results))
-            op = Operation(self.draft, shapes, layouts[0].kind, convention, self.reads_positions, step.is_inner)
+            is_forward = step.results[0] not in self._backward
+            op = Operation(self.draft, shapes, layouts[0].kind, convention, self.reads_positions, step.is_inner, is_forward)
             try:
                 inspect.signature(ROWS[step.operator]).bind(op, *step.operands, **step.options)
             except TypeError:
@@ -233,10 +237,11 @@ class Reader:
         array = array._replace(at=cache(array.at))
         return self.draft.named(array, name or "t") if name or is_shared else array
 
-    def _convention(self, value: Value, name: str, ways: int) -> int:
+    def _convention(self, value: Value, name: str, ways: int, gap: Expr) -> int:
+        self.borders.setdefault((value, name), gap)
         if name == BORDER and self._has_stops:  # The value may stay the same while the window of a stand-in moves.
             return 0
-        self.sites[value, name] = ways
+        self.sites |= {(value, name): ways} if ways > 1 else {}
         return self.conventions.get((value, name), 0)
 
 

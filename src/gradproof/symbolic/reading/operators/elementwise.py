@@ -8,7 +8,7 @@ import sympy
 from sympy import Expr, S
 
 from ...functions import Abs, Clip, Max, Min, Round, Sigmoid, Sign, Tanh
-from ...nodes import Stop, Surrogate
+from ...nodes import Element, Stop, Surrogate, parts_of
 from ..entries import INFINITIES, Array, Entry, choose, floor, indicator, with_infinities
 from ..numbers import truncated
 from ..program import Unreadable
@@ -17,6 +17,8 @@ from .table import ROWS, Operation
 FLIPPED = {"<": "<=", "<=": "<", ">": ">=", ">=": ">"}
 BORDER = "border"
 """A comparison may take its border to the other side only where that is proved to change no output."""
+POINT = "point"
+"""A test for equality, whose branch has no slope of its own."""
 SATURATED = 20
 """From here on, torch takes `log(1 + exp(x))` to be `x`, which is a matter of rounding."""
 CLOSED, OPEN, EVEN = range(3)
@@ -52,7 +54,7 @@ def _extreme(op: Operation, function: Any, a: Expr, b: Expr | None, tie: int) ->
     if not op.draft.moves(a - b):
         return function(a, b)
     if not op.draft.is_stopped(a - b):
-        tie = (tie + op.convention(operator, 3)) % 3
+        tie = (tie + op.convention(operator, 3, a - b)) % 3
     if tie == EVEN:
         return function(a, b)
     return choose(indicator(a, operator + "=" * (tie == CLOSED), b), a, b)
@@ -67,13 +69,13 @@ def _clamp(op: Operation, x: Expr, min: Expr | None = None, max: Expr | None = N
 def _absolute(op: Operation, x: Expr) -> Expr:
     if x.is_number:
         return abs(x)
-    way = op.convention("abs", 3) if op.draft.moves(x) and not op.draft.is_stopped(x) else 0
+    way = op.convention("abs", 3, x) if op.draft.moves(x) and not op.draft.is_stopped(x) else 0
     return choose(indicator(x, ">" + "=" * (way == 1), 0), x, -x) if way else Abs(x)
 
 
 def _sign(op: Operation, x: Expr) -> Expr:
     """Beside a factor that is zero there, its jump may be on either side of zero."""
-    way = op.convention(BORDER, 3) if op.draft.moves(x) else 0
+    way = op.convention(BORDER, 3, x) if op.draft.moves(x) else 0
     return choose(indicator(x, ">" + "=" * (way == 1), 0), 1, -1) if way else Sign(x)
 
 
@@ -89,11 +91,26 @@ def _narrowed(op: Operation, x: Expr) -> Expr:
     return x
 
 
+def _for_numbers(op: Operation, operand: Expr, value: Expr) -> Expr:
+    """A result that no longer shows its operand holds only if that is a finite number."""
+    if op.draft.is_partial(operand):
+        raise Unreadable("its result depends on whether a value is NaN or infinite")
+    return value
+
+
+def _added(op: Operation, a: Expr, b: Expr) -> Expr:
+    cancelled = (parts_of(a, Element) | parts_of(b, Element)) - parts_of(a + b, Element)
+    return _for_numbers(op, sympy.Tuple(*cancelled), a + b)
+
+
 def _comparison(operator: str) -> Callable[..., Expr]:
     def compared(op: Operation, x: Expr, other: Expr) -> Expr:
-        if operator not in FLIPPED:
-            op.draft.compared(x, other, may_be_sentinel=not op.is_inner)
-        is_flipped = operator in FLIPPED and op.draft.moves(x - other) and op.convention(BORDER, 2)
+        if x == other or x in INFINITIES or other in INFINITIES:
+            return _for_numbers(op, sympy.Tuple(x, other), indicator(x, operator, other))
+        if operator not in FLIPPED and not op.is_inner:
+            op.draft.compared(x, other)
+        kink = (BORDER, 2) if operator in FLIPPED else (POINT, 1)
+        is_flipped = op.draft.moves(x - other) and op.convention(*kink, x - other)
         return indicator(x, FLIPPED[operator] if is_flipped else operator, other)
 
     return compared
@@ -121,10 +138,10 @@ _LOGIC: dict[str, Callable[..., Expr]] = {
     "not": lambda op, x: choose(x, 0, 1),
 }
 SCALARS: dict[str, Callable[..., Expr]] = {
-    "add": lambda op, x, other, alpha=1: x + alpha * other,
-    "sub": lambda op, x, other, alpha=1: x - alpha * other,
-    "rsub": lambda op, x, other, alpha=1: other - alpha * x,
-    "mul": lambda op, x, other: x * other,
+    "add": lambda op, x, other, alpha=1: _added(op, x, alpha * other),
+    "sub": lambda op, x, other, alpha=1: _added(op, x, -alpha * other),
+    "rsub": lambda op, x, other, alpha=1: _added(op, other, -alpha * x),
+    "mul": lambda op, x, other: x * other or _for_numbers(op, sympy.Tuple(x, other), S.Zero),
     "neg": lambda op, x: -x,
     "div": _divided,
     "floor_divide": lambda op, x, other: _divided(op, x, other, "floor"),
@@ -174,7 +191,7 @@ SCALARS: dict[str, Callable[..., Expr]] = {
     "clamp_max": _clamp,
     "where": lambda op, condition, self, other: choose(condition, self, other),
     "masked_fill": lambda op, x, mask, value: choose(mask, value, x),
-    "isnan": lambda op, x: S.Zero,
+    "isnan": lambda op, x: _for_numbers(op, x, S.Zero),
     **{name: _comparison(operator) for name, operator in [
         ("eq", "=="), ("ne", "!="), ("lt", "<"), ("le", "<="), ("gt", ">"), ("ge", ">="),
     ]},

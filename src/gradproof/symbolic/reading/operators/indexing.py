@@ -1,6 +1,7 @@
 """Gathers and scatters. A write through a view is a scatter too."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import sympy
@@ -28,11 +29,14 @@ def scattered(draft: Draft, base: Array, shape: Shape, places: Places, values: E
             return S.Zero
         indices, source = draft.subscripts(shape)
 
-        def match(*place: Expr) -> Expr:
-            pairs = zip(draft.apart(at, base.shape), draft.apart(place, base.shape), strict=True)
-            return sympy.Mul(*(_match(here, there, indices) for here, there in pairs))
+        # Axis by axis, or a branch in one subscript would hide the deltas of the others.
+        def match(here: Expr, size: Expr, there: Expr) -> Expr:
+            pairs = zip(draft.apart([here], (size,)), draft.apart([there], (size,)), strict=True)
+            return sympy.Mul(*(_match(*pair, indices) for pair in pairs))
 
-        return total(indices, by_branch(match, [*places(*source)]) * values(*source))
+        axes = zip(at, base.shape, places(*source), strict=True)
+        matches = (by_branch(partial(match, here, size), [there]) for here, size, there in axes)
+        return total(indices, sympy.Mul(*matches, values(*source)))
 
     return entry
 
@@ -89,7 +93,7 @@ def _by_index(op: Operation, x: Array, dim: Expr, index: Array) -> Places:
     n = axis(dim, len(x.shape))
     if not x.shape or not index.shape:
         raise Unreadable("it indexes a scalar")
-    return lambda *at: replaced(at, n, op.draft.as_position(index.at(*at), x.shape[n]))
+    return lambda *at: replaced(at, n, op.position(index.at(*at), x.shape[n]))
 
 
 @row("gather")
@@ -135,7 +139,7 @@ def _advanced(op: Operation, x: Array, indices: Sequence[Array | None]) -> tuple
         def wrapped(i: Expr) -> Expr:
             return i if _is_natural(i) else choose(indicator(i, "<", 0), i + x.shape[n], i)
 
-        return by_branch(wrapped, [op.draft.as_position(entries[n](*at), x.shape[n])])
+        return by_branch(wrapped, [op.position(entries[n](*at), x.shape[n])])
 
     def places(*at: Expr) -> list[Expr]:
         rest = iter((*at[:first], *at[first + rank :]))
@@ -150,14 +154,13 @@ def index(op: Operation, x: Array, indices: Sequence[Array | None]) -> Entry:
     return lambda *at: by_branch(x.at, places(*at))
 
 
-@row("index_put _index_put_impl _unsafe_index_put")
+@row("index_put _unsafe_index_put")
 def index_put(
     op: Operation,
     x: Array,
     indices: Sequence[Array | None],
     values: Array,
     accumulate: Any = False,
-    unsafe: Any = None,
     selected_by: Sequence[Array] = (),
 ) -> Entry:
     """`selected_by` are the masks of a selection, whose values still have the shape of `x`."""

@@ -31,15 +31,20 @@ class Operation:
     shapes: Sequence[Shape]
     """Of the results."""
     kind: Kind
-    convention: Callable[[str, int], int]
-    """Which of so many valid ways to take the slope at a kink of this name. The first is torch's."""
+    convention: Callable[[str, int, Expr], int]
+    """Which of so many ways to take the slope at a kink of this name, where this is zero. The first is torch's."""
     reads_positions: bool
     """Whether the code anywhere asks where an extreme lies."""
     is_inner: bool
+    is_forward: bool
 
     @property
     def shape(self) -> Shape:
         return self.shapes[0]
+
+    def position(self, subscript: Expr, size: Expr) -> Expr:
+        """A subscript that the code computed."""
+        return self.draft.as_position(subscript, size, is_forward=self.is_forward)
 
     def broadcast(self, operand: Any, shape: Shape | None = None) -> Entry:
         """The entries of an array or a number, spread over the shape of the result."""

@@ -82,6 +82,11 @@ class Reach:
     def of_type(self, kind: Any) -> list[Any]:
         return [each for each in self.objects if isinstance(each, kind)]
 
+    @property
+    def classes(self) -> list[type]:
+        """The user's own."""
+        return [each for each in self.of_type(type) if not _is_library(each.__module__)]
+
     def _follow(self, name: str, value: object, binding: Binding | None = None) -> None:
         if binding:
             self.bindings.append(binding)

@@ -3,6 +3,7 @@
 import operator
 from collections import deque
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -100,6 +101,15 @@ class Snapshot:
     def has_changed(self) -> bool:
         return bool(self._rebound() or list(self._refilled(True)) or any(each.has_changed() for each in self._values))
 
+    def restore_notes(self) -> None:
+        """Put back also what the layer only noted."""
+        for binding, was in self._bound:
+            if binding.get() is not was:
+                binding.set(was)
+        for container, was in self._containers:
+            if len(now := _contents(container)) != len(_contents(was)) or not all(map(operator.is_, now, _contents(was))):
+                refill(container, was)
+
     def restore(self, with_logs: bool) -> None:
         for values in self._values:
             values.restore()
@@ -107,3 +117,16 @@ class Snapshot:
             binding.set(was)
         for container, was in list(self._refilled(with_logs)):
             refill(container, was)
+
+
+@contextmanager
+def without_a_trace(reach: Reach) -> Iterator[None]:
+    """For a pass whose tensors are not real: it changes no values, and none of its notes may stay."""
+    before, classes = Snapshot(reach, set(map(id, reach.objects))), [(each, set(vars(each))) for each in reach.classes]
+    try:
+        yield
+    finally:
+        before.restore_notes()
+        for owner, names in classes:
+            for name in vars(owner).keys() - names:
+                delattr(owner, name)

@@ -22,7 +22,9 @@ def _chunk(x: Tensor, chunks: int, dim: int = 0) -> Any:
 def _one_hot(tensor: Tensor, num_classes: Any = -1) -> Tensor:
     if isinstance(num_classes, int) and num_classes < 0:
         num_classes = tensor.max().item() + 1
-    return (tensor[..., None] == torch.arange(num_classes, device=tensor.device)).long()
+    classes = torch.arange(num_classes, device=tensor.device)
+    labels = classes.expand(*tensor.shape, -1).gather(-1, tensor[..., None])  # It too refuses a label off the axis.
+    return (labels == classes).long()
 
 
 def _matmul(input: Tensor, other: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from torch.utils._sympy.numbers import int_oo
 
 from gradproof.checking.layers.pytorch.running import training
 from gradproof.checking.layers.pytorch.running.call import Call
+from gradproof.checking.layers.pytorch.state.snapshot import without_a_trace
 from gradproof.checking.layers.pytorch.tracing import frames
 from gradproof.checking.layers.pytorch.tracing.functions import Functions
 from gradproof.checking.layers.pytorch.tracing.tracer import Tracer, like, plain
@@ -26,6 +27,7 @@ from gradproof.checking.numerics.tensors import Tensors, is_inexact
 from gradproof.symbolic.reading.program import Guard, Program, Source, Unreadable, Value
 from gradproof.symbolic.reading.selections import without_selections
 
+MAX_ANSWERS = 6
 Shapes = Callable[[Mapping[str, Any]], Sequence[Sequence[Any]]]
 """The shape of each slot, from the sizes."""
 
@@ -58,29 +60,40 @@ def traced(call: Call, shapes: Shapes, sizes: Mapping[str, int], order: int, *, 
     The call must be isolated, and must have run at these sizes: a cache that it fills then holds real tensors.
     """
     namespaces: dict[int, dict[str, Any]] = {}
-    while True:
+
+    def run(*answers: bool) -> Program:
         with ExitStack() as stack:
             for namespace in namespaces.values():
                 stack.enter_context(frames.keeping_sizes(namespace))
-            program, seen = _run(call, shapes, sizes, order, as_autograd)
-        # Stand-ins for `len` and the like go only into the modules of code that fixed a number.
-        if not (seen := {key: each for key, each in seen.items() if key not in namespaces}):
-            return program
-        namespaces |= seen
+            program, seen = _run(call, shapes, sizes, order, as_autograd, answers)
+        # Stand-ins for `len` and the like go only into the modules of code that fixed a number, or asked for a type.
+        is_settled = seen.keys() <= namespaces.keys()
+        namespaces.update(seen)
+        return program if is_settled else run(*answers)
+
+    answers: tuple[bool, ...] = ()
+    program = run()
+    # A test of values that only guards an error is no branch: the code goes on in one way.
+    while program.is_asking and len(answers) < MAX_ANSWERS:
+        sides = {answer: run(*answers, answer) for answer in (True, False)}
+        if len(going_on := [answer for answer, side in sides.items() if side.is_asking or not side.is_rejected]) != 1:
+            break
+        answers, program = (*answers, *going_on), sides[going_on[0]]
+    return program
 
 
 def _run(
-    call: Call, shapes: Shapes, sizes: Mapping[str, int], order: int, as_autograd: bool
+    call: Call, shapes: Shapes, sizes: Mapping[str, int], order: int, as_autograd: bool, answers: Sequence[bool]
 ) -> tuple[Program, dict[int, dict[str, Any]]]:
     program, fixing = Program(is_second_order=order == 2), dict[int, dict[str, Any]]()
-    tracer, functions, here = Tracer(program, as_autograd), Functions(), sys._getframe()
+    tracer, functions, here = Tracer(program, as_autograd, answers), Functions(), sys._getframe()
 
     def guard(expr: Any) -> None:
         program.guards.append(Guard(expr, tracer.place(), functions.is_running and not program.outputs))
         if expr.is_Equality and expr.rhs.is_number:
             fixing.update((id(each.f_globals), each.f_globals) for each in frames.users(frames.stack(here))[:1])
 
-    sentinels = [int(x.min()) if not is_inexact(x) and (x < 0).any() else None for x in call.given]
+    negatives = [() if is_inexact(x) else tuple(x[x < 0].unique()[:2].tolist()) for x in call.given]
     call.state.rewind()
     # Under this setting torch never asks whether a size is 1 just to take a short cut.
     with shape_settings.patch(backed_size_oblivious=True), enable_python_dispatcher(), _without_logs():  # type: ignore[attr-defined]
@@ -89,12 +102,14 @@ def _run(
         program.symbols = {plain(symbol): name for name, symbol in symbols.items()}
         env.guards = _Guards(guard)
         try:
-            with FakeTensorMode(shape_env=env, allow_non_fake_inputs=True, allow_fallback_kernels=False):
-                _passes(call, shapes(symbols), sentinels, order, tracer, functions)
+            with FakeTensorMode(shape_env=env, allow_non_fake_inputs=True, allow_fallback_kernels=False), without_a_trace(call.state.reach):
+                _passes(call, shapes(symbols), negatives, order, tracer, functions)
         except Exception as error:
             if isinstance(error, GuardOnDataDependentSymNode):
                 fixing.update((id(each.f_globals), each.f_globals) for each in frames.raised_in(error)[-1:])
             program.error = _unreadable(error, frames.place_of(error))
+            program.is_rejected = functions.error is None and not program.outputs and tracer.guards_at_answer == len(program.guards)
+    fixing.update((id(each.f_globals), each.f_globals) for each in tracer.frames if "isinstance" in each.f_code.co_names)
     return program if program.error else without_selections(program), fixing
 
 
@@ -118,7 +133,7 @@ def _symbol(env: ShapeEnv, name: str, size: int) -> Any:
 def _passes(
     call: Call,
     shapes: Sequence[Sequence[Any]],
-    sentinels: Sequence[int | None],
+    negatives: Sequence[tuple[int, ...]],
     order: int,
     tracer: Tracer,
     functions: Functions,
@@ -126,9 +141,9 @@ def _passes(
     program, fed, leaves = tracer.program, list[Tensor](), dict[Value, Tensor]()
     if call.state.draws_outside_torch:
         raise Unreadable("it draws random numbers outside torch")
-    for slot, given, shape, sentinel in zip(call.slots, call.given, shapes, sentinels, strict=True):
+    for slot, given, shape, negative in zip(call.slots, call.given, shapes, negatives, strict=True):
         fake = like(given, shape).requires_grad_(slot.varies)
-        source = Source(slot.name, "input" if slot.varies else "data", sentinel=sentinel)
+        source = Source(slot.name, "input" if slot.varies else "data", negatives=negative)
         value = tracer.add(fake, source, slot.tensor if slot.captured else None)
         fed.append(slot.tensor.requires_grad_(slot.varies) if slot.captured else fake)
         leaves |= {value: fed[-1]} if slot.varies else {}

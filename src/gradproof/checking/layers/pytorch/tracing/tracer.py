@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
@@ -52,8 +53,8 @@ def kind_of(dtype: torch.dtype) -> Kind:
 class Tracer(OperatorMode):
     """Tensors are known by the memory that they cover, as on a tape. Every write becomes a `copy_`."""
 
-    def __init__(self, program: Program, as_autograd: bool) -> None:
-        """With `as_autograd`, what autograd does not follow gets a `stop`."""
+    def __init__(self, program: Program, as_autograd: bool, answers: Sequence[bool]) -> None:
+        """With `as_autograd`, what autograd does not follow gets a `stop`. `answers` are for tests of values."""
         super().__init__()
         self.program, self.steps, self.as_autograd = program, program.forward, as_autograd
         self.frames: dict[FrameType, None] = {}
@@ -62,6 +63,9 @@ class Tracer(OperatorMode):
         self._numbers: dict[object, Value] = {}
         self._held: dict[int, tuple[Tensor, Value]] = {}
         self._stand_ins: dict[object, tuple[Tensor, Tensor]] = {}
+        self.guards_at_answer: int | None = None
+        """How many guards there were when the last answer was given."""
+        self._answers = list(answers)
         self._changed: set[int] = set()
         self._within: list[Any] = []
 
@@ -157,7 +161,7 @@ class Tracer(OperatorMode):
         given = _named(func, args, kwargs)
         operands = tensors_among(args, *kwargs.values()) if options is None else []
         first = () if options else (each(self.number, args[0]),) if args else ()
-        options = options or {key: value for key, value in list(given.items())[len(first) :] if key not in NO_MEANING}
+        options = options or {key: value for key, value in list(given.items())[len(first) :] if key not in NO_MEANING or (key == "dtype" and func.is_view)}
         options = {key: each(self.number, value) for key, value in options.items()}
         memories = {id(memory_of(x)) for x in operands}
         returned = RESULTS.get(name, func)(*args, **kwargs)
@@ -227,6 +231,12 @@ class Tracer(OperatorMode):
         source = self.program.sources.get(value)
         if source and source.values and id(memory_of(self._fake(x))) not in self._changed:
             return source.values[0]
+        if x.dtype == torch.bool and self._answers:
+            self.guards_at_answer = len(self.program.guards)
+            return self._answers.pop(0)
+        if x.dtype == torch.bool:
+            self.program.is_asking = True
+            raise Unreadable("a branch depends on values", self._place)
         copy = self._recorded("stop" if self._may_stop else "clone", aten.clone.default, (self._fake(x),), {})
         if isinstance(number := aten._local_scalar_dense(copy), SYMBOLIC):
             self.program.scalars[plain(number)] = self.number(copy)
@@ -293,7 +303,7 @@ def _keeps_values(name: str, operands: list[Any], result: Tensor, is_cast: bool)
     if result.dtype == torch.bool:
         return name in MOVING or not is_cast
     if result.dtype.itemsize < 4:
-        return name in MOVING and dtypes <= {result.dtype, torch.bool}
+        return name in MOVING - {"arange"} and dtypes <= {result.dtype, torch.bool}
     return name == "to_integer" or not any(dtype.is_floating_point for dtype in dtypes)
 
 

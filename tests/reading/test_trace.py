@@ -1,0 +1,129 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from click.testing import CliRunner
+
+import gradproof as gp
+from gradproof.catalogue import catalogue
+from gradproof.cli import main
+from gradproof.symbolic.notation import show_formula
+from tests.corpus.verdicts import result_of
+from tests.reading.layers import LAYERS, batch_norm, function, randn
+
+SOURCE = """
+import torch
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, dy):
+        return 2 * dy * ctx.saved_tensors[0]
+
+class Hidden(Square):
+    @staticmethod
+    def backward(ctx, dy):
+        return dy * torch.from_numpy(2 * ctx.saved_tensors[0].detach().numpy())
+
+class Narrow(Square):
+    @staticmethod
+    def backward(ctx, dy):
+        (x,) = ctx.saved_tensors
+        return 2 * dy * x * ((x < 7.31) | (x > 7.3101))
+
+def test_ops():
+    x = torch.randn(3, dtype=torch.float64, requires_grad=True)
+    (Square.apply(x) + Hidden.apply(x)).sum().backward()
+"""
+# Between them, these use every row of the table.
+OPS = """
+_unsafe_masked_index acosh all aminmax asinh atanh bfloat16 bitwise_not bitwise_xor bmm ceil clamp_max column_stack cos
+cosh cumprod cumsum erfc exp2 flip floor floor_divide ge index_copy int log log10 log2 logaddexp logcumsumexp
+logical_and logical_xor logspace masked.logsumexp masked.normalize masked.softmax max min mm nan_to_num
+nn.functional.conv_transpose1d nn.functional.cross_entropy nn.functional.elu nn.functional.hardsigmoid
+nn.functional.layer_norm nn.functional.local_response_norm nn.functional.logsigmoid nn.functional.mish
+nn.functional.multi_margin_loss nn.functional.relu nn.functional.relu6 nn.functional.rms_norm nn.functional.softplus
+reciprocal remainder round sign special.ndtr sqrt tan trace trunc unfold_copy
+"""
+
+
+def test_the_text_has_the_codes_own_names():
+    assert gp.trace(batch_norm, shapes="B C, C, C").text.splitlines() == [
+        "input x[B, C], gamma[C], beta[C]",
+        "",
+        "mu[c] = sum(b, x[b, c]) / B",
+        "var[c] = sum(b, (x[b, c] - mu[c])^2) / B",
+        "rstd[c] = 1 / sqrt(var[c] + 1e-05)",
+        "xhat[b, c] = (x[b, c] - mu[c]) * rstd[c]",
+        "output y[b, c] = beta[c] + gamma[c] * xhat[b, c]",
+    ]
+
+
+@pytest.mark.parametrize("written", LAYERS.values(), ids=LAYERS)
+def test_a_traced_formula_parses_back_and_holds_at_other_sizes(written):
+    traced = gp.trace(written.against or written.forward, *written.args())
+    derived = gp.derive(traced.text)
+    assert derived.formula.definitions == traced.formula.definitions
+    gp.check(function(written.forward, written.backward), *written.args(N=3, H=6), against=derived, probes=[])
+
+
+def test_the_text_of_each_formula_of_the_catalogue_reads_back():
+    for formula in (gp.derive(name).formula for name in catalogue()):
+        again = gp.derive(show_formula(formula)).formula
+        parts = ("arguments", "definitions", "outputs", "constants", "assumptions")
+        assert [getattr(again, each) for each in parts] == [getattr(formula, each) for each in parts]
+        assert [each.written for each in again.claims] == [each.written for each in formula.claims]
+
+
+def test_a_branch_on_a_size_becomes_an_assumption():
+    traced = gp.trace(lambda x: x[:, :4].sum(1) if len(x) > 2 else x[0], randn(3, 6))
+    assert traced.admits(np.ones((5, 4))) and not traced.admits(np.ones((2, 6)))
+
+
+def test_what_cannot_be_read_is_named():
+    with pytest.raises(gp.UsageError, match=r"cannot be read as a formula: .*atan: it has no rule at .*test_trace.py:\d+"):
+        gp.trace(lambda x: x.atan(), randn(3))
+
+
+@pytest.mark.reads_failures
+def test_a_failure_that_cannot_be_read_keeps_its_verdict_and_cause():
+    result = result_of(function(torch.atan, lambda dy, x: 2 * dy / (1 + x * x)), randn(3, 4))
+    assert (result.verdict, result.correction) == ("fail", []) and "2x too large" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "text"),
+    [
+        ("prove {}:Square --shapes N --max-examples 16", 0, "PROVED Square"),
+        ("prove {}:Hidden --shapes N --max-examples 16", 3, "dx is not proved"),
+        ("prove {}:Narrow --shapes N --max-examples 16", 1, "x[0] = 7.31005"),
+        ("derive {}:Square --shapes N --emit formula", 0, "output y[n] = x[n]^2"),
+        ("derive {}:Square", 2, "say what the layer takes"),
+        ("derive relu --shapes N", 2, "are for a layer"),
+    ],
+)
+def test_the_commands(command, status, text, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    (file := tmp_path / "proved_layers.py").write_text(SOURCE)
+    ran = CliRunner().invoke(main, command.format(file).split())
+    assert ran.exit_code == status and text in ran.output
+
+
+def test_the_gate_tells_proved_from_passed(tmp_path):
+    (tmp_path / "test_ops.py").write_text(SOURCE)
+    command = [sys.executable, "-m", "gradproof", "audit", "--prove"]
+    ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert "2 layers: 1 pass, 1 proved" in ran.stdout and "not checked: a proof: it cannot be read" in ran.stdout
+
+
+def test_each_row_of_the_table_agrees_with_torch():
+    command = [sys.executable, "-m", "tests.reading.opinfo", "1", *OPS.split()]
+    found = json.loads(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+    assert (found["faults"], found["rows not used"]) == ([], [])
