@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 import gradproof as gp
+from gradproof.symbolic.algebra.identities import attempt
+from gradproof.symbolic.algebra.theory import theory_of
+from gradproof.symbolic.parse import parse_claim
 
 WINDOW = "input x[T], b\nconst K = 4\noutput y = sum(t in T - K, x[t + K] - x[t] + b)"
 
@@ -76,10 +79,33 @@ def test_a_sign_that_needs_a_term_of_a_sum_says_nothing_where_it_has_none(term):
     assert not derivation.prove(f"0 * sum(i in 10 * 10 - N, {body}) + abs(10 * 10 - N) = 10 * 10 - N")
 
 
-@pytest.mark.parametrize("test", ["w[i] * s / w[i] > 0", "s + 0 * x[3] > 0", "s + x[3] - x[3] > where(N > 3, x[3], 0)"])
-def test_what_limits_an_assumption_may_not_cancel(test):
-    with pytest.raises(gp.FormulaError, match="cancels out"):
-        gp.derive(f"input x[N], w[N - 1], s\nassume {test}\noutput y = s")
+@pytest.mark.parametrize(
+    ("test", "least"),
+    [
+        ("w[i] * s / w[i] > 0", 2),
+        ("s + 0 * x[3] > 0", 4),
+        ("s + x[3] - x[3] > where(N > 3, x[3]^2, 0)", 4),
+        ("0 * x[i] * x[i + 2] - s < -1", 3),
+        ("where(x[2] > 0, s, s) == 1", 3),
+        ("s + 0 * sum(k in 3, x[k]) >= 0", 3),
+    ],
+)
+def test_an_assumption_keeps_a_limit_that_cancels(test, least):
+    derivation = gp.derive(f"const c = 1\ninput x[N], w[N - 1], s\nassume {test}\noutput y = c * s")
+    for each in derivation, gp.derive(gp.derive(derivation, c=2).text):
+        for n in least - 1, least:
+            assert each.admits(np.zeros(n), np.ones(n - 1), 1.0 + ("<" in test))
+            assert each.admits(np.zeros(n), np.ones(n - 1), -1.0) == (n < least)
+    claim = parse_claim("abs(s) = s", derivation.formula)
+    assert not attempt(theory_of(derivation.formula), *claim.written, 30_000).proved
+    assert derivation.prove("abs(s) = s").status == "refuted"
+    assert all(derivation.report(format) for format in ("text", "markdown", "html", "latex"))
+
+
+@pytest.mark.parametrize(("test", "guard"), [("w[i] * s / w[i] > 0", "N > 1"), ("s + 0 * x[3] > 0", "N > 3")])
+def test_such_an_assumption_holds_within_its_limit(test, guard):
+    derivation = gp.derive(f"input x[N], w[N - 1], s\nassume {test}\noutput y = s")
+    assert derivation.prove(f"where({guard}, abs(s), s) = s")
 
 
 @pytest.mark.parametrize("test", ["x[i] * s / x[i] > 0", "s > 0, sum(i in N, x[i + 2] * x[i + 1] + x[3 * i]) > 0"])

@@ -21,8 +21,9 @@ from ..formula import (
     size_sources,
     with_gradients,
 )
-from ..indices import entry_limits, free_indices
-from ..nodes import BATCH, Choices, Compare, Element, Index, Reduction, Where, evaluated, size_symbol
+from ..indices import free_indices
+from ..nodes import BATCH, Choices, Compare, Index, Reduction, size_symbol
+from .assumptions import assumption_of
 from .expressions import CALLABLE, Invalid, as_size, require_indices, require_valid, sides_of, value_of
 from .ranges import requirements
 
@@ -121,8 +122,7 @@ class Builder:
         for side in sides_of(test):
             require_valid(side, self.arrays, self._known)
         _require_unmistakable(test, free_indices(test), self._bare)
-        self._require_same_reach(test, value_of(test))
-        self._assumptions.append(value_of(test))
+        self._assumptions.append(assumption_of(test, self.arrays))
         return self._assumptions[-1]
 
     def claim(self, left: Expr, right: Expr, place: Place = _NOWHERE) -> Claim:
@@ -161,25 +161,6 @@ class Builder:
         for value, gradient in (name, f"d{name}"), (name[1:], name):
             if gradient == f"d{value}" and {value, gradient} & declared:
                 raise Invalid(f"{value} and {gradient} are both declared", f"{gradient} names the gradient of {value}.")
-
-    def _require_same_reach(self, written: Compare, value: Compare) -> None:
-        """An assumption says nothing where a read is off its axis or an index has no values. Neither may cancel."""
-
-        def reach(test: Compare) -> set[object]:
-            return {index.size for index in free_indices(test) if not index.size.is_positive} | reads(test)
-
-        def reads(expr: Expr) -> set[object]:
-            """The limits of the entries, each with the branches and reductions that it stands in."""
-            if isinstance(expr, Where):
-                branches = {(evaluated(expr.args[0]), n, read) for n in (1, 2) for read in reads(expr.args[n])}
-                return reads(expr.args[0]) | branches
-            if isinstance(expr, Reduction):
-                return {(expr.indices, read) for read in reads(expr.body)}
-            own = entry_limits(expr, self.arrays[expr.name].sizes) if isinstance(expr, Element) else []
-            return set[object](own).union(*map(reads, expr.args))
-
-        if not reach(written) <= reach(value):
-            raise Invalid("a part that limits where this assumption holds cancels out", "Write it without that part.")
 
     @property
     def _known(self) -> set[Expr]:

@@ -1,0 +1,50 @@
+"""An assumption says nothing where a read is off its axis or an index has no values, even if SymPy cancels those."""
+
+from collections.abc import Mapping
+
+from sympy import Expr, S
+
+from ..formula import Array
+from ..indices import entry_limits, free_indices, on_axes
+from ..nodes import COMPARISONS, Compare, Element, Index, Reduction, Sum, Where, compare, evaluated
+from ..sums import Guard, guarded
+from .expressions import value_of
+
+
+def assumption_of(written: Compare, arrays: Mapping[str, Array]) -> Compare:
+    """The test in SymPy's normal form, under a guard if that form would speak where the written one does not."""
+    test: Compare = value_of(written)
+    if _limits(written, arrays) <= _limits(test, arrays):
+        return test
+    left, right = test.left, test.right
+    idle = next(n for n in (1, 0, -1) if COMPARISONS[test.operator](n, 0))
+    for guard in reversed(_guards(written, test, arrays)):
+        left, right = Where(guard, left, idle), Where(guard, right, 0)
+    return compare(left, test.operator, right)
+
+
+def _guards(written: Compare, test: Compare, arrays: Mapping[str, Array]) -> list[Compare]:
+    """Where `written` speaks, for some value of each index that `test` has lost."""
+    guards = [value_of(each) for each in on_axes(written, lambda name: arrays[name].sizes)]
+    lost = sorted(free_indices(written) - free_indices(test), key=Index.sort_key)
+    tested = [index for index in lost if any(index in free_indices(guard) for guard in guards)]
+    if tested:
+        guards = [compare(Sum(guarded((Guard(each, True) for each in guards), S.One), *tested), ">", 0)]
+    sizes = dict.fromkeys(index.size for index in lost if index not in tested and not index.size.is_positive)
+    return [*(compare(size, ">", 0) for size in sizes), *guards]
+
+
+def _limits(test: Compare, arrays: Mapping[str, Array]) -> set[object]:
+    """The sizes of its free indices that may have no values, and the limits of its entries."""
+
+    def reads(expr: Expr) -> set[object]:
+        """Each limit with the branches and reductions that it stands in."""
+        if isinstance(expr, Where):
+            branches = {(evaluated(expr.args[0]), n, read) for n in (1, 2) for read in reads(expr.args[n])}
+            return reads(expr.args[0]) | branches
+        if isinstance(expr, Reduction):
+            return {(expr.indices, read) for read in reads(expr.body)}
+        own = entry_limits(expr, arrays[expr.name].sizes) if isinstance(expr, Element) else []
+        return set[object](own).union(*map(reads, expr.args))
+
+    return {index.size for index in free_indices(test) if not index.size.is_positive} | reads(test)
