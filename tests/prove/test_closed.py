@@ -1,5 +1,6 @@
 import pytest
 
+import gradproof as gp
 from gradproof.symbolic.closed import closed_gradient, expectation, length, simplify, total_derivative
 from gradproof.symbolic.formula import with_gradients
 from gradproof.symbolic.nodes import Expect, names_in
@@ -80,3 +81,15 @@ def test_the_mean_and_variance_of_the_stochastic_binarizer():
     assert show(expectation(read, wb)) == "clip(w[...], -1, 1)"
     assert show(expectation(read, Expect(wb**2) - Expect(wb) ** 2)) == "1 - clip(w[...], -1, 1)^2"
     assert expectation(read, expression(read, "exp(u[...])")) is None
+
+
+def test_a_difference_is_defined_wherever_the_sides_are():
+    derivation = gp.derive("input x[N], z[N], s\nu[i] = log(x[i] * z[i] + s)\noutput y[i] = (x[i] * z[i] + s)^3")
+    proof = derivation.prove("dx[i] = dy[i] * x[i]")
+    assert proof.status == "refuted"
+    assert "u[" not in (proof.difference or "")
+
+
+def test_a_closed_form_states_its_conditions():
+    assert gp.derive("cosine_similarity").closed_form("a").endswith("\n# assuming square_a[...] > 0")
+    assert "assuming" not in gp.derive("batchnorm").closed_form("x")

@@ -124,3 +124,25 @@ def test_an_assumption_lapses_only_where_a_branch_taken_reads_off_the_axis(assum
     derivation = gp.derive(f"input x[N], z[N]\nindex t[N] in N or -1\nassume {assumption}\noutput y[i] = x[i]")
     assert derivation.prove(true).status != "refuted"
     assert derivation.prove(false).status == "refuted"
+
+
+def test_an_assumption_lapses_where_a_subscript_divides_by_zero():
+    derivation = gp.derive("input x[N], z[N]\nassume x[floor(i / (N - 1))] > z[i]^2\noutput y[i] = x[i]")
+    assert derivation.admits(-np.ones(1), np.ones(1))
+    claim = parse_claim("abs(x[0]) = x[0]", derivation.formula)
+    assert not attempt(theory_of(derivation.formula), *claim.written, 30_000).proved
+    assert derivation.prove("abs(x[0]) = x[0]").counterexample.sizes == {"N": 1}
+
+
+@pytest.mark.parametrize("one", ["where(x[floor(i / (N - 1))]^2 >= 0, 1, 0)", "1 + sum(k in floor(3 / (N - 1)), x[0])"])
+def test_a_denominator_in_a_subscript_or_a_size_is_a_condition(one):
+    derivation = gp.derive(f"input x[N]\noutput y[i] = where(N == 1, {one}, 1) * x[i]")
+    proof = derivation.prove("y[i] = x[i]")
+    assert not proof or proof.assumes == ("N - 1 != 0 where N == 1",)
+
+
+def test_a_derivative_in_an_entry_off_its_axis_is_not_one():
+    derivation = gp.derive("input x[N]\noutput y[i] = x[i]")
+    claim = "sum(i in N, where({}, diff(x[i + 1], x[i + 1]), 0)) = {}"
+    assert not derivation.prove(claim.format("i < 2", "min(N, 2)"))
+    assert derivation.prove(claim.format("i + 1 < N", "N - 1"))

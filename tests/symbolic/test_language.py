@@ -245,3 +245,7 @@ def test_the_terms_add_up_to_the_gradient():
     parts = [term.evaluate(dy, *arguments) for term in derivation.terms("x")]
     assert len(parts) >= 3
     np.testing.assert_allclose(sum(parts), derivation.backward(dy, *arguments)[0], atol=1e-12)
+
+
+def test_a_report_gives_a_changed_constant():
+    assert "eps = 0.003" in gp.derive("const eps = 1e-5\ninput s\noutput y = s + eps", eps=0.003).report()

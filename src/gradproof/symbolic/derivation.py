@@ -22,7 +22,7 @@ from .emit.function import default_of
 from .emit.interface import read_sizes
 from .emit.module import Emitter
 from .emit.spellings import Target
-from .formula import Argument, Formula, axis_sizes
+from .formula import Argument, Formula, Item, axis_sizes
 from .nodes import BATCH, names_in
 from .notation import show, show_definition, show_formula
 from .parse import parse, parse_claim
@@ -79,7 +79,9 @@ def _with_constants(formula: Formula, values: Mapping[str, float]) -> Formula:
         if constants[name].symbol.is_integer and not (default.is_Integer and default > 0):
             raise UsageError(f"the constant {name} is a size, so it must be a positive whole number, not {value!r}")
         constants[name] = replace(constants[name], default=default)
-    return replace(formula, constants=tuple(constants.values()))
+    changed = dict[Item, Item](zip(formula.constants, constants.values(), strict=True))
+    passages = (replace(each, items=tuple(changed.get(item, item) for item in each.items)) for each in formula.passages)
+    return replace(formula, constants=tuple(constants.values()), passages=tuple(passages))
 
 
 @dataclass(frozen=True)
@@ -144,13 +146,17 @@ class Derivation:
         return self._emitter.sketch(inputs)
 
     def closed_form(self, name: str) -> str:
-        """The gradient for an input, in a short form that is proved, or else in the chain rule's steps."""
+        """The gradient for an input, in a short form that is proved, or else in the chain rule's steps.
+
+        A last line gives the conditions of the proof, if it has any.
+        """
         from .closed import closed_gradient
 
         derived, found = self.gradient.formula, closed_gradient(self.formula, name)
         needed = derived.needed_by(names_in(found.definition.body)) - self.formula.arrays.keys()
         steps = [*(each for each in derived.definitions if each.name in needed), found.definition]
-        return "\n".join(show_definition(each, derived.arrays) for each in steps)
+        conditions = [f"# assuming {', '.join(found.assumes)}"] * bool(found.assumes)
+        return "\n".join([*(show_definition(each, derived.arrays) for each in steps), *conditions])
 
     def prove(self, claim: str) -> "Proof":
         """Prove or refute `left = right`, for all sizes, values and free indices."""

@@ -187,6 +187,12 @@ def entry_limits(entry: Element, sizes: Iterable[Expr]) -> list[Compare]:
     return [test for subscript, size in zip(entry.subscripts, sizes, strict=True) for test in limits(subscript, size)]
 
 
+def nonzero_divisors(*exprs: Expr) -> list[Compare]:
+    """The tests that give these subscripts or sizes a value, the innermost first."""
+    powers = (part for expr in exprs for part in sympy.postorder_traversal(expr) if part.is_Pow and part.exp < 0)
+    return list(dict.fromkeys(compare(power.base, "!=", 0) for power in powers if not power.base.is_positive))
+
+
 def on_axes(expr: Expr, sizes_of: Callable[[str], Iterable[Expr]]) -> list[Compare]:
     """The tests that put each entry that `expr` reads on its array. Each reads only what the earlier ones allow."""
 
@@ -201,4 +207,6 @@ def on_axes(expr: Expr, sizes_of: Callable[[str], Iterable[Expr]]) -> list[Compa
     if isinstance(expr, Reduction):
         return none(Sum(failures(expr.body), *expr.indices))
     tests = [test for arg in expr.args for test in on_axes(arg, sizes_of)]
-    return list(dict.fromkeys(tests + (entry_limits(expr, sizes_of(expr.name)) if isinstance(expr, Element) else [])))
+    if isinstance(expr, Element):
+        tests += [*nonzero_divisors(*expr.subscripts), *entry_limits(expr, sizes_of(expr.name))]
+    return list(dict.fromkeys(tests))

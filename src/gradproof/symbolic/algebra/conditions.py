@@ -8,7 +8,7 @@ from sympy import Expr, S
 
 from ..formula import as_written
 from ..functions import RULES, Floor
-from ..indices import free_indices, is_integral, on_axes, renaming, substitute, symbol_names
+from ..indices import free_indices, is_integral, nonzero_divisors, on_axes, renaming, substitute, symbol_names
 from ..nodes import (
     Compare,
     Diff,
@@ -171,6 +171,8 @@ class Conditions:
             self._visit_operation(expr, place)
 
     def _visit_entry(self, entry: Element, place: _Place) -> None:
+        for test in nonzero_divisors(*entry.subscripts):
+            self._require(test, place)
         definition = self.theory.formula.defined.get(entry.name)
         if definition is None:
             return
@@ -184,6 +186,8 @@ class Conditions:
     def _visit_reduction(self, reduction: Reduction, place: _Place) -> None:
         reducer = reducer_of(reduction)
         for index in reduction.indices:
+            for test in nonzero_divisors(index.size):
+                self._require(test, place)
             if not index.size.is_positive and reducer.empty is None:
                 self._need(index.size, POSITIVE, place)
         self._visit(reduction.body, self._binding(reduction.indices, place, reduction))

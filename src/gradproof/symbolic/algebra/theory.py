@@ -118,14 +118,14 @@ class Derivatives:
         scope = {index.name for index in free_indices(expr) | free_indices(target)}
         terms = []
         for path in paths(expr, names, scope):
-            guards = path.guards
             if path.entry.name == target.name:
-                inner = path.deltas(target)
+                inner, limits = path.deltas(target), entry_limits(target, theory.formula.arrays[target.name].sizes)
             else:
                 definition = theory.formula.defined[path.entry.name]
                 inner = self.total(definition.body_at(path.entry.subscripts), target)
-                # Off its axis an entry is not its body, and passes no gradient.
-                guards += tuple(Guard(test, True) for test in entry_limits(path.entry, definition.sizes))
+                limits = entry_limits(path.entry, definition.sizes)
+            # Off its axis an entry has no gradient, and passes none.
+            guards = (*path.guards, *(Guard(test, True) for test in limits))
             for term in sympy.Add.make_args(inner):
                 spend(STEPS_PER_SYMPY_TERM)
                 terms.append(unshadowed(total(path.bound, guarded(guards, product(path.slope, term))), scope))

@@ -4,10 +4,11 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
 
-from sympy import Expr
+from sympy import Expr, Tuple
 
 from ..algebra.budget import OutOfSteps, Unsupported, budget
-from ..algebra.identities import attempt
+from ..algebra.identities import attempt, conditions_of_each
+from ..algebra.knowledge import Contradiction
 from ..algebra.theory import Derivatives, Theory, theory_of
 from ..formula import Definition, Formula
 from ..indices import unshadowed
@@ -104,13 +105,25 @@ def difference(formula: Formula, left: Expr, right: Expr) -> Expr | None:
 def _first_proof(
     theory: Theory, expr: Expr, forms: list[Expr], locally: bool = False
 ) -> tuple[Expr, tuple[str, ...]] | None:
-    """The first form that is proved equal to `expr`, and what the proof assumes."""
+    """The first form that is proved equal to `expr`, and what the proof assumes.
+
+    A form that is found `locally` is shown without conditions, so it must be defined wherever `expr` is.
+    """
     shared = STEPS_PER_FORM * FULL_FORMS // max(len(theory.forward.inputs), FULL_FORMS)
     with budget(share_of(STEPS_PER_LINE, theory) if locally else shared):
         for form in list(dict.fromkeys(forms))[:MAX_FORMS_TRIED]:
-            if (outcome := attempt(theory, expr, form, STEPS_PER_FORM, locally=locally)).proved:
+            outcome = attempt(theory, expr, form, STEPS_PER_FORM, locally=locally)
+            if outcome.proved and (not locally or not outcome.assumes or _needs_no_more(theory, expr, form)):
                 return form, outcome.assumes
     return None
+
+
+def _needs_no_more(theory: Theory, expr: Expr, form: Expr) -> bool:
+    """With `u = sqrt(x)`, `u^2` is proved equal to `x`. But it must not stand for it in a branch in which `x < 0`."""
+    try:
+        return not conditions_of_each(theory.near(Tuple(expr, form)) or theory, expr, form, STEPS_PER_FORM)[1]
+    except (OutOfSteps, RecursionError, Contradiction, Unsupported):
+        return False
 
 
 def _first_proved(theory: Theory, expr: Expr, forms: list[Expr]) -> Expr | None:
