@@ -128,7 +128,11 @@ class Result:
         ]
         shapes = [f"{name}{shape}" for name, shape in self.shapes.items()][:MAX_NAMES]
         setting = ", ".join(filter(None, [self.dtype, self.device, *(sizes or shapes)]))
-        passes = [self.findings[name] for name in self.proofs if name in self.findings] if self.proved else self._with("pass")
+        passes = (
+            [self.findings[name] for name in self.proofs if name in self.findings]
+            if self.proved
+            else self._with("pass")
+        )
         right = _are([finding.label for finding in passes], "right")
         if self.passed:
             remarks = [finding.summary for finding in self.findings.values() if finding.summary]

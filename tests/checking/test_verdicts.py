@@ -398,3 +398,20 @@ def test_large_terms_in_a_logarithm_do_not_hide_a_small_factor():
     x[0] = 10_000
     layers = (lambda x: x.logcumsumexp(0), scaled(lambda x: x.logcumsumexp(0), 1.001))
     assert [verdict(each, x.requires_grad_()) for each in layers] == ["pass", "fail"]
+
+
+def test_a_gradient_that_swings_faster_than_any_step_is_no_failure():
+    torch.manual_seed(0)
+    x = torch.randn(6, dtype=torch.float64)
+    verdicts = {result_of(lambda x, k=k: x + (10.0**k * x).sin() / 10.0**k, x).verdict for k in (9, 12, 30)}
+    assert "fail" not in verdicts
+
+
+def test_a_straight_through_gradient_that_is_zero_at_the_example_does_not_pass():
+    layer = custom(lambda x: x * 0, lambda dy, x: dy * x)
+    assert result_of(layer, torch.zeros(4, dtype=torch.float64), probes=[]).cause == "straight-through"
+
+
+def test_rounding_at_moved_values_is_no_failure():
+    layer = custom(lambda w: (-w.exp()).exp(), lambda dy, w: -dy * (-w.exp()).exp() * w.exp())
+    assert result_of(layer, torch.full((8,), -800.0)).verdict != "fail"

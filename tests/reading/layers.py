@@ -1,5 +1,6 @@
 """Hand-written backward passes. Each is right; with `keep` at 0 it lacks one term."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -10,26 +11,13 @@ from gradproof.checking.explore.api import request_for
 from gradproof.checking.explore.spaces import Setting, spaces_for
 from gradproof.checking.options import Options
 from gradproof.checking.prove.prover import Prover, Refuted
+from tests.checking.layers import custom
 
 
 def function(forward, backward):
-    """`backward` takes the cotangents and then the arguments."""
-
-    class Layer(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, *args):
-            ctx.save_for_backward(*args)
-            return forward(*args)
-
-        @staticmethod
-        def backward(ctx, *cotangents):
-            return backward(*cotangents, *ctx.saved_tensors)
-
-    def layer(*args):
-        return Layer.apply(*args)
-
-    layer.__wrapped__ = forward  # For the names of its arguments.
-    return layer
+    """As `custom`, with the names of the forward pass's arguments."""
+    apply = custom(forward, backward)
+    return functools.wraps(forward)(lambda *args: apply(*args))
 
 
 def randn(*shape):

@@ -58,7 +58,7 @@ def differs(layer, derived, tensors):
     except (RuntimeError, ValueError, IndexError, TypeError, AssertionError):  # One of them refuses these arguments.
         return False
     for a, b in zip(ours if isinstance(ours, tuple) else [ours], theirs, strict=True):
-        tolerance = 1e-7 if b.dtype == np.float64 and "casts" not in derived.text else 2e-2
+        tolerance = 1e-7 if b.dtype == np.float64 and "exactly" not in derived.text else 2e-2
         if a.shape != b.shape or not np.isclose(a, b, tolerance, tolerance)[np.isfinite(b)].all():
             return True
     return False
@@ -78,7 +78,9 @@ def at_other_sizes(derived, tensors):
 
 def is_covered(tensors):
     """A proof is about real numbers, on axes that are not empty."""
-    return tensors and all(x.layout == torch.strided and 0 < x.numel() <= MAX_ENTRIES and x.isfinite().all() for x in tensors)
+    return tensors and all(
+        x.layout == torch.strided and 0 < x.numel() <= MAX_ENTRIES and x.isfinite().all() for x in tensors
+    )
 
 
 def calls_of(op, count):

@@ -97,6 +97,17 @@ WRONG = {
     "no valid slope": (torch.relu, lambda dy, x: dy * ((x > 0) + 2.0 * (x == 0)), [(3,)], {}),
     "a constant too far off": (torch.erf, lambda dy, x: dy * 1.128 * (-x * x).exp(), [(3,)], {}),
     "memory never written": (torch.sin, lambda dy, x: dy * x.cos() + torch.empty_like(x), [(3,)], {}),
+    "kinks that meet": (lambda x: (x - 7).relu() - (7 - x).relu(), lambda dy, x: dy * (x != 7), [(3,)], {}),
+    "a branch of one point": (lambda x: torch.where(x == 7, 7, x), lambda dy, x: dy * (x != 7), [(3,)], {}),
+    "a test for NaN": (torch.clone, lambda dy, x: dy * ~(x + 90).sqrt().isnan(), [(3,)], {}),
+    "zero times a pole": (torch.clone, lambda dy, x: dy + 0 * (x - 7).abs().log(), [(3,)], {}),
+    "a subscript off its axis": (torch.clone, lambda dy, x: dy * x.new_ones(5000)[torch.arange(len(x))], [(3,)], {}),
+    "a test of a size's type": (
+        torch.clone,
+        lambda dy, x: dy * (1 + (isinstance(x.shape[0], int) and len(x) > 5000)),
+        [(3,)],
+        {},
+    ),
     "a hook in the reference": (torch.clone, lambda dy, x: dy, [(3,)], {"against": hooked}),
 }
 
@@ -107,7 +118,7 @@ def test_the_prover_alone_does_not_prove(forward, backward, shapes, options):
 
 
 def test_complex_numbers_are_not_read_as_real_ones():
-    layer = function(torch.square, lambda dy, x: 2 * dy * x)
+    layer = function(torch.square, lambda dy, x: 2 * dy * x.conj())
     assert "complex128" in proofs_alone(layer, torch.randn(3, dtype=torch.complex128)).popitem()[1].reason
 
 
@@ -147,6 +158,12 @@ def conv_backward(dy, x, w):
     return F.conv_transpose1d(dy, w), torch.nn.grad.conv1d_weight(x, w.shape, dy)
 
 
+def checked_log(x):
+    if (x.abs() > 1e9).any():
+        raise ValueError("too large")
+    return x.abs().log()
+
+
 RIGHT = {
     "rounded constants": (partial(F.gelu, approximate="tanh"), gelu_backward, [(3, 4)]),
     "the other slope at a kink": (torch.relu, lambda dy, x: dy * (x >= 0), [(3,)]),
@@ -173,6 +190,7 @@ RIGHT = {
     "topk": (top_two, lambda dy, x: top_two(x, dy), [(3, 5)]),
     "a number from a tensor": (lambda x: x * x.sum().item(), lambda dy, x: dy * x.sum() + (dy * x).sum(), [(3,)]),
     "a prefix sum": (lambda x: x.cumsum(1), lambda dy, x: dy.flip(1).cumsum(1).flip(1), [(3, 5)]),
+    "a test that only guards an error": (checked_log, lambda dy, x: dy / x, [(3,)]),
     "a convolution": (F.conv1d, conv_backward, [(2, 3, 7), (4, 3, 3)]),
 }
 
@@ -192,7 +210,7 @@ def test_a_proof_states_what_it_assumes():
 def test_a_loop_is_inconclusive_and_names_its_line_and_the_sizes_that_hold():
     layer = function(torch.sum, lambda dy, x: torch.stack([dy for _ in range(len(x))]))
     with pytest.raises(
-        gp.Inconclusive, match=r"(?s)loops over a size.*test_prove.py:\d+.*proved for all values, with x\[3\]"
+        gp.Inconclusive, match=r"(?s)loops over a size.*test_prove.py:\d+.*exact arithmetic, with x\[3\]"
     ):
         gp.prove(layer, randn(3), max_examples=16)
     assert gp.prove(layer, randn(3), shapes="N", sizes={"N": [3, 8]}, max_examples=16).proofs["x"].sizes == [
@@ -219,3 +237,33 @@ def test_second_order_is_proved_too():
     square = function(torch.square, lambda dy, x: 2 * dy * x)
     assert is_proved(found := proofs_alone(square, randn(3), order=2)) and len(found) == 2
     assert not is_proved(proofs_alone(function(torch.square, lambda dy, x: 2 * dy * x.detach()), randn(3), order=2))
+
+
+def test_the_range_of_an_integer_is_not_taken_from_a_position_computed_from_it():
+    def backward(dy, x, i):
+        return torch.zeros_like(x).index_add(0, i - 1, dy * (i < len(x))), None
+
+    assert not is_proved(proofs_alone(function(lambda x, i: x[i - 1], backward), randn(4), torch.tensor([1, 2])))
+
+
+def test_a_counterexample_outside_a_mask_of_zeros_and_ones_is_no_failure():
+    layer = function(lambda x, keep: x * keep * keep, lambda dy, x, keep: (dy * keep, None))
+    (proof,) = proofs_alone(layer, randn(3), torch.tensor([1.0, 0, 1], dtype=torch.float64)).values()
+    assert "the example has no such values" in proof.reason
+
+
+def test_a_number_in_the_call_is_stated():
+    assert proofs_alone(lambda x, scale: x * scale, randn(3), 2.5)["x"].assumes == ["scale = 2.5"]
+
+
+def test_no_tensor_without_values_stays_behind():
+    class Notes:
+        log = []  # noqa: RUF012
+
+    def layer(x):
+        Notes.log.append(x.detach())
+        Notes.peak = x.detach().max()
+        return x.sin()
+
+    assert is_proved(proofs_alone(layer, randn(3)))
+    assert {type(each) for each in [*Notes.log, Notes.peak]} == {torch.Tensor}

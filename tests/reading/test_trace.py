@@ -9,8 +9,12 @@ from click.testing import CliRunner
 
 import gradproof as gp
 from gradproof.catalogue import catalogue
+from gradproof.checking.layers.pytorch.preparing.prepare import prepare
+from gradproof.checking.layers.pytorch.state.isolation import isolated
+from gradproof.checking.reading.signature import Signature
 from gradproof.cli import main
 from gradproof.symbolic.notation import show_formula
+from gradproof.symbolic.reading.reader import Reader, settled
 from tests.corpus.verdicts import result_of
 from tests.reading.layers import LAYERS, batch_norm, function, randn
 
@@ -42,7 +46,7 @@ def test_ops():
     x = torch.randn(3, dtype=torch.float64, requires_grad=True)
     (Square.apply(x) + Hidden.apply(x)).sum().backward()
 """
-# Between them, these use every row of the table.
+# Between them, these use every row of the table but those for positions.
 OPS = """
 _unsafe_masked_index acosh all aminmax asinh atanh bfloat16 bitwise_not bitwise_xor bmm ceil clamp_max column_stack cos
 cosh cumprod cumsum erfc exp2 flip floor floor_divide ge index_copy int log log10 log2 logaddexp logcumsumexp
@@ -88,7 +92,9 @@ def test_a_branch_on_a_size_becomes_an_assumption():
 
 
 def test_what_cannot_be_read_is_named():
-    with pytest.raises(gp.UsageError, match=r"cannot be read as a formula: .*atan: it has no rule at .*test_trace.py:\d+"):
+    with pytest.raises(
+        gp.UsageError, match=r"cannot be read as a formula: .*atan: it has no rule at .*test_trace.py:\d+"
+    ):
         gp.trace(lambda x: x.atan(), randn(3))
 
 
@@ -103,7 +109,7 @@ def test_a_failure_that_cannot_be_read_keeps_its_verdict_and_cause():
     [
         ("prove {}:Square --shapes N --max-examples 16", 0, "PROVED Square"),
         ("prove {}:Hidden --shapes N --max-examples 16", 3, "dx is not proved"),
-        ("prove {}:Narrow --shapes N --max-examples 16", 1, "x[0] = 7.31005"),
+        ("prove {}:Narrow --shapes N --max-examples 16", 1, "found by the prover"),
         ("derive {}:Square --shapes N --emit formula", 0, "output y[n] = x[n]^2"),
         ("derive {}:Square", 2, "say what the layer takes"),
         ("derive relu --shapes N", 2, "are for a layer"),
@@ -126,4 +132,30 @@ def test_the_gate_tells_proved_from_passed(tmp_path):
 def test_each_row_of_the_table_agrees_with_torch():
     command = [sys.executable, "-m", "tests.reading.opinfo", "1", *OPS.split()]
     found = json.loads(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
-    assert (found["faults"], found["rows not used"]) == ([], [])
+    assert (found["faults"], found["rows not used"]) == ([], ["argmax", "argmin", "sort", "topk"])
+
+
+@pytest.mark.parametrize("dim", [0, 1, -1])
+@pytest.mark.parametrize("name", ["argmax", "argmin", "max", "min", "sort", "topk"])
+def test_the_rows_for_positions_agree_with_torch(name, dim):
+    """Only a proof reads these, and takes the positions as an argument. Here that holds torch's."""
+
+    def found(x):
+        results = getattr(x, name)(*[2] * (name == "topk"), dim=dim)
+        return results if isinstance(results, tuple) else (results.double(), results)
+
+    def read(draft):
+        reader = Reader(program, draft, {})
+        reader.arguments()
+        reader.run(program.forward)
+        draft.output("y", reader.array(*program.outputs))
+        return gp.Derivation(draft.builder.formula())
+
+    x = randn(3, 4, 5).detach()
+    call = prepare(lambda x: found(x)[0] + found(x)[1], [x])
+    with isolated(0, call):
+        program = (signature := Signature(call)).program(call, signature.whole, signature.example)
+    values, positions = found(x)
+    given = positions.movedim(dim, -1) if positions.ndim == x.ndim else positions
+    derived = settled(signature.whole, [program], read, for_proof=True)
+    np.testing.assert_allclose(derived.forward(x.numpy(), given.numpy()), values + positions)

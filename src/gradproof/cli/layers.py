@@ -96,7 +96,7 @@ def layer_call(target: str, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]
     options |= {"waive": _pairs("--waive", given["waive"])} if "waive" in given else {}
     layer = _load(target)
     options |= {name: _load(given[name]) for name in ["inputs"] * bool(given["inputs"]) + ["against"] * is_plain}
-    return layer, options
+    return layer, {name: value for name, value in options.items() if value != {} and (name, value) != ("seed", 0)}
 
 
 def _pairs(option: str, texts: Sequence[str]) -> dict[str, str]:

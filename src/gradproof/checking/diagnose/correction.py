@@ -33,9 +33,7 @@ def read(report: Report, lengths: Sequence[Sequence[tuple[int, str]]]) -> Read |
     named = {k: [each if each[1] else None for each in axes] for k, (axes, x) in pairs if len(axes) == x.ndim}
     signature = Signature(report.call, named)
     try:
-        formula, names = derivation_of(
-            signature, truth, as_autograd=bool(report.reference), steps=MAX_STEPS
-        )
+        formula, names = derivation_of(signature, truth, as_autograd=bool(report.reference), steps=MAX_STEPS)
     except Unreadable:
         return None
     is_small = len(formula.text) <= MAX_TEXT and workload(formula.formula) <= MAX_WORKLOAD // 2

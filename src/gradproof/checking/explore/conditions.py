@@ -41,6 +41,8 @@ class Condition(NamedTuple):
     holds: Callable[[int], bool]
     other: str = ""
     """The size that it compares with, if any."""
+
+
 NOT_MEANT = "(if the layer is not meant for such values, state its domain with inputs=)"
 
 

@@ -77,7 +77,7 @@ QUICK_TRIES = 3
 """A row can be level along one direction by chance."""
 WILD = 32
 """A line says nothing if its bends are above one part in this many of its rise, and this many times its rounding."""
-SWING_SHARES = (0.137, 0.291, 0.413, 0.487)
+SWING_SHARES = (0.071, 0.137, 0.211, 0.291, 0.367, 0.413, 0.487)
 """Where on a refuting line the gradient is taken again. They are uneven, so that no period fits them all."""
 SHIFT_POWER = 0.4
 """Lines that have to avoid a kink start aside, by the machine epsilon to this power: far more than their best step."""

@@ -21,7 +21,11 @@ def with_proofs(explored: Result, settings: Sequence[Mapping[str, GradientProof]
     by_sizes: dict[str, list[str]] = {}
     for name, proof in proofs.items():
         by_sizes.setdefault(_some(proof.sizes), []).append(labels[name])
-    notes = [f"{', '.join(names)}: proved for all values in exact arithmetic, with {sizes}" for sizes, names in by_sizes.items() if sizes]
+    notes = [
+        f"{', '.join(names)}: proved for all values in exact arithmetic, with {sizes}"
+        for sizes, names in by_sizes.items()
+        if sizes
+    ]
     notes += (
         [f"assuming {_some(list(assumes), 6)}"]
         if (assumes := dict.fromkeys(a for p in proofs.values() for a in p.assumes))
@@ -29,7 +33,9 @@ def with_proofs(explored: Result, settings: Sequence[Mapping[str, GradientProof]
     )
     notes += [f"explore passes: {note}" for note in explored.notes[:1]]
     sampled = {
-        each.label: "explored, but not proved" for key, each in explored.findings.items() if key not in proofs and not key.endswith(SECOND_ORDER)
+        each.label: "explored, but not proved"
+        for key, each in explored.findings.items()
+        if key not in proofs and not key.endswith(SECOND_ORDER)
     }
     result = replace(
         explored, findings=findings, proofs=proofs, notes=notes, not_checked=explored.not_checked | sampled

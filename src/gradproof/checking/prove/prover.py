@@ -116,7 +116,9 @@ class Prover:
         call = self.signature.resized(region, point.sizes, point.values, point.limits)
         if (report := judge(call, replace(self.options, probes=[]))).failures:
             result = explain(report)
-            raise Refuted(replace(result, notes=[f"found by the prover, at {point.text}", NOT_MEANT, *result.notes]), call)
+            raise Refuted(
+                replace(result, notes=[f"found by the prover, at {point.text}", NOT_MEANT, *result.notes]), call
+            )
         return "`check` does not fail there"
 
 

@@ -76,7 +76,9 @@ class Signature:
                 continue
             known = set(x.unique().tolist())
             is_discrete = not is_inexact(x) or all(each == round(each) for each in known if math.isfinite(each))
-            if is_discrete and ((is_resized and not is_inexact(x)) or {*point.values.get(slot.name, {}).values()} - known):
+            if is_discrete and (
+                (is_resized and not is_inexact(x)) or {*point.values.get(slot.name, {}).values()} - known
+            ):
                 return False
         return True
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -202,21 +203,22 @@ class Survey:
             elif decision and (decision.error + decision.allowance).item() < policy.DOUBLED * gap:
                 raise Refuted(decision, caveat="staircase")
         decision, line = max(refuting, key=lambda pair: pair[0].margin)
-        if self._swing(line) > policy.DOUBLED * abs(self._shares(line).sum().item() - line.slope):
+        if self._swing(line) > policy.CLEAR_SHARE * abs(self._shares(line).sum().item() - line.slope):
             raise Refuted(decision, caveat="swings")
         if position is not None and line.is_flat and self._moves_at_all():
             raise Refuted(decision, position)
         raise Refuted(decision, position, "flat" if line.is_flat else None)
 
     def _swing(self, line: Line) -> float:
-        """How far the predictions from other points on the line scatter. A line sees only their mean."""
+        """How far the predictions from other points on the line go back and forth. A line sees only their mean."""
         layer, steps = self.differences.layer, self._steps(line)
         gradient, predictions = Quantity(layer, "gradient", self.differences.cotangents, layer.point), []
         for share in policy.SWING_SHARES:
             moves = [steps * share if k == self.index else torch.zeros_like(wide(x)) for k, x in enumerate(layer.point)]
             if all(sides := list(map(gradient.at, both_sides(layer, moves)))):
                 predictions.append(sum(dot(wide(side[self.index]), steps) for side in sides if side) / 2)
-        return max(predictions, default=0) - min(predictions, default=0)
+        changes = [after - before for before, after in pairwise(predictions)]
+        return sum(map(abs, changes)) - abs(sum(changes))
 
     def _moves_at_all(self) -> bool:
         line = self._measure(self._draws.signed(self.gradient), self.spacings[0], False)

@@ -74,7 +74,9 @@ class Claims:
     def _outputs(self, truth: Program | Bound, conventions: Conventions) -> tuple[list[Array], Reader | None]:
         shapes = [self._layer.shape(value) for value in self._layer.program.outputs]
         if isinstance(truth, Bound):
-            sources = {name: self._shared[each] if isinstance(each, str) else each for name, each in truth.arguments.items()}
+            sources = {
+                name: self._shared[each] if isinstance(each, str) else each for name, each in truth.arguments.items()
+            }
             given = Given(truth.formula, self.draft, sources)
             return [given.output(*each) for each in zip(truth.formula.outputs, shapes, strict=True)], None
         reader = Reader(truth, self.draft, self._shared, conventions, self._layer.reads_positions)

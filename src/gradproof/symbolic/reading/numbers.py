@@ -58,7 +58,9 @@ def translated(expr: Symbolic, leaf: Callable[[Any], Expr]) -> Expr:
         return expr
     if expr.is_Symbol:
         return leaf(expr)
-    if type(expr).__name__.endswith("ToInt") and not all(float(each * 2**20).is_integer() for each in expr.atoms(sympy.Float)):
+    if type(expr).__name__.endswith("ToInt") and not all(
+        float(each * 2**20).is_integer() for each in expr.atoms(sympy.Float)
+    ):
         raise Unreadable("a whole number depends on how a float is rounded")
     args = [translated(arg, leaf) for arg in expr.args]
     if expr.is_Relational:

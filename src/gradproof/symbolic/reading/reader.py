@@ -33,6 +33,7 @@ READING_STEPS = 200_000
 REDUCING = frozenset(
     ["sum", "mean", "var", "mm", "bmm", "amax", "amin", "max", "min", "logsumexp", "cumsum", "convolution"]
 )
+WIDE = ("float64", "float32", "int64", "bool")
 NAMES = {"mean": "mu", "var": "var"}
 
 
@@ -205,10 +206,14 @@ class Reader:
                 raise Unreadable("it has no rule")
             if other := next((each.dtype for each in layouts if each.kind == "other"), None):
                 raise Unreadable(f"it gives {other}")
+            if layouts[0].dtype not in WIDE:
+                self.draft.assumed[f"{layouts[0].dtype} holds its values exactly"] = None
             convention = partial(self._convention, step.results[0])
             shapes = list(map(self.shape, step.results))
             is_forward = step.results[0] not in self._backward
-            op = Operation(self.draft, shapes, layouts[0].kind, convention, self.reads_positions, step.is_inner, is_forward)
+            op = Operation(
+                self.draft, shapes, layouts[0].kind, convention, self.reads_positions, step.is_inner, is_forward
+            )
             try:
                 inspect.signature(ROWS[step.operator]).bind(op, *step.operands, **step.options)
             except TypeError:

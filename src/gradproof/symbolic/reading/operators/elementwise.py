@@ -86,11 +86,6 @@ def _saturating(op: Operation, x: Expr, threshold: Expr | int, beyond: Expr, val
     return value
 
 
-def _narrowed(op: Operation, x: Expr) -> Expr:
-    op.draft.assumed["casts between floating dtypes are exact"] = None
-    return x
-
-
 def _for_numbers(op: Operation, operand: Expr, value: Expr) -> Expr:
     """A result that no longer shows its operand holds only if that is a finite number."""
     if op.draft.is_partial(operand):
@@ -198,7 +193,6 @@ SCALARS: dict[str, Callable[..., Expr]] = {
     **{f"logical_{name}": logic for name, logic in _LOGIC.items()},
     **{f"bitwise_{name}": _bits(logic) for name, logic in _LOGIC.items()},
     "clone": lambda op, x: x,
-    "narrow_cast": _narrowed,
     "to_integer": lambda op, x: truncated(x),
     "stop": lambda op, x: Stop(x) if op.draft.moves(x) else x,
     "surrogate": lambda op, x, other: Surrogate(x, other) if op.draft.moves(other) else x,

@@ -107,7 +107,9 @@ class Snapshot:
             if binding.get() is not was:
                 binding.set(was)
         for container, was in self._containers:
-            if len(now := _contents(container)) != len(_contents(was)) or not all(map(operator.is_, now, _contents(was))):
+            if len(now := _contents(container)) != len(_contents(was)) or not all(
+                map(operator.is_, now, _contents(was))
+            ):
                 refill(container, was)
 
     def restore(self, with_logs: bool) -> None:
@@ -122,11 +124,11 @@ class Snapshot:
 @contextmanager
 def without_a_trace(reach: Reach) -> Iterator[None]:
     """For a pass whose tensors are not real: it changes no values, and none of its notes may stay."""
-    before, classes = Snapshot(reach, set(map(id, reach.objects))), [(each, set(vars(each))) for each in reach.classes]
+    before, classes = Snapshot(reach, set(map(id, reach.objects))), [(each, dict(vars(each))) for each in reach.classes]
     try:
         yield
     finally:
         before.restore_notes()
-        for owner, names in classes:
-            for name in vars(owner).keys() - names:
-                delattr(owner, name)
+        for owner, was in classes:
+            for name in [name for name, value in vars(owner).items() if value is not was.get(name)]:
+                setattr(owner, name, was[name]) if name in was else delattr(owner, name)

@@ -102,14 +102,21 @@ def _run(
         program.symbols = {plain(symbol): name for name, symbol in symbols.items()}
         env.guards = _Guards(guard)
         try:
-            with FakeTensorMode(shape_env=env, allow_non_fake_inputs=True, allow_fallback_kernels=False), without_a_trace(call.state.reach):
+            with (
+                FakeTensorMode(shape_env=env, allow_non_fake_inputs=True, allow_fallback_kernels=False),
+                without_a_trace(call.state.reach),
+            ):
                 _passes(call, shapes(symbols), negatives, order, tracer, functions)
         except Exception as error:
             if isinstance(error, GuardOnDataDependentSymNode):
                 fixing.update((id(each.f_globals), each.f_globals) for each in frames.raised_in(error)[-1:])
             program.error = _unreadable(error, frames.place_of(error))
-            program.is_rejected = functions.error is None and not program.outputs and tracer.guards_at_answer == len(program.guards)
-    fixing.update((id(each.f_globals), each.f_globals) for each in tracer.frames if "isinstance" in each.f_code.co_names)
+            program.is_rejected = (
+                functions.error is None and not program.outputs and tracer.guards_at_answer == len(program.guards)
+            )
+    fixing.update(
+        (id(each.f_globals), each.f_globals) for each in tracer.frames if "isinstance" in each.f_code.co_names
+    )
     return program if program.error else without_selections(program), fixing
 
 

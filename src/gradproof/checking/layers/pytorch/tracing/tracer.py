@@ -141,7 +141,8 @@ class Tracer(OperatorMode):
         if known.is_factory and not known.writes and (made := self._made(func, args, kwargs)) is not None:
             return made
         if known.name == "_to_copy":
-            return self._recorded(_cast(args[0].dtype, kwargs.get("dtype") or args[0].dtype), func, args, kwargs)
+            kinds = kind_of(args[0].dtype), kind_of(kwargs.get("dtype") or args[0].dtype)
+            return self._recorded("to_integer" if kinds == ("real", "integer") else "clone", func, args, kwargs)
         if known.name in ("slice", "select"):
             args, kwargs = (slice_options if known.name == "slice" else select_options)(*args, **kwargs), {}
         if known.name in ROWS and func.namespace == "aten" and not known.writes:
@@ -161,7 +162,11 @@ class Tracer(OperatorMode):
         given = _named(func, args, kwargs)
         operands = tensors_among(args, *kwargs.values()) if options is None else []
         first = () if options else (each(self.number, args[0]),) if args else ()
-        options = options or {key: value for key, value in list(given.items())[len(first) :] if key not in NO_MEANING or (key == "dtype" and func.is_view)}
+        options = options or {
+            key: value
+            for key, value in list(given.items())[len(first) :]
+            if key not in NO_MEANING or (key == "dtype" and func.is_view)
+        }
         options = {key: each(self.number, value) for key, value in options.items()}
         memories = {id(memory_of(x)) for x in operands}
         returned = RESULTS.get(name, func)(*args, **kwargs)
@@ -277,14 +282,6 @@ def _key(x: Tensor) -> object:
 
 def _named(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     return dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
-
-
-def _cast(source: torch.dtype, target: torch.dtype) -> str:
-    if kind_of(source) != "real" or target == torch.bool:
-        return "clone"
-    if kind_of(target) == "integer":
-        return "to_integer"
-    return "clone" if target.itemsize > source.itemsize or target == source else "narrow_cast"
 
 
 def _is_followed(x: Tensor) -> bool:
