@@ -133,7 +133,7 @@ def _without_logs() -> Iterator[None]:
 
 def _symbol(env: ShapeEnv, name: str, size: int) -> Any:
     symbol = env.create_symbol(size, _Named(name), DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
-    env.constrain_symbol_range(symbol, 1, int_oo)  # type: ignore[arg-type]
+    env.constrain_symbol_range(symbol, 1, int_oo)
     return env.create_symintnode(symbol, hint=size)
 
 
