@@ -37,6 +37,8 @@ COMMANDS = [
     "check checks/test_32.py",
     "check checks/test_1024.py",
     "explore torch.nn.functional:gelu --against gelu",
+    "prove torch.nn.functional:gelu --against gelu",
+    "derive torch.nn.functional:gelu --shapes N",
 ]
 SYMBOLIC = "import gradproof as gp, sympy.tensor.tensor; from gradproof.symbolic import prove; gp.derive"
 NUMERIC = "import gradproof as gp, torch, torch.fx.experimental.symbolic_shapes; gp.check; gp.explore; gp.derive"
@@ -47,6 +49,8 @@ CALLS = [
     *((NUMERIC, f"gp.check(torch.nn.LayerNorm({n}), torch.randn({n}, {n}))") for n in (32, 1024)),
     *((NUMERIC, f"gp.check(torch.nn.LayerNorm({n}), torch.randn({n}, {n}), against='layernorm')") for n in (32, 1024)),
     (NUMERIC, "gp.explore(torch.nn.functional.gelu, against='gelu')"),
+    *((NUMERIC, f"gp.prove(torch.nn.LayerNorm({n}), torch.randn({n}, {n}))") for n in (32, 256)),
+    *((NUMERIC, f"gp.trace(torch.nn.LayerNorm({n}), torch.randn({n}, {n}))") for n in (32, 1024)),
 ]
 
 

@@ -415,3 +415,16 @@ def test_a_straight_through_gradient_that_is_zero_at_the_example_does_not_pass()
 def test_rounding_at_moved_values_is_no_failure():
     layer = custom(lambda w: (-w.exp()).exp(), lambda dy, w: -dy * (-w.exp()).exp() * w.exp())
     assert result_of(layer, torch.full((8,), -800.0)).verdict != "fail"
+
+
+@every_dtype
+@both_truths
+@pytest.mark.parametrize("bound", [0.1, 0.7, 0.99])
+def test_a_value_on_a_bound_that_its_dtype_rounds_may_take_either_slope(bound, with_reference, dtype):
+    def clamp(x):
+        return x.clamp(max=bound)
+
+    x, against = torch.tensor([0.03, bound, -0.5, 2.0], dtype=dtype), clamp if with_reference else None
+    assert result_of(clamp, x, against=against).passed
+    doubled = custom(clamp, lambda dy, x: dy * ((x <= bound) + 1.0 * (x == bound)))
+    assert result_of(doubled, x, against=against).verdict == "fail"

@@ -26,11 +26,8 @@ def with_proofs(explored: Result, settings: Sequence[Mapping[str, GradientProof]
         for sizes, names in by_sizes.items()
         if sizes
     ]
-    notes += (
-        [f"assuming {_some(list(assumes), 6)}"]
-        if (assumes := dict.fromkeys(a for p in proofs.values() for a in p.assumes))
-        else []
-    )
+    if assumes := _joined(list(proofs.values())).assumes:
+        notes.append(f"assuming {'; '.join(assumes)}")
     notes += [f"explore passes: {note}" for note in explored.notes[:1]]
     sampled = {
         each.label: "explored, but not proved"
@@ -48,5 +45,5 @@ def _joined(proofs: Sequence[GradientProof]) -> GradientProof:
     return replace(weakest, assumes=list(dict.fromkeys(each for proof in proofs for each in proof.assumes)))
 
 
-def _some(texts: Sequence[str], most: int = MAX_SHOWN) -> str:
-    return "; ".join(texts[:most]) + f"; and {len(texts) - most} more" * (len(texts) > most)
+def _some(texts: Sequence[str]) -> str:
+    return "; ".join(texts[:MAX_SHOWN]) + f"; and {len(texts) - MAX_SHOWN} more" * (len(texts) > MAX_SHOWN)

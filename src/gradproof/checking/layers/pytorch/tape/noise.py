@@ -10,6 +10,8 @@ from torch import Tensor
 
 from gradproof.checking.layers.base import Noise
 from gradproof.checking.layers.pytorch.tape.operators import (
+    COMPARING,
+    KINKED,
     PRODUCTS,
     SUMS,
     OperatorMode,
@@ -55,6 +57,8 @@ class Results(Disturber):
         if known.expansion and not self.noise.exact_in:
             with self:
                 return known.expansion(*args, **kwargs)
+        if self.noise.exact_in and (known.name in KINKED | COMPARING or known.is_exact):
+            args = each(self._as_rounded, args)
         returned = self.run(func, args, kwargs)
         # An infinite order makes a norm a maximum, which its derivative finds again by comparing.
         if not known.is_exact and not any(isinstance(arg, float) and math.isinf(arg) for arg in args):
@@ -66,6 +70,11 @@ class Results(Disturber):
                 times = 1 << int(math.sqrt(terms) / policy.SHORT_SUM).bit_length()
                 self.disturb(result, in_place=True, times=times)
         return returned
+
+    def _as_rounded(self, bound: Any) -> Any:
+        """A bound such as 0.99 is rounded too, so a value of 0.99 in the same dtype may be on either side of it."""
+        is_rounded = type(bound) is float and torch.tensor(bound, dtype=self.noise.exact_in).item() != bound
+        return bound * (1 + self.amplitude) if is_rounded else bound
 
     def as_recorded(self, step: Step, run: Callable[[], Any]) -> Any:
         """Run a step of a tape with the amplitude as a multiple of the rounding that it really had."""

@@ -24,6 +24,7 @@ SELECTING = ROUNDING | _names(
     nanmedian relu sort threshold topk"""
 )
 KINKED = SELECTING | _names("_prelu_kernel fmod frac hardsigmoid hardswish leaky_relu remainder softshrink")
+COMPARING = _names("ge gt le lt")
 MOVING = _names(
     """_to_copy _unsafe_view cat clone constant_pad_nd copy embedding fill flip gather hardtanh_backward index
     index_select masked_fill masked_select neg repeat roll scatter_reduce select_backward slice_backward stack
@@ -98,6 +99,11 @@ def poison(operator: Traits, result: Any) -> None:
 def each(change: Callable[[Any], Any], values: Any) -> Any:
     """Apply a change to an operator's arguments or results, which nest only in lists and tuples."""
     return type(values)([each(change, v) for v in values]) if type(values) in (list, tuple) else change(values)
+
+
+def by_name(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """An operator's arguments, by the names in its schema."""
+    return dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
 
 
 def tensors_among(*values: Any) -> list[Tensor]:

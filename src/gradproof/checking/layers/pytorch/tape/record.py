@@ -11,6 +11,7 @@ from gradproof.checking.layers.pytorch.tape.operators import (
     KINKED,
     PRODUCTS,
     OperatorMode,
+    by_name,
     each,
     is_freed,
     memory_of,
@@ -182,7 +183,7 @@ def draws(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     if torch.Tag.nondeterministic_seeded not in func.tags:
         return False
     given = {argument.name: argument.default_value for argument in func._schema.arguments}
-    given |= dict(zip(given, args, strict=False)) | kwargs
+    given |= by_name(func, args, kwargs)
     # Attention and recurrent kernels are tagged so whether or not their dropout is on.
     return all(given.get(switch, True) is not False for switch in ("train", "training")) and given.get("dropout_p") != 0
 

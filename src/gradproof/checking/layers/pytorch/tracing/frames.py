@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 LIBRARIES = ("torch", "gradproof", "sympy", "optree")
-SYMBOLIC = (torch.SymInt, torch.SymFloat)
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 @cache

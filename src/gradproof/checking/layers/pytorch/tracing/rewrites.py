@@ -8,6 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table
+
+from gradproof.checking.layers.pytorch.tape.operators import traits
 
 aten = torch.ops.aten
 
@@ -121,3 +124,17 @@ def _convolved_back(dy: Tensor, x: Tensor, weight: Tensor, *options: Any) -> tup
 
 RESULTS: dict[str, Callable[..., Any]] = {"convolution": _convolved, "convolution_backward": _convolved_back}
 """Empty results, where torch would test many sizes to choose a kernel."""
+
+
+def functional(func: Any, kwargs: dict[str, Any]) -> Any:
+    """The operator that returns what this one writes."""
+    if torch.Tag.inplace_view in func.tags or not ("out" in kwargs or func.overloadpacket.__name__.endswith("_")):
+        return None
+    return getattr(aten, traits(func).name, None)
+
+
+def in_simpler_terms(func: Any) -> Any:
+    name = traits(func).name
+    if name in REWRITES and func.namespace == "aten" and not traits(func).writes:
+        return REWRITES[name]
+    return decomposition_table.get(func) or getattr(func, "impl_aten", None) or func.decompose

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
 from torch._subclasses.fake_tensor import FakeTensor
 
 from gradproof.checking.layers.pytorch.tape.operators import (
     RESHAPING,
     OperatorMode,
+    by_name,
     each,
     memory_of,
     tensors_among,
@@ -21,10 +21,17 @@ from gradproof.checking.layers.pytorch.tape.operators import (
 )
 from gradproof.checking.layers.pytorch.tape.record import draws
 from gradproof.checking.layers.pytorch.tracing import frames
-from gradproof.checking.layers.pytorch.tracing.rewrites import RESULTS, REWRITES, select_options, slice_options
+from gradproof.checking.layers.pytorch.tracing.dtypes import keeps_values, kind_of
+from gradproof.checking.layers.pytorch.tracing.rewrites import (
+    RESULTS,
+    functional,
+    in_simpler_terms,
+    select_options,
+    slice_options,
+)
 from gradproof.checking.numerics.tensors import dtype_name
 from gradproof.symbolic.reading.operators import ROWS
-from gradproof.symbolic.reading.program import Kind, Layout, Program, Source, Step, Unreadable, Value
+from gradproof.symbolic.reading.program import Layout, Program, Source, Step, Unreadable, Value
 
 aten = torch.ops.aten
 MAX_STEPS = 2000
@@ -35,19 +42,12 @@ NO_MEANING = frozenset(
     ["dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit", "sparse_grad"]
 )
 """Options that do not change the numbers, or only as the dtype of the result shows."""
-MOVING = frozenset(["clone", "where", "masked_fill", "cat", "flip", "gather", "index", "full", "arange"])
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 QUESTIONS = ("aten::size", "aten::sym_", "aten::is_contiguous", "aten::is_same_size")
+"""Operators that only ask about a tensor, as those in `prim` do."""
 
 
 def plain(number: Any) -> Any:
-    return number.node.expr if isinstance(number, SYMBOLIC) else number
-
-
-def kind_of(dtype: torch.dtype) -> Kind:
-    if dtype.is_complex:
-        return "other"
-    return "real" if dtype.is_floating_point else "boolean" if dtype == torch.bool else "integer"
+    return number.node.expr if isinstance(number, frames.SYMBOLIC) else number
 
 
 class Tracer(OperatorMode):
@@ -97,9 +97,7 @@ class Tracer(OperatorMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func.namespace == "prim" or func.name().startswith(
-            QUESTIONS
-        ):  # Questions about a tensor, such as its device.
+        if func.namespace == "prim" or func.name().startswith(QUESTIONS):
             return func(*args, **kwargs)
         if not self._within:
             self._place = self.place()
@@ -132,9 +130,9 @@ class Tracer(OperatorMode):
             with self:
                 view = getattr(aten, known.name)(*args, **kwargs)
             return args[0].as_strided_(view.shape, view.stride(), view.storage_offset())
-        if known.name == "embedding" and (_named(func, args, kwargs).get("padding_idx", -1) >= 0 or any(args[3:4])):
+        if known.name == "embedding" and (by_name(func, args, kwargs).get("padding_idx", -1) >= 0 or any(args[3:4])):
             self.program.has_own_rule = True
-        if known.writes and (twin := _functional(func, kwargs)):
+        if known.writes and (twin := functional(func, kwargs)):
             return self._written(func, twin, args, kwargs, stops)
         if stops and not (func.is_view or known.is_factory):
             args, kwargs = each(self._stopped, args), {name: each(self._stopped, x) for name, x in kwargs.items()}
@@ -147,7 +145,7 @@ class Tracer(OperatorMode):
             args, kwargs = (slice_options if known.name == "slice" else select_options)(*args, **kwargs), {}
         if known.name in ROWS and func.namespace == "aten" and not known.writes:
             return self._recorded(known.name, func, args, kwargs)
-        if func not in self._within[:-1] and (simpler := _simpler(func)):
+        if func not in self._within[:-1] and (simpler := in_simpler_terms(func)):
             with self:
                 if (returned := simpler(*args, **kwargs)) is not NotImplemented:
                     return returned
@@ -159,7 +157,7 @@ class Tracer(OperatorMode):
 
     def _recorded(self, name: str, func: Any, args: Any, kwargs: dict[str, Any], options: Any = None) -> Any:
         """Run it as one step. `options` stand in place of its own arguments."""
-        given = _named(func, args, kwargs)
+        given = by_name(func, args, kwargs)
         operands = tensors_among(args, *kwargs.values()) if options is None else []
         first = () if options else (each(self.number, args[0]),) if args else ()
         options = options or {
@@ -178,7 +176,7 @@ class Tracer(OperatorMode):
             self._held[id(results[0])] = results[0], value
         elif results:
             numbers = [*operands, *(value for value in given.values() if isinstance(value, float | torch.SymFloat))]
-            values = [self._new(y, is_view or _keeps_values(name, numbers, y, "dtype" in kwargs)) for y in results]
+            values = [self._new(y, is_view or keeps_values(name, numbers, y, "dtype" in kwargs)) for y in results]
             self.steps.append(Step(name, first, options, values, self._place, is_view, len(self._within) > 1))
         else:
             raise Unreadable(f"{name}: it has no rule", self._place)
@@ -186,7 +184,7 @@ class Tracer(OperatorMode):
 
     def _made(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = traits(func).name
-        given = _named(func, args, kwargs)
+        given = by_name(func, args, kwargs)
         if FILLED.fullmatch(name):
             value = given.get("fill_value", given.get("s", int("ones" in name)))
             return self._recorded("full", func, args, kwargs, {"fill_value": value})
@@ -243,7 +241,7 @@ class Tracer(OperatorMode):
             self.program.is_asking = True
             raise Unreadable("a branch depends on values", self._place)
         copy = self._recorded("stop" if self._may_stop else "clone", aten.clone.default, (self._fake(x),), {})
-        if isinstance(number := aten._local_scalar_dense(copy), SYMBOLIC):
+        if isinstance(number := aten._local_scalar_dense(copy), frames.SYMBOLIC):
             self.program.scalars[plain(number)] = self.number(copy)
         return number
 
@@ -280,39 +278,5 @@ def _key(x: Tensor) -> object:
     return id(memory_of(x)), x.dtype, x.is_neg(), *(n if isinstance(n, int) else n.node._expr for n in layout)
 
 
-def _named(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
-
-
 def _is_followed(x: Tensor) -> bool:
     return x.requires_grad and torch.is_grad_enabled()
-
-
-def _keeps_values(name: str, operands: list[Any], result: Tensor, is_cast: bool) -> bool:
-    """False for whole numbers that may have wrapped round, or been cut from floats inside the operator."""
-    if (
-        result.is_floating_point()
-        or name.startswith("arg")
-        or (name in ("max", "min", "topk", "sort") and result.dtype == torch.int64)
-    ):
-        return True
-    dtypes = {x.dtype if isinstance(x, Tensor) else torch.float64 for x in operands}
-    if result.dtype == torch.bool:
-        return name in MOVING or not is_cast
-    if result.dtype.itemsize < 4:
-        return name in MOVING - {"arange"} and dtypes <= {result.dtype, torch.bool}
-    return name == "to_integer" or not any(dtype.is_floating_point for dtype in dtypes)
-
-
-def _functional(func: Any, kwargs: dict[str, Any]) -> Any:
-    """The operator that returns what this one writes."""
-    if torch.Tag.inplace_view in func.tags or not ("out" in kwargs or func.overloadpacket.__name__.endswith("_")):
-        return None
-    return getattr(aten, traits(func).name, None)
-
-
-def _simpler(func: Any) -> Any:
-    name = traits(func).name
-    if name in REWRITES and func.namespace == "aten" and not traits(func).writes:
-        return REWRITES[name]
-    return decomposition_table.get(func) or getattr(func, "impl_aten", None) or func.decompose
