@@ -85,6 +85,11 @@ def _roll(x: Tensor, shifts: Sequence[Any], dims: Sequence[int] = ()) -> Tensor:
     return x
 
 
+def _eye(n: Any, m: Any = None, dtype: torch.dtype | None = None, device: Any = None, **_: Any) -> Tensor:
+    rows, columns = (torch.arange(size, device=device) for size in (n, n if m is None else m))
+    return (rows[:, None] == columns).to(dtype or torch.get_default_dtype())
+
+
 REWRITES: dict[str, Callable[..., Any]] = {
     "squeeze": _squeeze,
     "split_with_sizes": _pieces,
@@ -96,6 +101,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "copy": lambda x, src, non_blocking=False: aten._to_copy(src.expand(x.shape), dtype=x.dtype, device=x.device),
     "fill": lambda x, value: aten.copy(x, value) if isinstance(value, Tensor) else torch.full_like(x, value),
     "zero": torch.zeros_like,
+    "eye": _eye,
     "repeat": _repeat,
     "roll": _roll,
 }
