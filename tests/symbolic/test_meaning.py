@@ -329,3 +329,27 @@ def test_a_hidden_infinity_leaves_a_visible_one_as_it_is():
     expected = [[inf, inf, 1, NAN], [NAN, -inf, 0, NAN], [NAN, NAN, -inf, NAN]]
     np.testing.assert_equal(derivation.forward(a, v), expected)
     assert derivation.apply(torch.tensor(a), torch.tensor(v)).isfinite().tolist() == np.isfinite(expected).tolist()
+
+
+@pytest.mark.parametrize("other", ["amax(k, l[k])", "m", "stop(l[n])", "l[0]"])
+def test_a_named_logsumexp_has_one_value_in_a_sum(other):
+    lines = ["input x[N, C]", "l[n] = log(sum(c, exp(x[n, c])))", "m = amax(k, l[k])", f"output y[n] = l[n] - {other}"]
+    forward = gp.derive("\n".join(lines)).forward
+    assert not any(forward(row[None]).any() for row in np.random.default_rng(0).normal(size=(20, 3)))
+
+
+def test_a_root_of_a_product_beside_an_exponential_is_not_split():
+    derivation = gp.derive("input x[N]\noutput y[i] = log(1 + sqrt(i * x[i] * exp(x[i])))")
+    assert derivation.forward(np.array([-2.0, 1.0]))[0] == 0
+
+
+def test_a_closed_form_is_not_proved_under_a_condition_that_never_holds():
+    text = "input x[N]\nr[i, j] = 1 / (x[i] - x[j])\noutput y[i] = sum(j, where(i != j, r[i, j], 0))"
+    form = gp.derive(text).closed_form("x")
+    assert "assuming" not in form and "where" in form
+
+
+def test_an_assumption_says_nothing_where_a_definition_that_cancels_reads_off_an_axis():
+    text = "input x[N]\nr[i in N] = x[i + 1]\nassume 0 * r[i] + x[i] > 0\noutput y[i] = abs(x[i])"
+    assert gp.derive(text).prove("y[i] = x[i]").status == "refuted"
+    assert gp.derive(text).prove("where(i + 1 < N, y[i] - x[i], 0) = 0")

@@ -1,12 +1,12 @@
 """An assumption says nothing where a read is off its axis or an index has no values, even if SymPy cancels those."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
-from sympy import Expr, S
+from sympy import Add, Expr, S
 
-from ..formula import Array
+from ..formula import Array, Definition
 from ..indices import entry_limits, free_indices, on_axes
-from ..nodes import COMPARISONS, Compare, Element, Index, Reduction, Sum, Where, compare, evaluated
+from ..nodes import COMPARISONS, Compare, Element, Index, Reduction, Sum, Where, compare, evaluated, parts_of
 from ..sums import Guard, guarded
 from .expressions import value_of
 
@@ -14,6 +14,7 @@ from .expressions import value_of
 def assumption_of(written: Compare, arrays: Mapping[str, Array]) -> Compare:
     """The test in SymPy's normal form, under a guard if that form would speak where the written one does not."""
     test: Compare = value_of(written)
+    written = _with_bodies(written, parts_of(test, Element), arrays)
     if _limits(written, arrays) <= _limits(test, arrays):
         return test
     left, right = test.left, test.right
@@ -21,6 +22,14 @@ def assumption_of(written: Compare, arrays: Mapping[str, Array]) -> Compare:
     for guard in reversed(_guards(written, test, arrays)):
         left, right = Where(guard, left, idle), Where(guard, right, 0)
     return compare(left, test.operator, right)
+
+
+def _with_bodies(expr: Expr, kept: Collection[Expr], arrays: Mapping[str, Array]) -> Expr:
+    """A definition that cancels out takes its own reads with it, so its body is put beside it."""
+    if isinstance(expr, Element) and expr not in kept and isinstance(definition := arrays[expr.name], Definition):
+        return Add(expr, _with_bodies(definition.body_at(expr.subscripts), kept, arrays), evaluate=False)
+    args = [_with_bodies(arg, kept, arrays) for arg in expr.args]
+    return expr if tuple(args) == expr.args else expr.func(*args, evaluate=False)
 
 
 def _guards(written: Compare, test: Compare, arrays: Mapping[str, Array]) -> list[Compare]:

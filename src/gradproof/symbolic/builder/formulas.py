@@ -30,7 +30,7 @@ from .ranges import requirements
 MAX_RANK = 12
 KEYWORDS = frozenset(["input", "data", "index", "noise", "const", "assume", "output", "claim", "in", "or"])
 RESERVED = KEYWORDS | {"pi", *CALLABLE}
-_NOWHERE = Place("<claim>", 1, 1, "")
+NOWHERE = Place("<claim>", 1, 1, "")
 
 
 class Builder:
@@ -125,7 +125,7 @@ class Builder:
         self._assumptions.append(assumption_of(test, self.arrays))
         return self._assumptions[-1]
 
-    def claim(self, left: Expr, right: Expr, place: Place = _NOWHERE) -> Claim:
+    def claim(self, left: Expr, right: Expr, place: Place = NOWHERE) -> Claim:
         """The gradient for `x` is `element("dx", subscripts)`."""
         self._claims.append(claim_about(self.arrays, self._known, left, right, place))
         return self._claims[-1]

@@ -10,7 +10,8 @@ from ..algebra.budget import OutOfSteps, Unsupported, budget
 from ..algebra.identities import attempt, conditions_of_each
 from ..algebra.knowledge import Contradiction
 from ..algebra.theory import Derivatives, Theory, theory_of
-from ..formula import Definition, Formula
+from ..builder.formulas import NOWHERE
+from ..formula import Claim, Definition, Formula
 from ..indices import unshadowed
 from ..nodes import Element, Expect, names_in, rebuilt
 from .means import clips_scaled, without_expect
@@ -51,10 +52,23 @@ def _closed_gradient(theory: Theory, name: str) -> ClosedForm:
         shortener = Shortener(theory)
         whole = unshadowed(whole, [index.name for index in raw.indices])
         forms = [*shortener.forms(whole)[: MAX_FORMS_TRIED - 1], whole]
-        if found := _first_proof(theory, raw.head, forms):
+        if (found := _first_proof(theory, raw.head, forms)) and not (found[1] and _is_vacuous(theory, raw, found[0])):
             form, assumes = found
             return ClosedForm(raw.with_body(form), True, assumes, _used(shortener, form))
     return ClosedForm(raw, False)
+
+
+def _is_vacuous(theory: Theory, raw: Definition, form: Expr) -> bool:
+    """The chain rule needs the slope of a masked entry too, and a condition for that may hold nowhere."""
+    from ..prove.search import Search
+    from ..prove.verdict import FULL_SEARCH, PROOF_STEPS, SECOND_LOOK
+
+    try:
+        with budget(PROOF_STEPS):
+            search = Search(Derivatives(theory), Claim(raw.head, form, raw.indices, (raw.head, form), NOWHERE))
+    except (OutOfSteps, Unsupported):
+        return True
+    return all(search.run(*look) is None and search.nowhere_defined for look in (SECOND_LOOK, FULL_SEARCH))
 
 
 def simplify(formula: Formula, expr: Expr) -> tuple[Expr, tuple[Identity, ...]]:

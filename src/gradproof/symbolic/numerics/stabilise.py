@@ -14,7 +14,7 @@ from sympy import Expr, S
 from ..formula import Definition, Formula
 from ..functions import Abs, Clip, LogAddExp, Logistic, Max, Shift, Sigmoid, weighted_exp
 from ..indices import entry_limits, free_indices, rebound, substitute
-from ..nodes import Amax, Chain, Delta, Element, Sum, Where, compare, is_bracket, rebuilt
+from ..nodes import Amax, Chain, Delta, Element, Sum, Where, compare, is_bracket, names_in, rebuilt
 from .arrange import grouped
 from .hoisting import Rewriter
 
@@ -136,15 +136,24 @@ class _Stabiliser(Rewriter):
             return _relative(self.split(expr, _Aim(S.Zero)), S.Zero)
         if isinstance(expr, _SUMS):
             # In x - logsumexp(x), the shift must meet x first: added to the small part, it would swallow that.
-            large, small = zip(*map(self._in_two_parts, expr.args), strict=True)
+            # But beside another reader of it, as in l - amax(l), a name has to keep the one value that is stored.
+            stored = self.formula.needed_by(
+                name for term in expr.args if not self._logarithm(term) for name in names_in(term)
+            )
+            large, small = zip(*(self._in_two_parts(term, stored) for term in expr.args), strict=True)
             if any(part != 0 for part in small):
                 return Chain(*large, *(part for part in small if part != 0))
         return rebuilt(expr, self.rewrite)
 
-    def _in_two_parts(self, term: Expr) -> tuple[Expr, Expr]:
+    def _logarithm(self, term: Expr) -> list[Expr]:
+        """The argument, if the term is a multiple of the logarithm of something that grows."""
+        plain = self._unfolded(term.as_coeff_Mul()[1])
+        return list(plain.args) if isinstance(plain, sympy.log) and self._grows(plain.args[0]) else []
+
+    def _in_two_parts(self, term: Expr, stored: set[str]) -> tuple[Expr, Expr]:
         scale, rest = term.as_coeff_Mul()
-        if isinstance(plain := self._unfolded(rest), sympy.log) and self._grows(plain.args[0]):
-            large, small = self._log(plain.args[0])
+        for argument in () if isinstance(rest, Element) and rest.name in stored else self._logarithm(term):
+            large, small = self._log(argument)
             if large != 0 and small != 0:
                 return scale * grouped(large), scale * small
         return self.rewrite(term), S.Zero
@@ -180,9 +189,8 @@ class _Stabiliser(Rewriter):
             return self._split_entry(expr, aim)
         if expr.is_Pow:
             mantissa, exponent, _ = self.split(expr.base)
-            return _Scaled(
-                (Chain(mantissa) if mantissa.is_Mul and expr.exp < 0 else mantissa) ** expr.exp, exponent * expr.exp
-            )
+            stays_whole = mantissa.is_Mul and (expr.exp < 0 or not expr.exp.is_integer)
+            return _Scaled((Chain(mantissa) if stays_whole else mantissa) ** expr.exp, exponent * expr.exp)
         if expr.is_Mul:
             return self._split_product(expr.args, aim)
         if isinstance(expr, Where):
