@@ -46,6 +46,14 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.parametrize("format", ["text", "markdown", "html", "latex", "notebook"])
+def test_the_answer_comes_before_the_steps(format):
+    derivation = gp.derive("softmax")
+    text = derivation._repr_html_() if format == "notebook" else derivation.report(format).split("</nav>")[-1]
+    places = [text.index(words) for words in ("Closed form", "Claims", "Claim 1", "Definitions", "Chain rule")]
+    assert places == sorted(places)
+
+
 def test_markup_stays_text_in_html():
     derivation = gp.derive(HOSTILE)
     for page in Page(derivation.report("html")), Page(derivation._repr_html_()):
@@ -57,7 +65,7 @@ def test_markup_stays_text_in_html():
 
 def test_markup_stays_text_in_markdown():
     text = gp.derive(HOSTILE).report("markdown")
-    opening = text[text.index("\n# ") : text.index("## Definitions")]
+    opening = text[text.index("\n# ") : text.index("## Closed form")]
     page = Page(MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(opening))
     assert page.tags == {"h1", "p", "span"}
     assert all(line in page.text for line in MARKUP)

@@ -39,14 +39,14 @@ def report(formula: Formula, proofs: Sequence[Proof]) -> Document:
     writer = _Writer(formula := in_parts(formula), reverse(formula))
     opening, definitions, claims = forward.divided(formula)
     sections = {
+        "Closed form": writer.closed_forms(),
+        "Claims": _claims(forward.claims(claims, proofs, writer.math), proofs),
         "Definitions": forward.definitions(formula, definitions, writer.math),
         "Chain rule": writer.backward(),
         "Jacobian": writer.jacobians(),
         "True and declared derivatives": writer.estimators(),
         "Mean and variance": writer.moments(),
         "Plots": writer.plots(),
-        "Closed form": writer.closed_forms(),
-        "Claims": _claims(forward.claims(claims, proofs, writer.math), proofs),
     }
     blocks = [block for passage in opening for block in forward.prose(passage)]
     for title, section in sections.items():
@@ -63,9 +63,9 @@ def tally(proofs: Sequence[Proof]) -> list[Badge]:
 
 def _claims(blocks: Iterator[Block], proofs: Sequence[Proof]) -> Iterator[Block]:
     if proofs:
-        yield Paragraph(["A claim is proved when algebra shows it for all sizes, values and indices."])
+        meaning = "A claim is proved when algebra shows it for all sizes, values and indices."
+        yield Paragraph(say(f"In all: {{}}. {meaning}", tally(proofs)))
         yield from blocks
-        yield Paragraph(say("In all: {}.", tally(proofs)))
 
 
 def _has_kinks(expr: Expr) -> bool:
