@@ -19,12 +19,14 @@ from gradproof.symbolic.nodes import Expect, Index, MissingRule, Node, Reduction
 
 ROWS = {
     "functions.py": """
-_smooth(sympy.sinh, lambda algebra, u: (algebra.exp(u) - algebra.exp(-u)) * algebra.power(2 + 0 * u, -1))
-_smooth(sympy.cosh, lambda algebra, u: (algebra.exp(u) + algebra.exp(-u)) * algebra.power(2 + 0 * u, -1))
+Exp2 = _row(
+    "exp2", lambda u: (sympy.log(2) * Exp2(u),), "np.exp2", "torch.exp2", value=lambda u: 2**u,
+    law=lambda algebra, u: algebra.exp(u * algebra.log(2 + 0 * u)),
+)
 """,
     "reducers.py": """
 REDUCERS[type("Squares", (Reduction,), {})] = Reducer(
-    "squares", lambda term, whole: 2 * term, lambda at, terms: at.arithmetic.sum(each * each for each in terms),
+    "squares", lambda own, whole: 2 * own.body, lambda at, terms: at.arithmetic.sum(each * each for each in terms),
     lambda algebra, indices, body: _total(algebra, indices, body * body), "Q",
     "np.square({0}).sum(axis={axes})", "{0}.square().sum(dim={axes})", empty=0, signs=lambda terms: NONNEGATIVE,
 )
@@ -32,10 +34,10 @@ REDUCERS[type("Squares", (Reduction,), {})] = Reducer(
 }
 USE = """
 import numpy as np, gradproof as gp
-d, x = gp.derive("input x[N]\\noutput y = squares(i, j in 2, sinh(x[i]))"), np.array([0.5, -1])
-np.testing.assert_allclose(d.forward(x), 2 * np.sum(np.sinh(x) ** 2))
-np.testing.assert_allclose(d.double_backward(np.ones(2), 1.0, x)[1], 4 * np.cosh(2 * x))
-print(d.prove("dx[i] = 2 * dy * sinh(2 * x[i])").status, d.prove("y = 0").status, "cosh" in d.report("latex"))
+d, x = gp.derive("input x[N]\\noutput y = squares(i, j in 2, exp2(x[i]))"), np.array([0.5, -1])
+np.testing.assert_allclose(d.forward(x), 2 * np.sum(4**x))
+np.testing.assert_allclose(d.double_backward(np.ones(2), 1.0, x)[1], 2 * np.log(4) ** 2 * 4**x)
+print(d.prove("dx[i] = 2 * dy * log(4) * 4^x[i]").status, d.prove("y = 0").status, "exp2" in d.report("latex"))
 """
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import lru_cache
 from inspect import signature
 from typing import TYPE_CHECKING, Any
@@ -9,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import sympy
 from sympy import Expr, S
 
-from .algebra.linear import ANY, NEGATIVE, POSITIVE, Signs, sign_power
-from .nodes import Compare, MissingRule, Node, Where, compare
+from .algebra.budget import Unsupported
+from .algebra.linear import ANY, NEGATIVE, NONNEGATIVE, POSITIVE, Signs, sign_power
+from .nodes import Compare, MissingRule, Node, Where, compare, evaluated
 
 if TYPE_CHECKING:
     from .algebra.polynomials import Poly
@@ -113,9 +115,31 @@ def _itself(u: Expr, *others: Expr) -> Exprs:
     return (u,)
 
 
+def _positive(*args: Expr) -> tuple[Compare, ...]:
+    return (compare(args[-1], ">", 0),)
+
+
+def _within_one(u: Expr) -> tuple[Compare, ...]:
+    return compare(u, ">=", -1), compare(u, "<=", 1)
+
+
+def _atan2_slopes(y: Expr, x: Expr) -> Exprs:
+    squared = x**2 + y**2
+    return _if(squared, "!=", 0, x / squared), _if(squared, "!=", 0, -y / squared)
+
+
+def _polygamma(order: Expr, u: Expr) -> Expr:
+    n = evaluated(order)
+    return (-1) ** (n + 1) * sympy.factorial(n) * Zeta(n + 1, u) if n else Digamma(u)
+
+
+def _undecided(*args: Any) -> Any:
+    raise Unsupported("there is no law for this function")
+
+
 # fmt: off
 _smooth(sympy.exp, lambda algebra, u: algebra.exp(u), signs=lambda u: POSITIVE, tex=r"\exp")
-_smooth(sympy.log, lambda algebra, u: algebra.log(u), domain=lambda u: (compare(u, ">", 0),), tex=r"\log")
+_smooth(sympy.log, lambda algebra, u: algebra.log(u), domain=_positive, tex=r"\log")
 _smooth(sympy.sin, lambda algebra, u: algebra.sin(u), is_odd=True, tex=r"\sin")
 _smooth(sympy.cos, lambda algebra, u: algebra.cos(u), tex=r"\cos")
 _smooth(sympy.erf, lambda algebra, u: algebra.erf(u), "scipy.special.erf", signs=lambda u: u, is_odd=True)
@@ -128,6 +152,59 @@ Tanh: Any = _row(  # SymPy's own takes minutes to build when it is nested.
 Sigmoid: Any = _row(
     "sigmoid", lambda u: (Sigmoid(u) * (1 - Sigmoid(u)),), "_sigmoid", "torch.sigmoid", value="sigmoid",
     law=lambda algebra, u: 1 - algebra.power(1 + algebra.exp(u), -1), signs=lambda u: POSITIVE,
+)
+Log1P = _row(
+    "log1p", lambda u: (1 / (1 + u),), "np.log1p", "torch.log1p", value="log1p",
+    law=lambda algebra, u: algebra.log(1 + u), signs=lambda u: u, domain=lambda u: (compare(u, ">", -1),),
+)
+Expm1 = _row(
+    "expm1", lambda u: (sympy.exp(u),), "np.expm1", "torch.expm1", value="expm1",
+    law=lambda algebra, u: algebra.exp(u) - 1, signs=lambda u: u,
+)
+Sinh: Any = _row(
+    "sinh", lambda u: (Cosh(u),), "np.sinh", "torch.sinh", value="sinh",
+    law=lambda algebra, u: (algebra.exp(u) - algebra.exp(-u)) * Fraction(1, 2), signs=lambda u: u, tex=r"\sinh",
+)
+Cosh: Any = _row(
+    "cosh", lambda u: (Sinh(u),), "np.cosh", "torch.cosh", value="cosh",
+    law=lambda algebra, u: (algebra.exp(u) + algebra.exp(-u)) * Fraction(1, 2), signs=lambda u: POSITIVE, tex=r"\cosh",
+)
+Tan: Any = _row(
+    "tan", lambda u: (1 + Tan(u) ** 2,), "np.tan", "torch.tan", value="tan",
+    law=lambda algebra, u: algebra.sin(u) * algebra.power(algebra.cos(u), -1),
+    domain=lambda u: (compare(sympy.cos(u), "!=", 0),), tex=r"\tan",
+)
+Asin = _row(
+    "asin", lambda u: (1 / sympy.sqrt(1 - u**2),), "np.arcsin", "torch.asin", value="asin",
+    law=_undecided, signs=lambda u: u, domain=_within_one, is_odd=True, tex=r"\arcsin",
+)
+Acos = _row(
+    "acos", lambda u: (-1 / sympy.sqrt(1 - u**2),), "np.arccos", "torch.acos", value="acos",
+    law=_undecided, signs=lambda u: NONNEGATIVE, domain=_within_one, tex=r"\arccos",
+)
+Atan = _row(
+    "atan", lambda u: (1 / (1 + u**2),), "np.arctan", "torch.atan", value="atan",
+    law=_undecided, signs=lambda u: u, is_odd=True, tex=r"\arctan",
+)
+Atan2 = _row(  # It jumps where y is 0 and x is negative. At the origin it is 0, and flat.
+    "atan2", _atan2_slopes, "np.arctan2", "torch.atan2", value="atan2",
+    law=_undecided, kinks=_itself,
+)
+# Generated code computes these left of zero too, between their poles. Proofs keep to the right.
+Lgamma = _row(
+    "lgamma", lambda u: (Digamma(u),), "scipy.special.gammaln", "torch.lgamma", value="loggamma",
+    law=_undecided, domain=_positive,
+)
+Digamma: Any = _row(
+    "digamma", lambda u: (Polygamma(1, u),), "scipy.special.digamma", "torch.digamma", value="digamma",
+    law=_undecided, domain=_positive,
+)
+Polygamma: Any = _row(  # Its order is a numeral.
+    "polygamma", lambda n, u: (S.Zero, Polygamma(n + 1, u)), value=_polygamma, domain=_positive,
+)
+Zeta: Any = _row(  # Hurwitz's. Unlike their polygamma, NumPy's and torch's take arrays and keep the dtype.
+    "zeta", lambda n, u: (S.Zero, -n * Zeta(n + 1, u)), "scipy.special.zeta", "torch.special.zeta", value="zeta",
+    law=_undecided, signs=lambda n, u: POSITIVE if u == POSITIVE else ANY, domain=_positive, is_internal=True,
 )
 Sign = _row(
     "sign", _flat, "np.sign", "_sign", value=lambda u: _if(u, ">", 0, 1, _if(u, "<", 0, -1)),

@@ -1,6 +1,6 @@
 """Index binding: substitution without capture, fresh names, and the range of a subscript."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, reduce
 from itertools import chain, count
 from typing import cast
@@ -9,7 +9,7 @@ import sympy
 from sympy import Expr, S
 
 from .functions import RULES, Floor
-from .nodes import Compare, Element, Index, Reduction, Sum, Where, compare, parts_of, rebuilt
+from .nodes import Compare, Element, Index, Inverse, Picked, Reduction, Sum, Where, compare, parts_of, rebuilt
 
 INDEX_NAMES = "ijklmnpqrs"
 
@@ -72,6 +72,14 @@ def rebound(reduction: Reduction, avoid: Collection[str]) -> Reduction:
     return cast(Reduction, reduction.func(substitute(reduction.body, renamed), *indices, evaluate=False))
 
 
+def inverse(entry: Expr, indices: Sequence[Index], subscripts: Sequence[Expr]) -> Inverse:
+    """One entry of the inverse of the matrix over `indices`, which are renamed if the subscripts use their names."""
+    clashes = {index.name for subscript in subscripts for index in free_indices(subscript)}
+    renamed = renaming(indices, clashes, symbol_names(entry, *indices))
+    picked = Picked(substitute(entry, renamed), *subscripts)
+    return cast(Inverse, Inverse(picked, *(renamed.get(index, index) for index in indices)))
+
+
 def substitute(expr: Expr, values: Mapping[Index, Expr]) -> Expr:
     """Replace free indices, all at once. A bound index that would capture a replacement is renamed."""
     values = {index: values[index] for index in free_indices(expr) if values.get(index, index) != index}
@@ -110,10 +118,21 @@ def is_integral(expr: Expr) -> bool:
         return expr.choices is not None
     if isinstance(expr, Floor):
         return all(map(is_integral, expr.args[0].as_numer_denom()))
+    return keeps_whole(expr, is_integral)
+
+
+@lru_cache(maxsize=4096)
+def is_subscript(expr: Expr) -> bool:
+    """Whether `expr` is integral but for floors of real values. With one of those it is computed, and may be NaN."""
+    return isinstance(expr, Floor) or is_integral(expr) or keeps_whole(expr, is_subscript)
+
+
+def keeps_whole(expr: Expr, is_whole: Callable[[Expr], bool]) -> bool:
+    """Whether `expr` is a whole number, or an operation on whole numbers that gives one."""
     if expr.is_Pow:
-        return is_integral(expr.base) and expr.exp.is_Integer and bool(expr.exp > 0)
+        return is_whole(expr.base) and expr.exp.is_Integer and bool(expr.exp > 0)
     if expr.is_Add or expr.is_Mul or (type(expr) in RULES and RULES[type(expr)].scales):
-        return all(map(is_integral, expr.args))
+        return all(map(is_whole, expr.args))
     return bool(expr.is_Atom and expr.is_integer)
 
 
@@ -123,7 +142,7 @@ def extent(subscript: Expr) -> tuple[Expr, Expr] | None:
         choices = subscript.choices
         is_read = all(isinstance(inner, Index | Element) and extent(inner) for inner in subscript.subscripts)
         return (S.Zero, choices.size - 1) if choices is not None and choices.sentinel is None and is_read else None
-    if subscript.has(Element):
+    if subscript.has(Element) or not is_integral(subscript):
         return None
     low = high = substitute(subscript, dict.fromkeys(free_indices(subscript), S.Zero))
     for index in free_indices(subscript):
@@ -182,14 +201,22 @@ def limits(subscript: Expr, size: Expr) -> tuple[Compare, ...]:
     return (compare(subscript, ">=", 0),) * (not is_above) + (compare(subscript, "<", size),) * (not is_below)
 
 
-def entry_limits(entry: Element, sizes: Iterable[Expr]) -> list[Compare]:
+def entry_limits(entry: Element | Inverse, sizes: Iterable[Expr]) -> list[Compare]:
     """The tests that put the entry on its array."""
     return [test for subscript, size in zip(entry.subscripts, sizes, strict=True) for test in limits(subscript, size)]
 
 
 def nonzero_divisors(*exprs: Expr) -> list[Compare]:
     """The tests that give these subscripts or sizes a value, the innermost first."""
-    powers = (part for expr in exprs for part in sympy.postorder_traversal(expr) if part.is_Pow and part.exp < 0)
+
+    def exact_parts(expr: Expr) -> Iterator[Expr]:
+        """A real value may bind indices and have branches, and is visited as any other value is."""
+        if not isinstance(expr, Floor) or is_integral(expr):
+            for arg in expr.args:
+                yield from exact_parts(arg)
+            yield expr
+
+    powers = (part for expr in exprs for part in exact_parts(expr) if part.is_Pow and part.exp < 0)
     return list(dict.fromkeys(compare(power.base, "!=", 0) for power in powers if not power.base.is_positive))
 
 
@@ -204,6 +231,10 @@ def on_axes(expr: Expr, sizes_of: Callable[[str], Iterable[Expr]]) -> list[Compa
 
     if isinstance(expr, Where):  # A branch not taken reads nothing.
         return [*on_axes(expr.args[0], sizes_of), *none(Where(expr.args[0], *map(failures, expr.args[1:])))]
+    if isinstance(expr, Inverse):
+        reads = [test for subscript in expr.subscripts for test in on_axes(subscript, sizes_of)]
+        own = [*nonzero_divisors(*expr.subscripts), *entry_limits(expr, (index.size for index in expr.indices))]
+        return list(dict.fromkeys([*reads, *own, *none(Sum(failures(expr.entry), *expr.indices))]))
     if isinstance(expr, Reduction):
         return none(Sum(failures(expr.body), *expr.indices))
     tests = [test for arg in expr.args for test in on_axes(arg, sizes_of)]

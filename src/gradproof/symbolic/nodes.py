@@ -165,6 +165,33 @@ class Amin(Reduction):
     pass
 
 
+class Prod(Reduction):
+    @classmethod
+    def fold(cls, *args: Any) -> Expr | None:
+        return S.One if args[0] is S.One else super().fold(*args)
+
+
+class LogDet(Reduction):
+    """`LogDet(entry, row, column)`: the logarithm of the absolute value of a square matrix's determinant."""
+
+
+class Picked(Node):
+    """`Picked(entry, i, j)`: the body of an `Inverse`, and nothing else. Its indices are in neither i nor j."""
+
+
+class Inverse(Reduction):
+    """`Inverse(Picked(entry, i, j), row, column)`: entry `[i, j]` of the inverse of a square matrix."""
+
+    @property
+    def entry(self) -> Expr:
+        """Of the matrix that is inverted."""
+        return self.body.args[0]
+
+    @property
+    def subscripts(self) -> tuple[Expr, ...]:
+        return tuple(self.body.args[1:])
+
+
 class Delta(Node):
     """The Kronecker delta of two integer expressions."""
 

@@ -1,6 +1,6 @@
 """Expressions as text in the formula language."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from decimal import Decimal
 from itertools import groupby, islice
 from typing import Any
@@ -12,7 +12,7 @@ from sympy.printing.str import StrPrinter
 from .formula import Argument, Array, Definition, Formula, with_gradients
 from .functions import RULES
 from .indices import free_indices
-from .nodes import BATCH, Compare, Element, Index, Node, Reduction
+from .nodes import BATCH, Compare, Element, Index, Inverse, Node, Reduction
 from .reducers import reducer_of
 
 LONGEST_FRACTION = 100
@@ -82,6 +82,8 @@ def axes_under(index: Index, body: Expr, arrays: Arrays) -> set[Expr | None]:
     if isinstance(body, Element):
         array = arrays.get(body.name)
         sizes |= {array and array.sizes[n] for n, subscript in enumerate(body.subscripts) if subscript == index}
+    if isinstance(body, Inverse):
+        sizes |= {own.size for own, subscript in zip(body.indices, body.subscripts, strict=True) if subscript == index}
     return sizes
 
 
@@ -104,7 +106,11 @@ class Notation(StrPrinter):
         # SymPy finds a method by class name, and has its own for some of these.
         if isinstance(expr, Reduction):
             binders = [self.binder(index, expr.body) for index in expr.indices]
-            return f"{reducer_of(expr).name}({', '.join(binders)}, {self._print(expr.body)})"
+            body = expr.entry if isinstance(expr, Inverse) else expr.body
+            call = f"{reducer_of(expr).name}({', '.join(binders)}, {self._print(body)})"
+            if isinstance(expr, Inverse):
+                return call + self._subscripts(expr.subscripts, lambda n: expr.indices[n].size)
+            return call
         if type(expr) in RULES:
             return self._call(RULES[type(expr)].name, *expr.args)
         return str(super()._print(expr, **options))
@@ -127,11 +133,14 @@ class Notation(StrPrinter):
         return f"{self._print(index)} in {BATCH.name if index.size == BATCH else self._evaluated(index.size)}"
 
     def _print_Element(self, entry: Element) -> str:
-        subscripts = [self._evaluated(subscript) for subscript in entry.subscripts]
-        for n, subscript in enumerate(entry.subscripts):
-            if subscript in self._free and subscript.size != self._arrays[entry.name].sizes[n]:
-                subscripts[n] = self._with_range(subscript)
-        return f"{entry.name}[{', '.join(subscripts)}]" if subscripts else entry.name
+        return entry.name + self._subscripts(entry.subscripts, lambda n: self._arrays[entry.name].sizes[n])
+
+    def _subscripts(self, subscripts: tuple[Expr, ...], size_of_axis: Callable[[int], Expr]) -> str:
+        texts = [
+            self._with_range(each) if each in self._free and each.size != size_of_axis(n) else self._evaluated(each)
+            for n, each in enumerate(subscripts)
+        ]
+        return f"[{', '.join(texts)}]" if texts else ""
 
     def _print_Compare(self, test: Compare) -> str:
         return f"{self._print(test.left)} {test.operator} {self._print(test.right)}"

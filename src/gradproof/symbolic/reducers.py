@@ -2,14 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import sympy
 from sympy import Expr, S
 
-from .algebra.linear import NONNEGATIVE, Signs, sign_sum
+from .algebra.budget import Unsupported
+from .algebra.linear import ANY, NONNEGATIVE, POSITIVE, Signs, sign_sum
 from .algebra.polynomials import Poly, multiply
-from .nodes import Amax, Amin, Mean, MissingRule, Reduction, Sum, Where, compare
+from .indices import inverse
+from .nodes import Amax, Amin, Inverse, LogDet, Mean, MissingRule, Prod, Reduction, Sum, Where, compare
 
 if TYPE_CHECKING:
     from .algebra.reductions import Algebra, Indices
@@ -19,8 +22,8 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Reducer:
     name: str
-    slope: Callable[[Expr, Reduction], Expr]
-    """In one term, from that term and the whole under other index names."""
+    slope: Callable[[Any, Any], Expr]
+    """In the term at its own indices, from the reduction and a copy of it under other index names."""
     value: "Callable[[Evaluator, list[Any]], Any]"
     law: "Callable[[Algebra, Indices, Poly], Poly]"
     tex: str
@@ -40,8 +43,29 @@ def ties(extreme: Reduction) -> Expr:
     return Sum(Where(compare(extreme.body, "==", extreme), 1, 0), *extreme.indices)
 
 
-def _shared_among_ties(term: Expr, extreme: Reduction) -> Expr:
-    return Where(compare(term, "==", extreme), 1 / ties(extreme), 0)
+def _shared_among_ties(own: Reduction, extreme: Reduction) -> Expr:
+    return Where(compare(own.body, "==", extreme), 1 / ties(extreme), 0)
+
+
+def _product_of_others(own: Reduction, whole: Reduction) -> Expr:
+    """With no division, so that it and its own derivatives are right at zeros."""
+    factor = S.One
+    for other, index in reversed(list(zip(whole.indices, own.indices, strict=True))):
+        factor = Where(compare(other, "==", index), factor, whole.body)
+    return Prod(factor, *whole.indices)
+
+
+def _transposed_inverse(own: Reduction, whole: Reduction) -> Expr:
+    return inverse(whole.body, whole.indices, own.indices[::-1])
+
+
+def _inverse_slope(own: Inverse, whole: Inverse) -> Expr:
+    (i, j), (row, column) = own.subscripts, own.indices
+    return -inverse(whole.entry, whole.indices, (i, row)) * inverse(whole.entry, whole.indices, (column, j))
+
+
+def _undecided(*args: Any) -> Any:
+    raise Unsupported("there is no law for this reduction")
 
 
 def _total(algebra: "Algebra", indices: "Indices", body: Poly, *weights: Poly) -> Poly:
@@ -52,11 +76,11 @@ def _total(algebra: "Algebra", indices: "Indices", body: Poly, *weights: Poly) -
 # fmt: off
 REDUCERS: dict[type, Reducer] = {
     Sum: Reducer(
-        "sum", lambda term, whole: S.One, lambda at, terms: at.arithmetic.sum(terms), _total,
+        "sum", lambda own, whole: S.One, lambda at, terms: at.arithmetic.sum(terms), _total,
         r"\sum", "{0}.sum(axis={axes})", "{0}.sum(dim={axes})", empty=0,
     ),
     Mean: Reducer(
-        "mean", lambda term, whole: 1 / sympy.Mul(*(index.size for index in whole.indices)),
+        "mean", lambda own, whole: 1 / sympy.Mul(*(index.size for index in whole.indices)),
         lambda at, terms: at.arithmetic.product(at.arithmetic.sum(terms), at.mp.one / len(terms)),
         lambda algebra, indices, body: _total(algebra, indices, body, *(algebra.power(i.arg, -1) for i in indices)),
         r"\sum",
@@ -70,6 +94,24 @@ REDUCERS: dict[type, Reducer] = {
         "amin", _shared_among_ties, lambda at, terms: at.extreme(terms, -1),
         lambda algebra, indices, body: -algebra.largest(indices, -body),
         r"\min", "{0}.min(axis={axes}, initial=np.inf)", "_amin({0}, {axes})", side=-1,
+    ),
+    Prod: Reducer(
+        "prod", _product_of_others,
+        lambda at, terms: reduce(at.arithmetic.product, terms, at.mp.one),
+        _undecided,
+        r"\prod", empty=1, signs=lambda terms: terms | POSITIVE if -1 in terms else terms,
+    ),
+    LogDet: Reducer(
+        "logdet", _transposed_inverse,
+        _undecided,
+        _undecided,
+        r"\log\det", empty=0, signs=lambda terms: ANY,
+    ),
+    Inverse: Reducer(
+        "inv", _inverse_slope,
+        _undecided,
+        _undecided,
+        r"\operatorname{inv}", signs=lambda terms: ANY,
     ),
 }
 # fmt: on

@@ -8,7 +8,21 @@ from sympy import Expr, S
 
 from .functions import rule_of
 from .indices import free_indices, rebound
-from .nodes import Chain, Delta, Element, Index, Reduction, Stop, Sum, Surrogate, Where, compare, is_bracket, names_in
+from .nodes import (
+    Chain,
+    Delta,
+    Element,
+    Index,
+    Picked,
+    Reduction,
+    Stop,
+    Sum,
+    Surrogate,
+    Where,
+    compare,
+    is_bracket,
+    names_in,
+)
 from .reducers import reducer_of
 from .sums import Guard, guarded, product, unguarded
 
@@ -82,8 +96,10 @@ def _slope(expr: Expr, position: int, scope: set[str]) -> Expr:
         return S.Zero
     if isinstance(expr, Surrogate):
         return S.One if position == 1 else S.Zero
+    if isinstance(expr, Picked):
+        return S.Zero if position else S.One
     if isinstance(expr, Reduction):
-        return reducer_of(expr).slope(expr.body, expr if isinstance(expr, Sum) else rebound(expr, scope))
+        return reducer_of(expr).slope(expr, expr if isinstance(expr, Sum) else rebound(expr, scope))
     return rule_of(expr).slopes(*expr.args)[position]
 
 
