@@ -23,7 +23,7 @@ BAD = [
     ("output y[h] = w(h)", "2:15: unknown function w.*square brackets"),
     ("a = 1\na = 2", "3:1: a is defined twice.*line 2"),
     ("output w[h] = w[h]", "2:8: w is defined twice"),
-    ("output y[h] = y[h] + w[h]", "2:15: unknown name y"),
+    ("output y[h] = y[h] + w[h]", r"2:8: a circle within one step: y\[h\] reads y\[h\]"),
     ("y[h] = w[h]", "2:1: the formula has no output"),
     ("output dx[h] = w[h]", "2:8: x and dx are both declared"),
     ("output y[h] = dw[h]", "2:15: unknown name dw: a gradient can be named only in a claim"),

@@ -12,6 +12,7 @@ from sympy import Expr, Rational, Symbol
 from ..errors import Place
 from .indices import Vacant, is_never_negative, substitute, symbol_names
 from .nodes import Choices, Compare, Element, Index, compare, element, names_in
+from .recurrence import Recurrence, recurrences
 
 Kind = Literal["input", "data", "index", "noise"]
 
@@ -138,6 +139,7 @@ class Formula:
     name: str
     arguments: tuple[Argument, ...]
     definitions: tuple[Definition, ...]
+    """As `recurrence.in_order` leaves them."""
     outputs: tuple[str, ...]
     constants: tuple[Constant, ...] = ()
     assumptions: tuple[Compare, ...] = ()
@@ -154,6 +156,13 @@ class Formula:
     @cached_property
     def defined(self) -> Mapping[str, Definition]:
         return {definition.name: definition for definition in self.definitions}
+
+    @cached_property
+    def recurrences(self) -> tuple[Recurrence, ...]:
+        return recurrences(self.definitions)
+
+    def recurrence_of(self, name: str) -> Recurrence | None:
+        return next((each for each in self.recurrences if name in each.axes), None)
 
     @property
     def inputs(self) -> tuple[Argument, ...]:
@@ -199,10 +208,11 @@ class Formula:
 
     def needed_by(self, names: Iterable[str]) -> set[str]:
         """`names` and every array that they are computed from."""
-        needed = set(names)
-        for definition in reversed(self.definitions):
-            if definition.name in needed:
-                needed |= names_in(definition.body)
+        needed, waiting = set[str](), list(names)
+        while waiting:
+            if (name := waiting.pop()) not in needed:
+                needed.add(name)
+                waiting += names_in(self.defined[name].body) if name in self.defined else ()
         return needed
 
     def pruned(self) -> "Formula":

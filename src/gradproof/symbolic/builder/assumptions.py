@@ -26,8 +26,9 @@ def assumption_of(written: Compare, arrays: Mapping[str, Array]) -> Compare:
 
 def _with_bodies(expr: Expr, kept: Collection[Expr], arrays: Mapping[str, Array]) -> Expr:
     """A definition that cancels out takes its own reads with it, so its body is put beside it."""
-    if isinstance(expr, Element) and expr not in kept and isinstance(definition := arrays[expr.name], Definition):
-        return Add(expr, _with_bodies(definition.body_at(expr.subscripts), kept, arrays), evaluate=False)
+    if isinstance(expr, Element) and expr not in kept and isinstance(definition := arrays.get(expr.name), Definition):
+        others = {name: each for name, each in arrays.items() if name != expr.name}  # a recurrence is opened once
+        return Add(expr, _with_bodies(definition.body_at(expr.subscripts), kept, others), evaluate=False)
     args = [_with_bodies(arg, kept, arrays) for arg in expr.args]
     return expr if tuple(args) == expr.args else expr.func(*args, evaluate=False)
 

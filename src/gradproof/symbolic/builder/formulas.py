@@ -23,11 +23,14 @@ from ..formula import (
 )
 from ..indices import free_indices
 from ..nodes import BATCH, Choices, Compare, Index, Reduction, size_symbol
+from ..notation import show
+from ..recurrence import Circle, in_order
 from .assumptions import assumption_of
 from .expressions import CALLABLE, Invalid, as_size, require_indices, require_valid, sides_of, value_of
 from .ranges import requirements
 
 MAX_RANK = 12
+MAX_READS_SHOWN = 8
 KEYWORDS = frozenset(["input", "data", "index", "noise", "const", "assume", "output", "claim", "in", "or"])
 RESERVED = KEYWORDS | {"pi", *CALLABLE}
 NOWHERE = Place("<claim>", 1, 1, "")
@@ -49,6 +52,7 @@ class Builder:
         self.arrays: dict[str, Array] = {}
         self.symbols: dict[str, Expr] = {}
         """Sizes and constants."""
+        self._awaited: set[str] = set()
         self._outputs: list[str] = []
         self._constants: list[Constant] = []
         self._assumptions: list[Compare] = []
@@ -94,6 +98,13 @@ class Builder:
         self._add(argument)
         return argument
 
+    def announce(self, name: str, indices: Sequence[Index]) -> Definition:
+        """Let a definition be read before `define` gives its body, as a recurrence needs."""
+        self.require_new(name)
+        self._add(announced := Definition(name, tuple(indices), sympy.S.Zero, _axes(None, indices)))
+        self._awaited.add(name)
+        return announced
+
     def define(
         self,
         name: str,
@@ -103,7 +114,10 @@ class Builder:
         axes: Sequence[int] | None = None,
         output: bool = False,
     ) -> Definition:
-        self.require_new(name)
+        if name not in self._awaited:
+            self.require_new(name)
+        elif self.arrays[name].sizes != tuple(index.size for index in indices):
+            raise Invalid(f"{name} is read with other sizes than it has", "State them in its head: t in T.")
         require_indices(indices)
         for expr in (*indices, body):
             require_valid(expr, self.arrays, self._known)
@@ -113,6 +127,8 @@ class Builder:
         definition = Definition(name, tuple(indices), value_of(body), _axes(axes, indices), body)
         if output:
             _require_one_batch(definition)
+        self._awaited.discard(name)
+        self.arrays.pop(name, None)
         self._add(definition)
         self._outputs += [name] * output
         return definition
@@ -133,7 +149,7 @@ class Builder:
     def formula(self, passages: Sequence[Passage] | None = None) -> Formula:
         """Without `passages`, reports show the parts in order, with no prose."""
         arguments = tuple(each for each in self.arrays.values() if isinstance(each, Argument))
-        definitions = tuple(each for each in self.arrays.values() if isinstance(each, Definition))
+        definitions = self._definitions()
         constants, assumptions, claims = tuple(self._constants), tuple(self._assumptions), tuple(self._claims)
         if passages is None:
             items: list[Item] = [*arguments, *constants, *definitions, *assumptions, *claims]
@@ -161,6 +177,18 @@ class Builder:
         for value, gradient in (name, f"d{name}"), (name[1:], name):
             if gradient == f"d{value}" and {value, gradient} & declared:
                 raise Invalid(f"{value} and {gradient} are both declared", f"{gradient} names the gradient of {value}.")
+
+    def _definitions(self) -> tuple[Definition, ...]:
+        for name in sorted(self._awaited):
+            raise Invalid(f"{name} is never defined")
+        try:
+            return in_order([each for each in self.arrays.values() if isinstance(each, Definition)])
+        except Circle as circle:
+            reads = [f"{show(reader.head)} reads {show(entry)}" for reader, entry in circle.reads]
+            shown = ", ".join(reads[:MAX_READS_SHOWN] + ["..."] * (len(reads) > MAX_READS_SHOWN))
+            cause = "a circle within one step" if circle.is_same_step else "no one index steps through this recurrence"
+            hint = "A recurrence reads earlier steps of one index, all on one side: h[t - 1] and h[t - 2], or h[t + 1]."
+            raise Invalid(f"{cause}: {shown}", hint, circle.reads[0][0].name) from None
 
     @property
     def _known(self) -> set[Expr]:

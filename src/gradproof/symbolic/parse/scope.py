@@ -34,8 +34,13 @@ class Scope:
         array = self.arrays.get(name)
         return name in self.symbols or name in RESERVED or (array is not None and not array.sizes)
 
-    def bind(self, sizes: Mapping[Token, Expr | None], bodies: Iterable[Syntax]) -> "Scope":
-        """Add indices. One without a stated size takes it from where it is a subscript in the bodies."""
+    def bind(
+        self,
+        sizes: Mapping[Token, Expr | None],
+        bodies: Iterable[Syntax],
+        stepped: Mapping[str, Expr | None] | None = None,
+    ) -> "Scope":
+        """Add indices. One without a stated size takes it from where it is a subscript in the bodies, or `stepped`."""
         bodies = list(bodies)
         indices = {name: index for name, index in self.indices.items() if name not in sizes}
         unsized = []
@@ -43,6 +48,7 @@ class Scope:
             if self.means_a_value(name):
                 raise self.source.error(name, f"{name} is taken, and cannot be an index")
             size = stated if stated is not None else self._subscript_size(name, bodies)
+            size = (stepped or {}).get(name) if size is None else size
             if size is None:
                 unsized.append(name)
             else:
@@ -51,8 +57,7 @@ class Scope:
             size = replace(self, indices=indices)._partner_size(name, bodies)
             if size is None:
                 self._explain_entries(name, bodies, {*sizes, *indices})
-                hint = f"Use it as a whole subscript, or state its size where it is introduced: {name} in N."
-                raise self.source.error(name, f"index {name} has no size", hint)
+                raise self.unsized(name)
             indices[str(name)] = Index(str(name), size)
         explicit = {str(name) for name, size in sizes.items() if size is not None}
         return replace(self, indices=indices, stated=self.stated.difference(sizes) | explicit)
@@ -119,6 +124,10 @@ class Scope:
                 return self.indices[name].size
         array = self.arrays.get(name) if side.data in ("entry", "name") else None
         return array.choices.size if isinstance(array, Argument) and array.choices is not None else None
+
+    def unsized(self, name: Token) -> FormulaError:
+        hint = f"Use it as a whole subscript, or state its size where it is introduced: {name} in N."
+        return self.source.error(name, f"index {name} has no size", hint)
 
     def unbound(self, name: Token, known: Iterable[str]) -> FormulaError:
         known = list(dict.fromkeys(known))

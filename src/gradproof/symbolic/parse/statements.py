@@ -11,7 +11,8 @@ from ..builder import Builder, Invalid, claim_about
 from ..builder.expressions import value_of
 from ..formula import Argument, Claim, Constant, Definition, Formula, Item, Kind, Passage, with_gradients
 from ..indices import fresh_index, symbol_names
-from ..nodes import BATCH, Compare
+from ..nodes import BATCH, Compare, Index
+from .ahead import head_sizes, read_ahead
 from .expressions import binders, checked, size_of, tests
 from .scope import Scope, bare_name, flattened, is_reduction, leading_token, subtrees
 from .syntax import Source, Syntax, statements
@@ -75,10 +76,14 @@ class _Reader:
         self.declared: dict[str, Token] = {}
         self.scope = Scope(source, self.builder.arrays, self.builder.symbols)
         self.size_names = self._size_names()
+        self.definitions = [each for each in self.statements if each.data == "definition"]
+        self.ahead = read_ahead(self.definitions)
+        self.head_sizes: dict[str, dict[str, Expr | None]] = {}
 
     def read(self) -> Formula:
         # Constants come first, since one may be a size, and claims last, since they may name anything.
-        stages = {"constants": 0, "declaration": 1, "index_list": 1, "definition": 1, "assumptions": 2, "claim": 2}
+        stages = {"constants": 0, "declaration": 1, "index_list": 1, "definition": 1, "assumptions": 3, "claim": 3}
+        stages["definition"] += bool(self.ahead)  # Its sizes may come from any argument.
         read = {}
         for n, statement in sorted(enumerate(self.statements), key=lambda each: stages[each[1].data]):
             with self.source.blaming(statement):
@@ -120,7 +125,8 @@ class _Reader:
             hint = f"The first is on line {self.declared[name].line}."
             raise self.source.error(name, f"{name} is defined twice", hint)
         with self.source.blaming(name):
-            self.builder.require_new(name)
+            if name not in self.ahead or name not in self.head_sizes:
+                self.builder.require_new(name)
         self.declared[str(name)] = name
         return str(name)
 
@@ -166,12 +172,25 @@ class _Reader:
             return [self.builder.assume(test) for test in tests(node, replace(scope, entries=entries))]
 
     def _definition(self, head: Syntax, body: Syntax, is_output: bool) -> Definition:
+        if self.ahead and not self.head_sizes:
+            self._announce()
         name = self._declare(leading_token(head))
         sizes = binders(flattened(head.children), self.scope)
-        scope = self.scope.bind(sizes, [body])
+        scope = self.scope.bind(sizes, [body], self.head_sizes.get(name, {}))
         indices, as_written = [scope.indices[index] for index in sizes], checked(body, scope)
         with self.source.blaming(head):
             return self.builder.define(name, indices, as_written, axes=_axes(head), output=is_output)
+
+    def _announce(self) -> None:
+        self.head_sizes = head_sizes(self.definitions, self.scope)
+        for name, head in self.ahead.items():
+            indices = []
+            for index in binders(flattened(head.children), self.scope):
+                if (size := self.head_sizes[name][index]) is None:
+                    raise self.scope.unsized(index)
+                indices.append(Index(str(index), size))
+            with self.source.blaming(head):
+                self.builder.announce(name, indices)
 
     def _passages(self, read: dict[int, tuple[Item, ...]]) -> tuple[Passage, ...]:
         """A comment belongs to the statement right below or beside it. After a blank line it stands alone."""
