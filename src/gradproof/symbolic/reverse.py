@@ -1,7 +1,7 @@
 """Reverse mode: differentiating a formula gives a formula. Forward mode and second order compose it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 import sympy
@@ -21,7 +21,9 @@ from .indices import (
     within,
 )
 from .nodes import Element, Index, Reduction, compare, element, names_in, parts_of
+from .recurrence import Recurrence, in_order
 from .slopes import Path, paths
+from .steps import moved
 from .sums import Guard, guarded, is_finite, not_empty, total, unguarded
 
 MAX_INHERITED_GUARDS = 4
@@ -59,7 +61,13 @@ def reverse(formula: Formula, naming: Callable[[str], str] = "d{}".format, *, co
     NaN, and so does a sum over an empty axis. That changes nothing where all values are finite and all named sizes
     positive, so proofs and reports do without it.
     """
-    return _Sweep(formula, naming, contain).run()
+    spans: dict[str, set[Index]] = {}
+    while True:
+        sweep = _Sweep(formula, naming, contain, spans)
+        gradient = sweep.run()
+        if not sweep.is_too_narrow:
+            return gradient
+        spans = sweep.spans
 
 
 def second_order(gradient: Gradient) -> Formula:
@@ -96,7 +104,7 @@ def _reads_all(entry: Element, head: Element, summed: tuple[Expr, ...], vacant: 
     return is_whole and not not_empty(set(summed) - sizes.keys(), vacant)
 
 
-def _matched(body: Expr, indices: tuple[Index, ...], source: Element) -> dict[Index, Index]:
+def _matched(body: Expr, indices: Collection[Index], source: Element) -> dict[Index, Index]:
     """Those of the indices that are the subscript of one axis of the source wherever it is read, with that axis's."""
     entries = [entry.subscripts for entry in parts_of(body, Element) if entry.name == source.name]
     bound = {index for reduction in parts_of(body, Reduction) for index in reduction.indices}
@@ -113,8 +121,13 @@ def _is_count(expr: Expr) -> bool:
 
 
 class _Sweep:
-    def __init__(self, formula: Formula, naming: Callable[[str], str], contain: bool) -> None:
+    def __init__(
+        self, formula: Formula, naming: Callable[[str], str], contain: bool, spans: Mapping[str, set[Index]]
+    ) -> None:
         self.formula, self.contain = formula, contain
+        self.spans = dict(spans)
+        """Within a recurrence, the indices on which it depends whether an entry is read. A sweep may find more."""
+        self.is_too_narrow = False
         self.vacant: Vacant = formula.vacant if contain else frozenset()
         self.taken = set(formula.names)
         self.names = {array.name: self._fresh(naming(array.name)) for array in formula.differentiable}
@@ -134,13 +147,18 @@ class _Sweep:
             cotangents.append(Argument(self.names[name], "input", output.sizes, output.axes))
             self.reach[name].append(S.One)
         for definition in reversed(formula.definitions):
-            self._pull_back(definition, self._collect(definition))
+            if (recurrence := formula.recurrence_of(definition.name)) is None:
+                gradient = self._collect(definition)
+                if self.reach[definition.name]:
+                    self._pull_back(definition, gradient, self._live(definition))
+            elif definition is recurrence.definitions[-1]:
+                self._pull_back_steps(recurrence)
         for argument in formula.inputs:
             self._collect(argument)
         derived = replace(
             formula,
             arguments=(*cotangents, *formula.arguments),
-            definitions=(*formula.definitions, *self.definitions),
+            definitions=in_order([*formula.definitions, *self.definitions]),
             outputs=tuple(self.names[argument.name] for argument in formula.inputs),
             claims=(),
             passages=(),
@@ -167,21 +185,54 @@ class _Sweep:
             indices.append(fresh_index(size, self.taken | symbol_names(*indices)))
         return array.at(*indices)
 
-    def _collect(self, array: Argument | Definition) -> str:
-        """Define the whole gradient of an array, once all its readers have added to it, and return its name."""
-        name, indices, gains = self.names[array.name], self.heads[array.name].subscripts, self.gains[array.name]
-        if array.name in self.formula.outputs:
-            if not gains:
-                return name
-            gains = [element(name, indices), *gains]
-            name = self._fresh(f"{name}_total")
-        self.definitions.append(Definition(name, indices, sympy.Add(*gains), array.axes))
-        return name
+    def _whole(self, name: str) -> str:
+        """What to call the whole gradient. That of an output is more than the cotangent passed in."""
+        return self._fresh(f"{self.names[name]}_total") if name in self.formula.outputs else self.names[name]
 
-    def _pull_back(self, definition: Definition, gradient: str) -> None:
-        if not self.reach[definition.name]:
-            return
-        live = self._live(definition) if self.contain else S.One
+    def _collect(self, array: Argument | Definition, whole: str = "") -> str:
+        """Define the whole gradient of an array, once all its readers have added to it, and return its name."""
+        indices, gains = self.heads[array.name].subscripts, self.gains[array.name]
+        if array.name in self.formula.outputs:
+            if not gains and not whole:
+                return self.names[array.name]
+            gains = [element(self.names[array.name], indices), *gains]
+        whole = whole or self._whole(array.name)
+        self.definitions.append(Definition(whole, indices, sympy.Add(*gains), array.axes))
+        return whole
+
+    def _pull_back_steps(self, recurrence: Recurrence) -> None:
+        """What a later step reads gets its gradient from that step, so it is named first and defined last.
+
+        The same goes for the count of its reads.
+        """
+        is_reached, carried = any(self.reach[name] for name in recurrence.axes), recurrence.carried
+        wholes = {name: self._whole(name) for name in sorted(carried)}
+        counts: dict[str, Definition] = {}
+        for definition in reversed(recurrence.definitions):
+            name = definition.name
+            gradient = wholes[name] if name in carried else self._collect(definition)
+            if name not in carried:
+                if self.reach[name]:
+                    self._pull_back(definition, gradient, self._live(definition))
+            elif is_reached and self._reads(definition) is S.One:
+                self._pull_back(definition, gradient, S.One)
+            elif is_reached:
+                span = self.spans.setdefault(
+                    name, {recurrence.step_of(definition)} | free_indices(self._reads(definition))
+                )
+                counts[name] = self._count(definition, span, S.Zero)
+                self._pull_back(definition, gradient, _positive(counts[name]))
+        for definition in reversed(recurrence.definitions):
+            if definition.name in carried:
+                self._collect(definition, wholes[definition.name])
+            if definition.name in counts:
+                self.definitions.append(counts[definition.name].with_body(counted := self._reads(definition)))
+                self.is_too_narrow |= not free_indices(counted) <= self.spans[definition.name]
+                self.spans[definition.name] |= free_indices(counted)
+
+    def _pull_back(self, definition: Definition, gradient: str, live: Expr) -> None:
+        recurrence = self.formula.recurrence_of(definition.name)
+        axes = recurrence.axes if recurrence else {}
         for name in sorted(names_in(definition.body) & self.names.keys()):
             source = self.heads[name]
             clashes = {index.name for index in source.subscripts}
@@ -189,7 +240,8 @@ class _Sweep:
             body = sympy.Add(*(term for term in sympy.Add.make_args(definition.body) if name in names_in(term)))
             is_whole = body == definition.body
             # Reports show each delta. Code is spared those that would only rename an index and then name it back.
-            matched = _matched(body, definition.indices, source) if self.contain else {}
+            steps = [definition.indices[axes[definition.name]]] if name in axes else []
+            matched = _matched(body, {*definition.indices} - {*steps}, source) if self.contain else {}
             unmatched = [index for index in definition.indices if index not in matched]
             is_clash = any(index.name in clashes for index in unmatched)
             renamed = renaming(unmatched, clashes, self.taken | symbol_names(definition.head, body)) if is_clash else {}
@@ -205,12 +257,18 @@ class _Sweep:
                 summed = (*(index for index in result.subscripts if index not in matched.values()), *path.bound)
                 contained = replace(path, guards=(*inherited, *path.guards))
                 term = (path if is_finite(path.slope, within(vacant, summed)) else contained).term(source, cotangent)
-                terms.append(unshadowed(total(summed, term, vacant), clashes))
+                # A sum over the steps would hide that the gradient is a recurrence too.
+                stepped = {
+                    step: step + source.subscripts[axes[name]] - path.entry.subscripts[axes[name]]
+                    for step in (renamed.get(each, each) for each in steps)
+                }
+                rest = [index for index in summed if index not in stepped]
+                terms.append(unshadowed(total(rest, moved(term, stepped), vacant), clashes))
                 if self.contain and (contained.guards or not _reads_all(path.entry, source, summed, vacant)):
                     # With the same guards, a count gives way in `_live` to a read that is certain.
                     filled = not_empty((index for index in summed if index.size in vacant), vacant)
                     counted = replace(contained, slope=S.One, guards=(*filled, *contained.guards))
-                    self.reach[name].append(total(summed, counted.term(source), vacant))
+                    self.reach[name].append(total(rest, moved(counted.term(source), stepped), vacant))
                 else:
                     self.reach[name].append(S.One)
             if found:
@@ -222,8 +280,10 @@ class _Sweep:
         """Names that stand bare in an expression, and so would be confused with an index."""
         return self.taken - self.subscripted
 
-    def _live(self, definition: Definition) -> Expr:
-        """A guarded one: where the entries of a definition are read by some branch taken."""
+    def _reads(self, definition: Definition) -> Expr:
+        """Positive at the entries of a definition that some branch taken reads."""
+        if not self.contain:
+            return S.One
         # A positive count says as much as a one, and a read under more guards adds nothing to it.
         terms = [unguarded(term) for term in dict.fromkeys(self.reach[definition.name])]
         terms = [(guards, S.One if _is_count(count) else count) for guards, count in terms]
@@ -235,11 +295,20 @@ class _Sweep:
             for guards, count in terms
             if not any(each < set(guards) or (each == set(guards) and count is not S.One) for each in certain)
         )
-        counted = sympy.Add(*reads)
-        guards, count = unguarded(counted)
+        return sympy.Add(*reads)
+
+    def _live(self, definition: Definition) -> Expr:
+        """A guarded one: where the entries of a definition are read by some branch taken."""
+        guards, count = unguarded(counted := self._reads(definition))
         if count is S.One and len(guards) <= MAX_INHERITED_GUARDS:
             return counted
-        indices = tuple(index for index in definition.indices if index in free_indices(counted))
-        reads_of = Definition(self._fresh(f"{definition.name}_reads"), indices, counted)
-        self.definitions.append(reads_of)
-        return guarded([Guard(compare(reads_of.head, ">", 0), True)], S.One)
+        self.definitions.append(self._count(definition, free_indices(counted), counted))
+        return _positive(self.definitions[-1])
+
+    def _count(self, definition: Definition, span: Collection[Index], counted: Expr) -> Definition:
+        indices = tuple(index for index in definition.indices if index in span)
+        return Definition(self._fresh(f"{definition.name}_reads"), indices, counted)
+
+
+def _positive(count: Definition) -> Expr:
+    return guarded([Guard(compare(count.head, ">", 0), True)], S.One)

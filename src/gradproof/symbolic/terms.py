@@ -45,7 +45,7 @@ def terms_of(gradient: Gradient, forward: Formula, name: str) -> list[Expr]:
         found = [term for part in sympy.Add.make_args(definition.body) for term in summands(part) if term != 0]
         if definition.name == wanted:
             return [unshadowed(term, [index.name for index in definition.indices]) for term in found]
-        if len(found) <= MAX_TERMS:
+        if len(found) <= MAX_TERMS and not gradient.formula.recurrence_of(definition.name):
             written_out[definition.name] = found
     raise KeyError(name)
 

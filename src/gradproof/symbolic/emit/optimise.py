@@ -17,6 +17,7 @@ from ..indices import Vacant, canonical, free_indices, is_covered, ordered_indic
 from ..nodes import Delta, Element, Reduction, Sum, Where, rebuilt
 from ..notation import Arrays
 from ..numerics.hoisting import Rewriter, shape_of
+from ..recurrence import in_order
 from ..sums import Guard, guarded, is_scatter, product, total, unguarded
 from .degrees import Degrees
 from .vacancy import settled, vacant_sizes
@@ -58,10 +59,11 @@ def optimised(formula: Formula, forward: Arrays, tangents: Collection[str], *, i
         if formula.is_large(definition.sizes):
             is_step = derived and readings[definition.name] == 1 and not definition.body.has(Reduction, Where)
             worth_it = _is_rescaling(definition) or (is_step and definition.body.is_Mul)
+        worth_it &= formula.recurrence_of(definition.name) is None
         if inline and worth_it and sum(1 for _ in sympy.preorder_traversal(definition.body)) <= MAX_INLINED_NODES:
             inlined[definition.name] = definition
         definitions.append(definition)
-    return _SumNamer(replace(formula, definitions=tuple(definitions)).pruned(), forward).run().pruned()
+    return _SumNamer(replace(formula, definitions=in_order(definitions)).pruned(), forward).run().pruned()
 
 
 class _SumNamer(Rewriter):

@@ -13,7 +13,8 @@ from ..nodes import Compare, Element, Reduction, Where, parts_of, rebuilt
 
 def vacant_sizes(formula: Formula) -> dict[str, Vacant]:
     """For each definition, the sizes that may be zero while an output still depends on it."""
-    found: dict[str, Vacant] = dict.fromkeys(formula.outputs, formula.vacant)
+    stepped = [name for each in formula.recurrences for name in each.axes]  # visited before some of their readers
+    found: dict[str, Vacant] = dict.fromkeys([*formula.outputs, *stepped], formula.vacant)
 
     def visit(expr: Expr, vacant: Vacant) -> None:
         if isinstance(expr, Element):

@@ -57,8 +57,10 @@ class _Arranger(Rewriter):
         self._unfolded = cache(self._with_fractions_unfolded)
 
     def rewritten(self, definition: Definition) -> Definition:
-        if self._moves(definition.body):
-            self._moving.add(definition.name)
+        recurrence = self.formula.recurrence_of(definition.name)
+        together = recurrence.definitions if recurrence else [definition]
+        if any(self._moves(each.body) for each in together):
+            self._moving.update(each.name for each in together)
         if definition.written is None:
             return definition.with_body(self.in_parts(definition.body))
         whole = self._unfolded(definition.body)

@@ -9,6 +9,7 @@ from sympy import Expr
 from ..formula import Definition, Formula
 from ..indices import canonical, fresh_name, is_integral, ordered_indices, substitute
 from ..nodes import Chain, Compare, Element, Index, rebuilt
+from ..recurrence import in_order
 
 MAX_OPERATIONS = 12
 """A longer part gets a definition of its own. The derivatives of one expression grow with a power of its length."""
@@ -43,7 +44,7 @@ class Rewriter:
         for definition in self.formula.definitions:
             self._owner = definition.name
             self.place(self.rewritten(definition))
-        return replace(self.formula, definitions=tuple(self._definitions.values()))
+        return replace(self.formula, definitions=in_order(list(self._definitions.values())))
 
     def rewritten(self, definition: Definition) -> Definition:
         raise NotImplementedError

@@ -49,12 +49,15 @@ class _Stabiliser(Rewriter):
         self.bodies: dict[str, Definition] = {}
         self.scaled: dict[str, _Scaled] = {}
         self.degrees: dict[str, Expr | None] = {}
+        self.carried = {name for each in formula.recurrences for name in each.carried}
         self.rewrite = cache(self._rewrite)
         self.degree = cache(self._degree)
         self.split = cache(self._split)
 
     def rewritten(self, definition: Definition) -> Definition:
         name, body = definition.name, self._with_sigmoids(definition.body)
+        if name in self.carried:  # Later steps read its value, so that must be finite anyway.
+            return definition.with_body(self.rewrite(body))
         self.bodies[name], self.degrees[name] = definition.with_body(body), self.degree(body)
         if self._is_exponential(body):
             mantissa, exponent, is_weighted = self.split(body)
