@@ -1,6 +1,6 @@
 """Random formulas against the independent interpreter, for longer than CI can.
 
-python -m benchmarks.fuzz values|proofs COUNT [FIRST_SEED]
+python -m benchmarks.fuzz values|sequences|proofs|claims COUNT [FIRST_SEED]
 """
 
 import os
@@ -17,11 +17,18 @@ from itertools import count
 import hypothesis
 
 import gradproof as gp
+from tests.fuzz.claims import claims
 from tests.fuzz.formulas import SMALL, formulas
-from tests.fuzz.proofs import check_proofs
+from tests.fuzz.proofs import check_claims, check_proofs
+from tests.fuzz.sequences import sequences
 from tests.fuzz.values import check_values
 
-CHECKS = {"values": (check_values, formulas()), "proofs": (check_proofs, formulas(SMALL))}
+CHECKS = {
+    "values": (check_values, formulas()),
+    "sequences": (check_values, sequences()),
+    "proofs": (check_proofs, formulas(SMALL) | sequences()),
+    "claims": (check_claims, claims()),
+}
 
 
 def main(kind: str, wanted: str, first_seed: str = "0") -> int:
@@ -39,6 +46,7 @@ def main(kind: str, wanted: str, first_seed: str = "0") -> int:
         try:
             tally.update(check(text, zlib.crc32(text.encode())))
         except gp.FormulaError:
+            tally["refused"] += 1
             return
         except Exception as error:
             tally["FAILED"] += 1

@@ -22,13 +22,22 @@ DECLARATIONS = {
     "t": "index t[N] in M",
     "u": "index u[M] in N or -1",
     "c": "const c = 0.5",
+    "o": "input o[N, N]",
+    "p": "input p[J]",
+    "q": "input q[J, M]",
+    "y": "input y[J, N]",
+    "A": "input A[M, M]",
+    "P": "const P = 0",
+    "S": "const S = 2",
+    "D": "const D = 1",
 }
 SHAPES = {"x": ["N"], "w": ["N", "M"], "z": ["M"], "s": [], "m": ["N"]}
 SHAPES |= {"e": ["...", "N"], "v": ["M", "2"], "r": ["N"]}
-RANGES = [*"NMNMNMNNNNMNM2", "N - 1", "N - 2", "N - M + 1", "N + 1", "2 * N - 1", "floor(N / 2)", "min(M, 2)"]
+RANGES = [*"NMNMNMNNNNMNM2", "N - 1", "N - 2", "N - M + 1", "N + 1", "2 * N - 1", "floor(N / 2)", "min(M, 2)", "N + P"]
 
 # In a template, each capital stands for a new part: E an expression, L a leaf, I a whole number, T a test.
-# `@` is a new index with its range, and is in scope to its right.
+# `@` is a new index with its range, and is in scope to its right. `%` is a row `a` and a column `b`, and `$` a subscript
+# for either.
 FORMS = [
     *["E * E", "E + E", "E - E", "L * L", "L * L * L", "E / L", "L / L * 3", "2 * L / 3", "L / L / L", "-E"],
     *["sum(@, E)", "sum(@, E)", "sum(@, L * L)", "sum(@, @, E)", "sum(@, E + L)", "mean(@, E)"],
@@ -50,6 +59,13 @@ FORMS = [
     "log(sum(@, exp(L) / sum(@, exp(L)) * exp(L)))",
     "sum(@, L * L) / (sqrt(sum(@, L^2)) * sqrt(sum(@, L^2)))",
     "clip(L / stop(amax(@, abs(L))) * 127, -127, 127)",
+    *["prod(@, E)", "prod(@, L)", "prod(@, @, L)", "prod(@, where(T, L, 1))", "prod(@, 1 - L) * L", "log(prod(@, E))"],
+    *["logdet(%, o[a, b])", "logdet(%, 3 * delta(a, b) + E)", "logdet(%, o[b, a] * L + L)", "exp(logdet(%, o[a, b]))"],
+    *["inv(%, o[a, b])[$, $]", "inv(%, 3 * delta(a, b) + E)[$, $]", "sum(#, L * inv(%, o[a, b] + L)[k, $])"],
+    *["sum(#, inv(%, where(a >= b, o[a, b], 0))[k, k])", "where(T, logdet(%, L * o[a, b]), L)"],
+    "logdet(a in M, b in M, delta(a, b) + sum(k in N, w[k, a] * w[k, b]))",
+    *["log1p(E)", "expm1(E)", "tan(E)", "asin(E / 2)", "acos(E / 2)", "atan(E)", "atan2(E, L)", "sinh(E)", "cosh(E)"],
+    *["lgamma(E)", "digamma(E)", "polygamma(1, L)", "polygamma(2, c + L^2)", "log1p(exp(E))"],
 ]
 # Definitions over `i in N` that are unsafe or special in some entries, and forms that read one as F under `#`, which is
 # `k in N`. Drawn freely, the two would seldom meet.
@@ -63,6 +79,7 @@ TESTS = [
     *["L > 0", "L > 0", "L >= L", "L == L", "L != 0", "E < L", "-1 <= L <= 1", "L / L * 3 <= 3"],
     *["I <= I", "I <= I", "I == I", "I != I", "I > 0", "I < N / 2", "I * 0.1 <= 0.3", "I + 6 < 7 * (N + 97) / 100"],
     *["abs(I - N / 3) <= 2 / 3", "(I + 1) / N > 0.6"],
+    *["T and T", "T or T", "(T or T) and T", "T or T and T"],
 ]
 WHOLE = [
     *["{i}"] * 8,
@@ -77,9 +94,14 @@ WHOLE = [
         "floor({i} / 2)",
         "0",
         "N",
+        "{i} - P",
     ],
     "{i} * 2654435761 - 3 * floor({i} * 2654435761 / 3)",
 ]
+COMPUTED = ["floor({0})", "floor({0}) + 1", "floor(2 * abs({0}))", "round({0})", "min(max(floor({0}), 0), {1} - 1)"]
+WHOLE_CONSTANTS = {"P": [0, 0, 1, 2], "S": [1, 2, 2, 3], "D": [1, 1, 2]}
+LONG = [4, 5, 5, 6, 6, 7, 7, 8, 9]
+"""Further lengths for J, the axis of steps and windows."""
 SMALL = ((2,), (1,), (1,), (1, 1), (1, 1))
 GUARDED_ROOTS = ["where({0} > 0, sqrt({0}) * {1}, 0)", "where({0} > 0, log({0}), {1})", "where({0} == 0, 0, {1} / {0})"]
 
@@ -87,15 +109,12 @@ GUARDED_ROOTS = ["where({0} > 0, sqrt({0}) * {1}, 0)", "where({0} > 0, log({0}),
 class Writer:
     """Draws the text of one formula. A scope maps each index to its range."""
 
-    def __init__(self, draw):
-        self.draw = draw
+    def __init__(self, pick):
+        self.pick = pick
         self.shapes = {"x": ["N"]} | {name: SHAPES[name] for name in (self.pick("wwzsev"), self.pick("xzsmr"))}
         self.ranges = [*RANGES, *["..."] * 8 * ("e" in self.shapes), *["2"] * 3 * ("v" in self.shapes)]
         self.guards = []
         """Tests that keep a subscript on its axis, and that no `where` holds yet."""
-
-    def pick(self, options):
-        return options[self.draw(st.integers(0, len(options) - 1))]
 
     def formula(self, depths):
         lines, has_hazard = [], len(depths) > 1 and self.pick([False] * 4 + [True])
@@ -113,9 +132,13 @@ class Writer:
                 body = self.expression(scope, depth)
             lines.append(f"{'output ' * is_output}{head} = {body}")
             self.shapes[name] = list(scope.values())
+        return self.declared(lines)
+
+    def declared(self, lines):
         used = {"x", *re.findall(r"\w+", " ".join(lines))}
         used |= {"e"} & self.shapes.keys()
         used |= {"z"} if used & {"M", "t"} and not used & {"w", "u", "v"} else set()
+        used |= {"p"} if "J" in used and not used & {"q", "y"} else set()
         return "\n".join([*(line for name, line in DECLARATIONS.items() if name in used), *lines])
 
     def expression(self, scope, depth):
@@ -123,7 +146,7 @@ class Writer:
             return self.guarded(self.leaf(scope))
         if self.pick([False] * 15 + [True]):
             return self.pick(GUARDED_ROOTS).format(self.expression(scope, 0), self.expression(scope, depth - 1))
-        return self.filled(self.pick(FORMS), scope, depth)
+        return self.guarded(self.filled(self.pick(FORMS), scope, depth))
 
     def guarded(self, text):
         while self.guards:
@@ -144,8 +167,12 @@ class Writer:
                 character = f"{index} in {scopes[-1][index]}"
             elif character == "#":
                 scopes[-1], character = scope | {"k": "N"}, "k in N"
+            elif character == "%":
+                scopes[-1], character = scope | {"a": "N", "b": "N"}, "a in N, b in N"
+            elif character == "$":
+                character = self.subscript("N", scope)
             elif character == "F":
-                character = "f[k]"
+                character = self.special(scope)
             elif character in "EL":
                 character = f"({self.expression(scope, self.pick([depth - 1, depth - 1, 0]) * (character == 'E'))})"
             elif character == "I":
@@ -154,6 +181,10 @@ class Writer:
                 character = self.filled(self.pick(TESTS), scope, 1)
             text += character
         return text
+
+    def special(self, scope):
+        """What F stands for."""
+        return "f[k]"
 
     def recent(self, names):
         """The later of the names are likelier."""
@@ -182,11 +213,18 @@ class Writer:
         fitting = [index for index, over in scope.items() if over == size]
         if fitting and self.pick([True] * 6 + [False]):
             return self.recent(fitting)
-        text = self.whole(scope)
+        length = "sum(..., 1)" if size == "..." else size
+        text = self.computed(length, scope) if self.pick([False] * 11 + [True]) else self.whole(scope)
         if text[0] in "tu" and size != {"t": "M", "u": "N"}[text[0]]:
             text += " + 1"
         if self.pick([True] * 7 + [False]):
-            self.guards.append(f"0 <= {text} < {'sum(..., 1)' if size == '...' else size}")
+            self.guards.append(f"0 <= {text} < {length}")
+        return text
+
+    def computed(self, length, scope):
+        waiting, self.guards = self.guards, []
+        text = self.pick(COMPUTED).format(self.expression(scope, 0), length)
+        self.guards = waiting
         return text
 
 
@@ -194,15 +232,21 @@ def entry(name, subscripts):
     return f"{name}[{', '.join(subscripts)}]" if subscripts else name
 
 
+def picker(draw):
+    """A function that draws one of some options, and shrinks towards the first."""
+    return lambda options: options[draw(st.integers(0, len(options) - 1))]
+
+
 @st.composite
 def formulas(draw, depths=(*SMALL, (1, 2), (2, 1), (3,), (1, 1, 1))):
     """Each of `depths` has, for each definition, how deeply its forms nest."""
-    return Writer(draw).formula(draw(st.sampled_from(depths)))
+    return Writer(picker(draw)).formula(draw(st.sampled_from(depths)))
 
 
 @dataclass
 class Point:
     sizes: dict
+    """With the constants that are whole numbers, which a call may set."""
     arrays: dict
     """The arguments, and a cotangent for each output. All are numbers that float32 holds."""
     scale: float
@@ -212,7 +256,8 @@ def point(formula: Formula, rng: random.Random, *, plain=False):
     """Unless `plain`, an axis may be empty, and the values may be huge, tiny or far apart in an exponent."""
     lengths = [1, 2, 2, 3, 3, 3, 4] + [0] * (not plain)
     names = {size.id for shape in formula.shapes.values() for size in shape if hasattr(size, "id")} | {"N", "M"}
-    sizes = {name: rng.choice(lengths) for name in sorted(names)}
+    sizes = {name: rng.choice(lengths + LONG * (name == "J")) for name in sorted(names)}
+    sizes |= {name: rng.choice(values) for name, values in WHOLE_CONSTANTS.items() if name in formula.constants}
     scale = 1 if plain else rng.choice([1, 1, 1, 1, 32, 2.0**40, 2.0**-40])
     pools = [[n / 4 for n in range(-8, 9)], [n / 4 for n in range(1, 9)], [-1, 0, 0, 1, 2]]
     pool = rng.choice(pools + [[rng.gauss(0, 1) for _ in range(8)]] * (not plain))

@@ -1,6 +1,7 @@
 """The formula language by plain loops. It shares nothing with the engine: Python's own parser reads the text."""
 
 import ast
+import contextlib
 import itertools
 import math
 import operator
@@ -8,11 +9,14 @@ import re
 from fractions import Fraction
 from functools import reduce
 
-from tests.fuzz.numbers import ONE, PI, SMOOTH, ZERO, Dual, Number, Undefined, Unwieldy, exp, log, total
+from tests.fuzz.functions import PI, SMOOTH, as_factorised, atan2, cofactor, determinant, exp, log, log_gamma
+from tests.fuzz.numbers import ONE, ZERO, Dual, Number, Undefined, Unwieldy, total
 
 ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 SIGNS = {ast.Lt: [-1], ast.LtE: [-1, 0], ast.Gt: [1], ast.GtE: [0, 1], ast.Eq: [0], ast.NotEq: [-1, 1]}
-REDUCTIONS = ("sum", "mean", "amax", "amin")
+REDUCTIONS = ("sum", "mean", "amax", "amin", "prod")
+BINDERS = (*REDUCTIONS, "logdet", "inv")
+GAMMA_ORDERS = {"lgamma": 0, "digamma": 1}
 
 
 def read(text):
@@ -47,7 +51,7 @@ def called(node):
 
 def unbound(name, node):
     """In reading order, the nodes in which `name` is not bound anew."""
-    if called(node) not in REDUCTIONS or name not in [name_and_range(each)[0] for each in node.args[:-1]]:
+    if called(node) not in BINDERS or name not in [name_and_range(each)[0] for each in node.args[:-1]]:
         yield node
         for child in ast.iter_child_nodes(node):
             yield from unbound(name, child)
@@ -56,7 +60,7 @@ def unbound(name, node):
 class Formula:
     def __init__(self, text):
         self.kinds, self.shapes, self.choices, self.constants, self.definitions = {}, {}, {}, {}, {}
-        self.outputs = []
+        self.outputs, self.lets, waiting = [], [], {}
         for line in re.split(r"\n(?![\s)])", re.sub(r"\n\s*\n", "\n", re.sub("#.*", "", text)).strip()):
             word, _, rest = line.partition(" ")
             if word in ("input", "data", "noise", "index"):
@@ -64,12 +68,23 @@ class Formula:
             elif word == "const":
                 self.constants |= {name: read(value) for name, value in re.findall(r"(\w+) = ([^,]+)", rest)}
             elif word not in ("assume", "claim"):
-                head, body = map(read, line.removeprefix("output ").split("=", 1))
+                head, body = map(read, re.sub(r"^(output|let) +(?=\w)", "", line).split("=", 1))
                 name, binders = name_and_subscripts(head)
+                waiting[name] = binders, body
+                self.outputs += [name] * (word == "output")
+                self.lets += [name] * (word == "let" != name)
+        while waiting:
+            self.define(waiting)
+        self.inputs = [name for name, kind in self.kinds.items() if kind == "input"]
+
+    def define(self, waiting):
+        """Takes out the first whose ranges can be told. In a recurrence, they may follow from a later definition."""
+        for name, (binders, body) in waiting.items():
+            with contextlib.suppress(LookupError):
                 ranges = self.ranges(binders, body, {})
                 self.definitions[name], self.shapes[name] = (ranges, body), list(ranges.values())
-                self.outputs += [name] * (word == "output")
-        self.inputs = [name for name, kind in self.kinds.items() if kind == "input"]
+                return waiting.pop(name)
+        raise LookupError(f"an index of {', '.join(waiting)} has no size")
 
     def declare(self, kind, node):
         for each in items(node):
@@ -92,11 +107,16 @@ class Formula:
             return read("Batch")
         for node in unbound(index, body):
             if isinstance(node, ast.Subscript):
-                name, subscripts = name_and_subscripts(node)
-                for subscript, size in zip(subscripts, self.shape(name), strict=True):
+                for subscript, size in zip(items(node.slice), self.axes(node.value), strict=False):
                     if name_and_range(subscript)[0] == index:
                         return name_and_range(subscript)[1] or size
         return None
+
+    def axes(self, array):
+        """The sizes of what is subscripted, as far as they are known yet."""
+        if called(array) == "inv":
+            return self.ranges(array.args[:-1], array.args[-1], {}).values()
+        return self.shape(array.id) if {array.id, array.id.removeprefix("d")} & self.shapes.keys() else []
 
     def partner_of(self, index, body, ranges):
         for node in unbound(index, body):
@@ -105,7 +125,7 @@ class Formula:
             if index in [name_and_range(side)[0] for side in sides]:
                 for side in sides:
                     name, stated = name_and_range(side)
-                    if isinstance(side, ast.Subscript) and side.value.id in self.choices:
+                    if isinstance(side, ast.Subscript) and getattr(side.value, "id", None) in self.choices:
                         return self.choices[side.value.id][0]
                     if size := stated or ranges.get(name):
                         return size
@@ -150,10 +170,7 @@ class Run:
     def entry(self, name, place):
         if (name, place) not in self.known:
             if not all(0 <= n < length for n, length in zip(place, self.lengths(name), strict=True)):
-                if self.off_axis is None:
-                    raise Undefined(f"{name}{list(place)} is off its axis")
-                self.strayed = True
-                return constant(self.off_axis)
+                return self.stray(name, place)
             strayed, self.strayed = self.strayed, False
             if name in self.arrays:
                 value = self.arrays[name][place]
@@ -167,6 +184,12 @@ class Run:
         value, strayed = self.known[name, place]
         self.strayed |= strayed
         return value
+
+    def stray(self, name, place):
+        if self.off_axis is None:
+            raise Undefined(f"{name}{list(place)} is off its axis")
+        self.strayed = True
+        return constant(self.off_axis)
 
     def loss(self):
         outputs = [(name, place) for name in self.formula.outputs for place in self.places(name)]
@@ -183,7 +206,9 @@ class Run:
         return Dual(slope)
 
     def value(self, node, at):
-        result = self.evaluated(node, at)
+        return self.noted(self.evaluated(node, at))
+
+    def noted(self, result):
         if size := result.value.size:
             self.smallest, self.largest = min(self.smallest, size), max(self.largest, size)
         self.steepest = max(self.steepest, result.a.size, result.b.size, result.ab.size)
@@ -202,6 +227,11 @@ class Run:
                 return Dual(Number(default.value, default.stray))
             case ast.Name("pi"):
                 return Dual(PI)
+            case ast.Subscript(ast.Call(ast.Name("inv"), [*binders, body]), ast.Tuple(subscripts)):
+                place = [self.whole(each, at) for each in subscripts]
+                return self.inverse(self.matrix(binders, body, at), *place)
+            case ast.Call(ast.Name("logdet"), [*binders, body]):
+                return log(self.function("abs", determinant(self.matrix(binders, body, at))))
             case ast.Name() | ast.Subscript():
                 name, subscripts = name_and_subscripts(node)
                 return self.entry(name, tuple(self.whole(each, at) for each in subscripts))
@@ -229,7 +259,19 @@ class Run:
                 return self.function(name, *(self.value(each, at) for each in arguments))
         raise NotImplementedError(ast.unparse(node))
 
+    def matrix(self, binders, body, at):
+        row, column = ({name: size} for name, size in self.formula.ranges(binders, body, {}).items())
+        return as_factorised([[self.value(body, q) for q in self.every(column, p)] for p in self.every(row, at)])
+
+    def inverse(self, rows, i, j):
+        if not (0 <= i < len(rows) and 0 <= j < len(rows)):
+            return self.stray("inv", (i, j))
+        self.sign(whole := determinant(rows))
+        return cofactor(rows, j, i) / whole
+
     def holds(self, test, at):
+        if isinstance(test, ast.BoolOp):
+            return (all if isinstance(test.op, ast.And) else any)(self.holds(each, at) for each in test.values)
         strayed, self.strayed = self.strayed, False
         sides = [self.value(side, at) for side in (test.left, *test.comparators)]
         if self.strayed or (strayed and not all(side.value.error is None for side in sides)):
@@ -247,6 +289,8 @@ class Run:
     def reduced(self, name, values):
         if name == "sum":
             return total(values)
+        if name == "prod":
+            return self.product(values)
         if not values:
             raise Undefined(f"{name} of nothing")
         if name == "mean":
@@ -254,6 +298,13 @@ class Run:
         best = (max if name == "amax" else min)(values, key=lambda each: each.value.value)
         ties = [each for each in values if each is best or self.sign(each - best) == 0]
         return self.reduced("mean", ties).with_value(best.value)
+
+    def product(self, factors):
+        """They have no order, so the large ones may meet first, or the small ones."""
+        sizes = [each.value for each in factors if each.value.size]
+        for group in [each for each in sizes if each.size > 1], [each for each in sizes if each.size < 1]:
+            self.noted(Dual(math.prod(group, start=ONE)))
+        return math.prod(factors, start=constant(1))
 
     def power(self, base, exponent):
         times = exponent.value.value
@@ -271,6 +322,11 @@ class Run:
         below = constant(math.floor(u.value.value))
         self.sign(u - below), self.sign(u - below - constant(1))
         return Dual(Number(below.value.value, None if u.value.error is None else below.value.stray))
+
+    def off_poles(self, u):
+        if self.sign(u - constant(min(round(u.value.value), 0))) == 0:
+            raise Undefined("a pole of gamma")
+        return u
 
     def function(self, name, u, *others):
         match name, others:
@@ -292,6 +348,22 @@ class Run:
             case "clip", (low, high):
                 raised = low if self.sign(u - low) < 0 else u
                 return high if self.sign(raised - high) > 0 else raised
+            case "atan2", (x,):
+                if self.sign(x) <= 0 and self.sign(u) == 0:
+                    raise Undefined("the angle depends on the sign of a zero")
+                self.noted(Dual(u.value * u.value + x.value * x.value))
+                return atan2(u, x)
+            case "polygamma", (x,):
+                return log_gamma(int(u.value.value) + 1, self.off_poles(x))
+            case "lgamma" | "digamma", ():
+                return log_gamma(GAMMA_ORDERS[name], self.off_poles(u))
+            case "log1p", () if self.sign(u + constant(1)) <= 0:
+                raise Undefined("the logarithm of a number that is not positive")
+            case "asin" | "acos", () if (side := self.sign(u * u - constant(1))) >= 0:
+                if side:
+                    raise Undefined("no angle has this sine")
+                self.is_smooth, angle = False, Dual(PI) * u / constant(2)
+                return angle if name == "asin" else Dual(PI) / constant(2) - angle
         if name in ("sqrt", "log") and self.sign(u) == 0:
             self.is_smooth, u = False, Dual(u.value)
         return SMOOTH[name](u)

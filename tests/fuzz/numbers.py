@@ -1,6 +1,5 @@
 """Exact numbers that know how far floats would stray from them, and dual numbers on top of those."""
 
-import math
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -162,62 +161,3 @@ def total(duals):
 
     parts = ["value"] if all(each.is_constant for each in duals) else ["value", "a", "b", "ab"]
     return Dual(*(part([getattr(each, name) for each in duals]) for name in parts))
-
-
-PI = Number(to_fraction(+PRECISE.pi), math.pi)
-
-
-def exp(u):
-    e = u.value.through(PRECISE.exp, PRECISE.exp)
-    return u.chained(e, lambda: (e, e))
-
-
-def log(u):
-    x = u.value
-    if x.value <= 0:
-        raise Undefined("the logarithm of a number that is not positive")
-    return u.chained(x.through(PRECISE.log, lambda at: 1 / at), lambda: (ONE / x, -ONE / x / x))
-
-
-def sqrt(u):
-    x = u.value
-    if x.value < 0:
-        raise Undefined("the root of a negative number")
-    root = x.through(PRECISE.sqrt, lambda at: 1 / PRECISE.sqrt(4 * at)) if x.value else x
-    exact = Fraction(math.isqrt(x.value.numerator), math.isqrt(x.value.denominator))
-    if exact**2 == x.value:
-        root = Number(exact, root.error if x.stray else 0.0)
-    return u.chained(root, lambda: (ONE / (TWO * root), -ONE / (TWO * root) / (TWO * x)))
-
-
-def sin(u):
-    s, c = u.value.through(PRECISE.sin, lambda _: 1), u.value.through(PRECISE.cos, lambda _: 1)
-    return u.chained(s, lambda: (c, -s))
-
-
-def cos(u):
-    s, c = u.value.through(PRECISE.sin, lambda _: 1), u.value.through(PRECISE.cos, lambda _: 1)
-    return u.chained(c, lambda: (-s, -c))
-
-
-def tanh(u):
-    t = u.value.through(PRECISE.tanh, lambda at: PRECISE.sech(at) ** 2)
-    return u.chained(t, lambda: (ONE - t * t, -TWO * t * (ONE - t * t)))
-
-
-def sigmoid(u):
-    s = u.value.through(PRECISE.sigmoid, lambda at: PRECISE.sigmoid(at) * PRECISE.sigmoid(-at))
-    return u.chained(s, lambda: (s * (ONE - s), s * (ONE - s) * (ONE - TWO * s)))
-
-
-def erf(u):
-    x = u.value
-
-    def slopes():
-        bell = TWO * exp(Dual(-x * x)).value / sqrt(Dual(PI)).value
-        return bell, -TWO * x * bell
-
-    return u.chained(x.through(PRECISE.erf, lambda at: 2 * PRECISE.exp(-at * at)), slopes)
-
-
-SMOOTH = {function.__name__: function for function in (exp, log, sqrt, sin, cos, tanh, sigmoid, erf)}

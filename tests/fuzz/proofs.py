@@ -1,8 +1,10 @@
 """Holds what the prover prints against the interpreter: closed forms, near misses of them, and claims on sizes."""
 
+import contextlib
 import random
 import re
 from collections import Counter
+from itertools import pairwise
 
 import gradproof as gp
 from gradproof.symbolic.closed import closed_gradient
@@ -18,6 +20,16 @@ SLIPS = [
     *[(r"\bN\b", "max(N, 2)"), (r"\bN\b", "min(N, 3)"), (r"\bM\b", "N"), (r" in [^,]*,", ","), (r"\babs\b", "")],
     (r"where\([^(),]*,", "where(1 > 0,"),
     (r"(\w\[[\w, ]+\])", r"where(\1 == 0, 1, \1)"),
+]
+# A wrong boundary, offset or start, some of which show only at a late step; then a wrong sign, order or function.
+NEAR_MISSES = [
+    *SLIPS[:6],
+    *[(r"([-+]) 1\b", r"\1 2"), (r"([-+]) 2\b", r"\1 1"), (r" [-+] [12DP]\b", ""), (r" - ", " + "), (r">= (\d)", r"!= \1")],
+    *[(r", 0\)", ", 1)"), (r", [1b]\)", ", 0)"), (r"\bJ\b(?!\])", "min(J, 6)"), (r"\bJ\b(?!\])", "(J - 1)")],
+    *[(r"\[t\]", "[min(t, 4)]"), (r"(\w+\[t\])", r"where(t == 5, 0, \1)"), (r"(\w+\[t\])", r"where(t == 0, 0, \1)")],
+    *[(r"(\w+\[t\])", r"where(t == J - 1, 0, \1)"), (r"\bd([hfg])\[", r"dy["), (r"\bM - 1 - ", ""), (r"\b[SD] \* ", "")],
+    *[(r"\[(\w), (\w)\]", r"[\2, \1]"), (r" and ", " or "), (r" or ", " and "), (r"\bprod\b", "sum"), (r"\bfloor\b", "round")],
+    *[(r"tan\(atan\b", "atan(tan"), (r"\bdigamma\b", "lgamma"), (r"\babs\b", ""), SLIPS[-1]],
 ]
 ASSUMPTIONS = ["x[q] > 0", "x[q] < 0", "x[q] != 0", "N > 2", "sum(q, x[q]) == 0"]
 ON_SIZES = ["min(N, 2) = 2", "max(N - 2, 0) = N - 2", "sum(k in N - 2, 1) = N - 2", "sum(k in 1, x[k]) = x[0]"]
@@ -58,15 +70,55 @@ def check_proofs(text, seed):
     return tally
 
 
-def slipped(claim, rng):
-    slips = [(match, new) for old, new in SLIPS for match in re.finditer(old, claim)]
+def check_claims(text, seed):
+    """The claim that ends the text, which is true, then the text with a slip in the claim, and with one anywhere."""
+    rng, tally = random.Random(seed), Counter()
+    declared, rest = re.fullmatch(r"((?:(?:input|data|const) .*\n)*)((?s:.*))", text).groups()
+    defined, claim = rest.rsplit("claim ", 1)
+    misses = [f"{defined}claim {slipped(claim, rng, NEAR_MISSES)}", slipped(rest, rng, NEAR_MISSES)]
+    tally["true claims"] += 1
+    tally[f"true claims {judged(text, rng, tally, is_true=True)}"] += 1
+    for miss in misses:
+        with contextlib.suppress(gp.FormulaError):
+            tally[f"near misses {judged(declared + miss, rng, tally)}"] += 1
+    return tally
+
+
+def judged(text, rng, tally, *, is_true=False):
+    """The status of the claim, once the interpreter has agreed with it, as typed and as printed."""
+    derivation, formula, typed = gp.derive(text), Formula(text), text.rsplit("claim ", 1)[1]
+    points = [each for _ in range(POINTS + 3) if admits(derivation, each := point(formula, rng, plain=True))]
+    try:
+        (proof,) = derivation.proofs
+        if is_true:
+            holds(formula, typed, [], points)
+        if proof:
+            tally["proofs"] += any([holds(formula, each, proof.assumes, points) for each in (typed, proof.claim)])
+        elif proof.counterexample:
+            tally["refutations"] += fails(formula, typed, proof.counterexample)
+        if rng.random() < 0.1:
+            tally["reports"] += bool(derivation.report())
+    except Exception as error:
+        error.add_note(text)
+        raise
+    return proof.status
+
+
+def admits(derivation, at):
+    """Whether the formula may be called at these sizes."""
+    return all(length >= 0 for shape in derivation.shapes(at.sizes).values() for length in shape)
+
+
+def slipped(claim, rng, kinds=SLIPS):
+    slips = [(match, new) for old, new in kinds for match in re.finditer(old, claim)]
     match, new = rng.choice(slips or [(re.search("$", claim), " + 1")])
     return claim[: match.start()] + match.expand(new) + claim[match.end() :]
 
 
-def differs(run, left, right, at):
-    gap = (run.value(left, at) - run.value(right, at)).value
-    return gap.size > 1e-45 * gap.stray
+def differs(run, sides, at):
+    """Whether any side of a chain differs from the next."""
+    gaps = [(run.value(left, at) - run.value(right, at)).value for left, right in pairwise(sides)]
+    return any(gap.size > 1e-45 * gap.stray for gap in gaps)
 
 
 def is_trusted(run):
@@ -82,7 +134,7 @@ def holds(formula, claim, assumes, points):
         free = run.free_indices(both)
         for at in run.every(free, {}):
             try:
-                is_wrong = all(is_met(run, condition, at) for condition in assumes) and differs(run, *both.elts, at)
+                is_wrong = all(is_met(run, condition, at) for condition in assumes) and differs(run, both.elts, at)
             except (Undefined, Unwieldy, OverflowError):
                 continue
             assert not (is_wrong and is_trusted(run)), f"proved, assuming {assumes}, but false: {claim}; {at}; {each}"
@@ -92,7 +144,7 @@ def holds(formula, claim, assumes, points):
 
 def is_met(run, condition, at):
     """`test where guard and guard`, for all values of the indices that the claim does not fix."""
-    tests = read(re.sub(r" (where|and) ", ", ", condition) + ",")
+    tests = read(condition.replace(" where ", ", ") + ",")
     try:
         ranges = {name: size for name, size in run.free_indices(tests).items() if name not in at}
         places = [each for each in run.every(ranges, at) if all(run.holds(guard, each) for guard in tests.elts[:0:-1])]
@@ -103,14 +155,14 @@ def is_met(run, condition, at):
 
 def fails(formula, claim, found):
     """Asserts that the sides differ at the counterexample. Returns False if the interpreter cannot tell."""
-    run = Run(formula, {name.replace("...", "Batch"): size for name, size in found.sizes.items()}, {})
+    sizes = {name.replace("...", "Batch"): size for name, size in found.sizes.items()}
+    run = Run(formula, sizes | found.constants, {})
     indices = {name.replace("...", "batch"): value for name, value in found.indices.items()}
     for name in [*formula.kinds, *(f"d{name}" for name in formula.outputs)]:
         unread = 0 if formula.kinds.get(name) in ("index", "noise") else 1
         run.arrays[name] = {at: Dual(Number(found.values.get((name, at), unread), 0.0)) for at in run.places(name)}
-    run.sizes = run.sizes | found.constants
     try:
-        is_wrong = differs(run, *read(claim.replace(" = ", ", ")).elts, indices)
+        is_wrong = differs(run, read(claim.replace(" = ", ", ")).elts, indices)
     except (Undefined, Unwieldy, OverflowError):
         return False
     is_visible = len(found.left) < 30 and run.largest / run.smallest < 1e30

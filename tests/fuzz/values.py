@@ -21,6 +21,9 @@ UNITS = {np.float32: 2.0**-24, np.float64: 2.0**-53}
 RANGES = {np.float32: 1e30, np.float64: 1e280}
 """How far apart the values of a run may lie, for floats to hold it and its derivatives."""
 FEATURES = {"batch axes": r"\.\.\.", "a split axis": r"\w\[\(", "noise": "noise"}
+FEATURES |= {"prod": "prod", "logdet": "logdet", "inv": "inv", "and or or": r"[)\d] (and|or) [^-]", "a constant of 0": "P = 0"}
+FEATURES |= {"a computed subscript": r"\[(floor|round)\([a-z]\[", "a window": "# window", "a prefix": "# prefix"}
+FEATURES |= {"a recurrence": "# recurrence"}
 BATCHES = {0: [(0,), (2, 0)], 1: [(), (1,)], 4: [(4,), (2, 2)]}
 
 
@@ -58,6 +61,7 @@ def check_values(text, seed, points=2):
 class Trial:
     def __init__(self, derivation, formula, at, rng, tally):
         self.derivation, self.formula, self.at, self.tally = derivation, formula, at, tally
+        self.constants = {name: value for name, value in at.sizes.items() if name in formula.constants}
         steps = [at.scale * n / 8 for n in (-11, -7, -5, 3, 4, 9, 13)]
         self.a, self.b = (
             {name: np.float32(rng.choices(steps, k=x.size)).reshape(x.shape) for name, x in self.inputs} for _ in "ab"
@@ -90,7 +94,7 @@ class Trial:
     def run(self):
         run, outputs = self.interpreted(None, moving=self.formula.inputs)
         try:
-            self.derivation.forward(*self.arguments)
+            self.derivation.forward(*self.arguments, **self.constants)
         except ValueError as refusal:
             return self.check_refusal(run, str(refusal))
         self.cotangents = [self.at.arrays[f"d{name}"].reshape(self.shapes[name]) for name in self.formula.outputs]
@@ -161,7 +165,7 @@ class Trial:
         shapes = {"forward": cotangents, "backward": a, "jvp": cotangents, "double_backward": cotangents + a}
         found = {}
         for name in given if has_slopes else ["forward", "backward"]:
-            found[name] = as_tuple(getattr(self.derivation, name)(*given[name], *arguments))
+            found[name] = as_tuple(getattr(self.derivation, name)(*given[name], *arguments, **self.constants))
             assert [(each.shape, each.dtype) for each in found[name]] == [
                 (each.shape, dtype) for each in shapes[name]
             ], name
@@ -174,14 +178,14 @@ class Trial:
         )
         by_name = dict(zip(self.formula.kinds, arguments, strict=True))
         inputs = [by_name[name].requires_grad_() for name in self.formula.inputs]
-        found = {"forward": as_tuple(self.derivation.apply(*arguments))}
+        found = {"forward": as_tuple(self.derivation.apply(*arguments, **self.constants))}
         if has_slopes:
             cotangents = [each.requires_grad_() for each in cotangents]
             found["backward"] = torch.autograd.grad(found["forward"], inputs, cotangents, create_graph=True)
             found["double_backward"] = torch.autograd.grad(found["backward"], cotangents + inputs, a)
             with forward_ad.dual_level():
                 moving = by_name | dict(zip(self.formula.inputs, map(forward_ad.make_dual, inputs, a), strict=True))
-                outputs = as_tuple(self.derivation.apply(*moving.values()))
+                outputs = as_tuple(self.derivation.apply(*moving.values(), **self.constants))
                 found["jvp"] = [forward_ad.unpack_dual(each).tangent for each in outputs]
         return {name: [each.detach().numpy() for each in results] for name, results in found.items()}
 
@@ -191,7 +195,7 @@ class Trial:
         def outputs(dtype):
             tensors = [torch.from_numpy(each) for each in self.arguments]
             tensors = [each.bfloat16().to(dtype) if each.is_floating_point() else each for each in tensors]
-            return as_tuple(self.derivation.apply(*(each if each.ndim else 0.1 for each in tensors)))
+            return as_tuple(self.derivation.apply(*(each if each.ndim else 0.1 for each in tensors), **self.constants))
 
         if any(each.ndim == 0 for each in self.arguments):
             for half, single in zip(outputs(torch.bfloat16), outputs(torch.float32), strict=True):
