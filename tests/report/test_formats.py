@@ -114,7 +114,7 @@ def test_a_build_marks_its_files_and_leaves_no_link_dangling(tmp_path):
         (tmp_path / f"{name}.grad").write_text("input x[N]\noutput y[i] = abs(x[i])")
     derivations = [gp.derive(path) for path in sorted(tmp_path.glob("*.grad"))]
     files = compared_reports(derivations) | other_reports(derivations)
-    assert len({name.casefold() for name in files}) == 2 + 4 * len(derivations)
+    assert len({name.casefold() for name in files}) == 3 + 4 * len(derivations)
     write_all({tmp_path / name: text for name, text in files.items()})
     for name, text in files.items():
         assert is_generated(tmp_path / name)

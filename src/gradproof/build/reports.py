@@ -5,7 +5,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from ..document import svg
-from ..document.html import page
+from ..document.html import font_file, page
 from ..document.latex import latex
 from ..document.markdown import markdown
 from ..document.model import Badge, Document, Inline, Link, Paragraph, Table
@@ -13,6 +13,7 @@ from ..symbolic.derivation import Derivation
 from ..symbolic.report import summary, tally
 
 MARKDOWN_INDEX, HTML_INDEX = "README.md", "index.html"
+FONT = "math-font.css"
 
 
 def compared_reports(derivations: Sequence[Derivation]) -> dict[str, str]:
@@ -25,9 +26,9 @@ def compared_reports(derivations: Sequence[Derivation]) -> dict[str, str]:
 def other_reports(derivations: Sequence[Derivation]) -> dict[str, str]:
     """By path within reports/: the files that `build --check` leaves alone."""
     paths = [f"html/{each.name}.html" for each in derivations]
-    files = {HTML_INDEX: page(_index(derivations, paths))}
+    files = {HTML_INDEX: page(_index(derivations, paths)), f"html/{FONT}": font_file()}
     for path, each in zip(paths, derivations, strict=True):
-        files[path] = page(each.document, [Link("← All derivations", f"../{HTML_INDEX}")])
+        files[path] = page(each.document, [Link("← All derivations", f"../{HTML_INDEX}")], font=FONT)
         files[f"latex/{each.name}.tex"] = latex(each.document)
         files |= {figure.path: svg.file(figure.picture) for figure in each.document.figures}
     return files

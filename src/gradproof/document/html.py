@@ -1,6 +1,7 @@
 """HTML with MathML: no script, and nothing to fetch."""
 
 import re
+from base64 import b64encode
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from html import escape
@@ -34,15 +35,22 @@ from .model import (
 
 PHONE_EM = 14
 """Wider mathematics is set in pieces, between which the browser breaks lines."""
-POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+POLICY = "default-src 'none'; style-src 'unsafe-inline'{}; img-src data:; font-src data:"
 
 _INFIX = re.compile(r"([-+<>=]|\\(le|ge|ne|in|land|cdot|times)) ")
 _RAISED_BRACKET = re.compile(r"\\[Bb]igg?r ?(?:[)\]]|\\[a-z]+ )(?=\^)")
 _CONVERTER = LatexToMathML()
 
 
-def page(document: Document, links: Sequence[Link] = ()) -> str:
-    """A whole page. `links` stand at its top, before those to its own sections."""
+def page(document: Document, links: Sequence[Link] = (), *, font: str | None = None) -> str:
+    """A whole page. `links` stand at its top, before those to its own sections.
+
+    It holds its font, unless `font` is the relative path of a `font_file` that several pages share.
+    """
+    content = _content(document)
+    # To some browsers, the file beside a local page is not of the same origin.
+    policy = POLICY.format(" 'self' file:" if font else "")
+    shared = f'<link rel="stylesheet" href="{quote(font)}">\n' if font else ""
     sections = [
         f'<a href="#s{n}">{escape(plain(block.text))}</a>'
         for n, block in enumerate(document.blocks)
@@ -54,16 +62,16 @@ def page(document: Document, links: Sequence[Link] = ()) -> str:
 <head>
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="{POLICY}">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
 <link rel="icon" href="data:,">
 <title>{_inline(document.title)}</title>
-<style>
-{_style("page")}{_style("content")}</style>
+{shared}<style>
+{_style("page")}{_style("content")}{"" if font else _font_for(content)}</style>
 </head>
 <body>
 <nav>{"".join([*map(_inline, links), *sections])}</nav>
 <main class="gradproof">
-{_content(document)}
+{content}
 </main>
 </body>
 </html>
@@ -72,8 +80,26 @@ def page(document: Document, links: Sequence[Link] = ()) -> str:
 
 def fragment(document: Document) -> str:
     """For a notebook: its style touches nothing else, and the notebook's MathJax is told to pass it by."""
-    classes = "gradproof tex2jax_ignore mathjax_ignore"
-    return f'<div class="{classes}"><style>{_style("content")}</style>\n{_content(document)}\n</div>'
+    classes, content = "gradproof tex2jax_ignore mathjax_ignore", _content(document)
+    return f'<div class="{classes}"><style>{_style("content")}{_font_for(content)}</style>\n{content}\n</div>'
+
+
+def font_file() -> str:
+    """A style sheet with the font for mathematics."""
+    return f"/* {MARK}. Do not edit. */\n{_font()}"
+
+
+def _font_for(content: str) -> str:
+    return _font() if "<math" in content else ""
+
+
+@cache
+def _font() -> str:
+    data = b64encode(files(__package__).joinpath("math.woff2").read_bytes()).decode()
+    return f"""/* A renamed subset of Latin Modern Math (CTAN: lm-math), under the GUST Font License.
+   Copyright 2012-2014 B. Jackowski, P. Strzelczyk and P. Pianowski. */
+@font-face {{ font-family: "Gradproof Math"; src: url(data:font/woff2;base64,{data}); }}
+"""
 
 
 @cache
