@@ -64,7 +64,10 @@ OTHERS = [
     ("logdet(k, l, 2 * o[k, l])", "y = N * log(2) + logdet(k, l, o[k, l])"),
     ("logdet(k, l, o[k, l])", "sum(n, o[i, n] * inv(k, l, o[k, l])[n, j]) = delta(i, j)"),
     ("logdet(k, l, o[k, l])", "sum(i, j, do[i, j] * o[i, j]) = N * dy"),
-    ("sum(n, inv(k, l, o[k, l])[n, n])", "do[i, j] = -dy * sum(n, inv(k, l, o[k, l])[j, n] * inv(k, l, o[k, l])[n, i])"),
+    (
+        "sum(n, inv(k, l, o[k, l])[n, n])",
+        "do[i, j] = -dy * sum(n, inv(k, l, o[k, l])[j, n] * inv(k, l, o[k, l])[n, i])",
+    ),
     ("sum(k, log1p(expm1(x[k])))", "dx[i] = dy"),
     ("sum(k, cosh(x[k])^2 - sinh(x[k])^2)", "y = N"),
     ("sum(k, tan(atan(x[k])))", "y = sum(k, x[k])"),
@@ -72,7 +75,10 @@ OTHERS = [
     ("sum(k, atan2(x[k], s))", "dx[i] = dy * s / (x[i]^2 + s^2)"),
     ("sum(k, lgamma(x[k] + 1) - lgamma(x[k]))", "dx[i] = dy / x[i]"),
     ("sum(k, digamma(x[k]))", "dx[i] = dy * polygamma(1, x[i])"),
-    ("sum(k, where(x[k] > 0 and s > 0 or x[k] < -1, x[k], 0))", "dx[i] = where(x[i] < -1 or s > 0 and x[i] > 0, dy, 0)"),
+    (
+        "sum(k, where(x[k] > 0 and s > 0 or x[k] < -1, x[k], 0))",
+        "dx[i] = where(x[i] < -1 or s > 0 and x[i] > 0, dy, 0)",
+    ),
     ("sum(k, where(0 <= floor(x[k]) < M, z[floor(x[k])], 0))", "dz[j] = dy * sum(k, where(j <= x[k] < j + 1, 1, 0))"),
     ("sum(k, z[min(max(floor(x[k]), 0), M - 1)])", "sum(j, dz[j]) = N * dy"),
 ]
@@ -111,7 +117,11 @@ def backward(pick):
     parts = {"H": way.before("h", "b"), "X": "p[t]"}
     step, in_state, in_entry = (filled(each, **parts) for each in (step, in_state, in_entry))
     output, direct = pick(
-        [("y[t] = h[t]", "dy[t]"), ("y[t] = h[t]^2", "2 * h[t] * dy[t]"), (f"y = h[{way.end}]", f"delta(t, {way.end}) * dy")]
+        [
+            ("y[t] = h[t]", "dy[t]"),
+            ("y[t] = h[t]^2", "2 * h[t] * dy[t]"),
+            (f"y = h[{way.end}]", f"delta(t, {way.end}) * dy"),
+        ]
     )
     whole = f"{direct} + {way.after(f'{in_state} * dh[t]')}"
     claims = [

@@ -24,11 +24,28 @@ SLIPS = [
 # A wrong boundary, offset or start, some of which show only at a late step; then a wrong sign, order or function.
 NEAR_MISSES = [
     *SLIPS[:6],
-    *[(r"([-+]) 1\b", r"\1 2"), (r"([-+]) 2\b", r"\1 1"), (r" [-+] [12DP]\b", ""), (r" - ", " + "), (r">= (\d)", r"!= \1")],
+    *[
+        (r"([-+]) 1\b", r"\1 2"),
+        (r"([-+]) 2\b", r"\1 1"),
+        (r" [-+] [12DP]\b", ""),
+        (r" - ", " + "),
+        (r">= (\d)", r"!= \1"),
+    ],
     *[(r", 0\)", ", 1)"), (r", [1b]\)", ", 0)"), (r"\bJ\b(?!\])", "min(J, 6)"), (r"\bJ\b(?!\])", "(J - 1)")],
     *[(r"\[t\]", "[min(t, 4)]"), (r"(\w+\[t\])", r"where(t == 5, 0, \1)"), (r"(\w+\[t\])", r"where(t == 0, 0, \1)")],
-    *[(r"(\w+\[t\])", r"where(t == J - 1, 0, \1)"), (r"\bd([hfg])\[", r"dy["), (r"\bM - 1 - ", ""), (r"\b[SD] \* ", "")],
-    *[(r"\[(\w), (\w)\]", r"[\2, \1]"), (r" and ", " or "), (r" or ", " and "), (r"\bprod\b", "sum"), (r"\bfloor\b", "round")],
+    *[
+        (r"(\w+\[t\])", r"where(t == J - 1, 0, \1)"),
+        (r"\bd([hfg])\[", r"dy["),
+        (r"\bM - 1 - ", ""),
+        (r"\b[SD] \* ", ""),
+    ],
+    *[
+        (r"\[(\w), (\w)\]", r"[\2, \1]"),
+        (r" and ", " or "),
+        (r" or ", " and "),
+        (r"\bprod\b", "sum"),
+        (r"\bfloor\b", "round"),
+    ],
     *[(r"tan\(atan\b", "atan(tan"), (r"\bdigamma\b", "lgamma"), (r"\babs\b", ""), SLIPS[-1]],
 ]
 ASSUMPTIONS = ["x[q] > 0", "x[q] < 0", "x[q] != 0", "N > 2", "sum(q, x[q]) == 0"]

@@ -22,7 +22,11 @@ STARTS = {
 PREFIXES = [
     *["sum(k in J, where({0}, {1}, 0))"] * 3,
     *["sum(k in J, where({0}, {1} * {2}, 0))", "sum(k in J, where({0}, {1}, {2}))", "mean(k in J, where({0}, 0, {1}))"],
-    *["sum(k in J, where({0}, 1, 0) * {1})", "sum(k in J, where({0}, {1} + {2}, 0))", "amax(k in J, where({0}, {1}, -9))"],
+    *[
+        "sum(k in J, where({0}, 1, 0) * {1})",
+        "sum(k in J, where({0}, {1} + {2}, 0))",
+        "amax(k in J, where({0}, {1}, -9))",
+    ],
     *["prod(k in J, where({0}, {1}, 1))", "exp(-sum(k in J, where({0}, {1}, 0))) * {2}"],
     *["log(sum(k in J, where({0}, exp({1}), 0)))", "sum(k in J, where({0}, exp({1} - {2}) * p[k], 0))"],
     *["sum(k in J, where({0}, sqrt({1}), 0))", "sum(k in J, where({0}, c^(i - k) * {1}, 0))"],
@@ -92,7 +96,9 @@ class SequenceWriter(Writer):
         size, others = self.members[name]["i"], {index: over for index, over in scope.items() if index != "i"}
         start = self.pick(["0", "1", self.expression(others, 0), self.expression(scope, 0)])
         step = f"i {self.sign} {by}" if by else "i"
-        read = self.guarded(entry(name, [step if each == "i" else self.subscript("M", others) for each in self.members[name]]))
+        read = self.guarded(
+            entry(name, [step if each == "i" else self.subscript("M", others) for each in self.members[name]])
+        )
         if not by:
             return read
         is_start = self.pick([False, False, True])

@@ -21,7 +21,13 @@ UNITS = {np.float32: 2.0**-24, np.float64: 2.0**-53}
 RANGES = {np.float32: 1e30, np.float64: 1e280}
 """How far apart the values of a run may lie, for floats to hold it and its derivatives."""
 FEATURES = {"batch axes": r"\.\.\.", "a split axis": r"\w\[\(", "noise": "noise"}
-FEATURES |= {"prod": "prod", "logdet": "logdet", "inv": "inv", "and or or": r"[)\d] (and|or) [^-]", "a constant of 0": "P = 0"}
+FEATURES |= {
+    "prod": "prod",
+    "logdet": "logdet",
+    "inv": "inv",
+    "and or or": r"[)\d] (and|or) [^-]",
+    "a constant of 0": "P = 0",
+}
 FEATURES |= {"a computed subscript": r"\[(floor|round)\([a-z]\[", "a window": "# window", "a prefix": "# prefix"}
 FEATURES |= {"a recurrence": "# recurrence"}
 BATCHES = {0: [(0,), (2, 0)], 1: [(), (1,)], 4: [(4,), (2, 2)]}
