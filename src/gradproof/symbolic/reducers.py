@@ -99,7 +99,8 @@ REDUCERS: dict[type, Reducer] = {
         "prod", _product_of_others,
         lambda at, terms: reduce(at.arithmetic.product, terms, at.mp.one),
         _undecided,
-        r"\prod", empty=1, signs=lambda terms: terms | POSITIVE if -1 in terms else terms,
+        r"\prod", "{0}.prod(axis={axes})", "_prod({0}, {axes})", empty=1,
+        signs=lambda terms: terms | POSITIVE if -1 in terms else terms,
     ),
     LogDet: Reducer(
         "logdet", _transposed_inverse,

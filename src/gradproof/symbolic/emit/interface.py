@@ -70,7 +70,8 @@ class Interface:
         for constant in formula.constants:
             name = names[constant.name]
             if constant.symbol.is_integer:
-                yield f"{name} = _count({_quoted(constant.name)}, {name})"
+                least = "" if constant.symbol.is_positive else ", least=0"
+                yield f"{name} = _count({_quoted(constant.name)}, {name}{least})"
             elif name in used:
                 yield f"{name} = float({name})"
 

@@ -9,8 +9,24 @@ from sympy import Expr, S
 
 from ..formula import Definition, Formula
 from ..functions import Abs, Floor, Max, in_simpler_terms, rule_of
-from ..indices import Vacant, entry_limits, free_indices, is_never_negative, limits, substitute
-from ..nodes import Amax, Chain, Compare, Delta, Element, Index, Reduction, Stop, Sum, Surrogate, Where, compare
+from ..indices import Vacant, entry_limits, free_indices, is_integral, is_never_negative, limits, substitute
+from ..nodes import (
+    Amax,
+    Chain,
+    Compare,
+    Delta,
+    Element,
+    Index,
+    Inverse,
+    LogDet,
+    Prod,
+    Reduction,
+    Stop,
+    Sum,
+    Surrogate,
+    Where,
+    compare,
+)
 from ..numerics.exact import INT64_LIMIT, LONGEST_AXIS, bound, fits_int64, needs_integers
 from ..reducers import reducer_of
 from ..sums import (
@@ -92,7 +108,11 @@ class Lowering:
 
     def _subscript(self, expr: Expr) -> Value:
         """An array of integers. An undefined one is off every axis."""
-        return self._or_else(self._defined_if(expr), self.program.cast(self.integer(expr), "integer"), S.NegativeOne)
+        if is_integral(expr):
+            place = self.program.cast(self.integer(expr), "integer")
+        else:
+            place = self.program.elementwise("whole", "integer", self._lowered(expr, True))
+        return self._or_else(self._defined_if(*_integral_parts(expr)), place, S.NegativeOne)
 
     def _length(self, index: Index) -> Value:
         self.requirements |= dict.fromkeys(self._defined_if(index.size))
@@ -119,7 +139,9 @@ class Lowering:
             return program.number(str(expr) if integral else _digits(expr))
         if isinstance(expr, Index):
             return program.value("range", [self._length(expr).op], "integer", [expr])
-        if expr.is_Symbol or (integral and not expr.has(Index, Element)):
+        if integral and isinstance(expr, Floor) and not is_integral(expr):
+            return program.elementwise("wide", "integer", self._array(expr))
+        if expr.is_Symbol or (integral and is_integral(expr) and not expr.has(Index, Element)):
             return program.number(self.names.of_sizes(expr))
         if isinstance(expr, Element):
             return self._element(expr)
@@ -127,6 +149,8 @@ class Lowering:
             return self.real(expr.args[0])
         if isinstance(expr, Sum):
             return self._sum(expr.indices, expr.body)
+        if isinstance(expr, (LogDet, Inverse)):
+            return self._of_matrix(expr)
         if isinstance(expr, Reduction):
             return self._reduction(expr)
         if isinstance(expr, Chain):
@@ -251,11 +275,28 @@ class Lowering:
             targets, _ = _targets(indices, [], [Guard(body.args[0], True)])
             if targets:
                 return self._scatter(Amax, targets, indices, substitute(body.args[1], targets), None)
-        terms = self._array(body)
-        if not reducer.side or not set(indices) <= set(terms.axes):  # An index that the term lacks may have no values.
-            axes = tuple(dict.fromkeys([*terms.axes, *indices]))
-            terms = Value(self._filled(self.program.aligned(terms, axes), axes), axes)
-        return self.program.reduced(reducer.name, terms, indices)
+        if isinstance(reduction, Prod) and (found := _left_out(reduction)):
+            terms, left_out = self._spanning(found[0], indices), found[1]
+            axes = [left_out.get(index, index) for index in terms.axes]
+            return self.program.value("others", [terms.op], "real", axes, axes=tuple(map(terms.axes.index, indices)))
+        return self.program.reduced(reducer.name, self._spanning(body, indices), indices)
+
+    def _spanning(self, expr: Expr, indices: Sequence[Index]) -> Value:
+        """With an axis for each of the indices, also for one that it lacks."""
+        value = self._array(expr)
+        axes = tuple(dict.fromkeys([*value.axes, *indices]))
+        return value if axes == value.axes else Value(self._filled(self.program.aligned(value, axes), axes), axes)
+
+    def _of_matrix(self, node: LogDet | Inverse) -> Value:
+        program, indices = self.program, node.indices
+        entries = self._spanning(node.entry if isinstance(node, Inverse) else node.body, indices)
+        batch = [index for index in entries.axes if index not in indices]
+        matrices = program.aligned(entries, [*batch, *indices])
+        if isinstance(node, Inverse):
+            return self._read(
+                program.value("inv", [matrices], "real", [*batch, *indices]).op, [*batch, *node.subscripts]
+            )
+        return program.value("logdet", [matrices], "real", batch)
 
     def _scatter(
         self,
@@ -337,6 +378,30 @@ def _targets(
         else:
             left.append(guard)
     return targets, left
+
+
+def _integral_parts(subscript: Expr) -> list[Expr]:
+    """All of it but the floors of real values."""
+    if is_integral(subscript):
+        return [subscript]
+    return [] if isinstance(subscript, Floor) else [part for arg in subscript.args for part in _integral_parts(arg)]
+
+
+def _left_out(reduction: Prod) -> tuple[Expr, dict[Index, Index]] | None:
+    """If it is the product of all terms but one: the term, and the free indices that name the one."""
+    rest, terms, named = reduction.body, set(), {}
+    for index in reduction.indices:
+        test = rest.args[0] if isinstance(rest, Where) else None
+        if test is None or test.operator not in ("==", "!=") or index not in (test.left, test.right):
+            return None
+        rest, term = rest.args[1:] if test.operator == "==" else rest.args[:0:-1]
+        named[index] = test.right if test.left == index else test.left
+        terms.add(term)
+    others = set(named.values()) - free_indices(sympy.Tuple(*terms, *named))
+    is_plain = all(isinstance(other, Index) and other.size == index.size for index, other in named.items())
+    return (
+        (terms.pop(), named) if rest is S.One and len(terms) == 1 and is_plain and len(others) == len(named) else None
+    )
 
 
 def _digits(number: Expr) -> str:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ..functions import RULES, Rule
-from ..nodes import COMPARISONS
+from ..nodes import COMPARISONS, Prod
 from ..reducers import REDUCERS
 
 Target = Literal["numpy", "torch"]
@@ -68,6 +68,9 @@ SPELLINGS: dict[str, Spelling] = {
     "range": Spelling("np.arange({0})", "torch.arange({0}, device={device})", "range_{0}"),
     "real": Spelling("{real}({0})"),
     "integer": Spelling("np.int64({0})", "{integer}({0})"),
+    # A subscript that is computed from values is held in float64, which has NaN, until it is used.
+    "wide": Spelling("np.float64({0})", "_wide({0})"),
+    "whole": Spelling("_whole({0})"),
     "truth": Spelling("np.bool_({0})", "torch.as_tensor({0}, device={device})", "mask"),
     # A number beside an array, in a function's arguments. NumPy takes it as it is.
     "real operand": Spelling("{0}", "{real}({0})", is_view=True),
@@ -93,10 +96,15 @@ SPELLINGS: dict[str, Spelling] = {
     "keep whole": Spelling("np.where({all}, 0)", "torch.where({all}, 0)", "masked_{1}", into="_keep_if({all}, {out})"),
     "keep scattered": Spelling("_keep({all})", "torch.where({all}, 0)", "masked_{1}", into="_keep({all}, out={out})"),
     **{
-        each.name: Spelling(each.numpy, each.torch, f"{each.name}_{{0}}", needs=(ATOM,))
-        for each in REDUCERS.values()
+        each.name: Spelling(
+            each.numpy, each.torch, f"{each.name}_{{0}}", needs=(ATOM,), scaling="own" if node is Prod else "same"
+        )
+        for node, each in REDUCERS.items()
         if each.numpy
     },
+    "others": Spelling("_product_of_others({0}, {axes})", noun="others_{0}", scaling="own"),
+    "logdet": Spelling("_logdet({0})", noun="logdet_{0}", scaling="own"),
+    "inv": Spelling("_inverse({0})", noun="inv_{0}", scaling="own"),
     "sum rows": Spelling("_sum_rows({0})", "{0}.sum(dim=0)", "sum_{0}", needs=(ATOM,)),
     "@": _contraction("{0} @ {1}", binds=PRODUCT, needs=(UNARY, UNARY)),
     "vecdot": _contraction("np.vecdot({all})", "torch.linalg.vecdot({all})"),

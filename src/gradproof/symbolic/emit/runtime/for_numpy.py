@@ -75,6 +75,39 @@ def _unleaked(total: Any, path: str, *operands: Any) -> Any:
     return np.where(count > 0, unbounded, clean_total).astype(total.dtype)
 
 
+def _product_of_others(x: Any, axes: tuple[int, ...]) -> Any:
+    """For each entry, the product of all others along the axes: those before it times those after it."""
+    last = range(-len(axes), 0)
+    moved = np.moveaxis(x, axes, last)
+    rows = moved.reshape(*moved.shape[: -len(axes)], math.prod(moved.shape[-len(axes) :]))
+    others = np.ones_like(rows)
+    np.cumprod(rows[..., :-1], axis=-1, out=others[..., 1:])
+    others[..., :-1] *= np.cumprod(rows[..., :0:-1], axis=-1)[..., ::-1]
+    return np.moveaxis(others.reshape(moved.shape), last, axes)
+
+
+def _logdet(matrices: Any) -> Any:
+    return np.where(np.isfinite(matrices).all(axis=(-2, -1)), np.linalg.slogdet(matrices).logabsdet, np.nan)
+
+
+def _inverse(matrices: Any) -> Any:
+    """That of a singular matrix is NaN, and no error: it may stand in a branch not taken."""
+    usable = np.isfinite(matrices).all(axis=(-2, -1))
+    try:
+        inverses = np.linalg.inv(matrices)
+    except np.linalg.LinAlgError:
+        usable = np.isfinite(_logdet(matrices))
+        identity = np.eye(matrices.shape[-1], dtype=matrices.dtype)
+        inverses = np.linalg.inv(np.where(usable[..., None, None], matrices, identity))
+    inverses[~usable] = np.nan
+    return inverses
+
+
+def _whole(subscript: Any) -> Any:
+    """As integers. What is not a number, or too large for one, is off every axis."""
+    return np.where(abs(subscript) < 2**53, subscript, -1).astype(np.int64)
+
+
 def _inside(array: Any, subscripts: tuple[Any, ...]) -> tuple[Any, Any]:
     """The row that the subscripts name, counting the leading axes as one, and whether there is such a row."""
     row, inside = 0, np.True_

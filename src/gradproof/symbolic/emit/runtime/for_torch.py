@@ -112,6 +112,43 @@ def _unleaked(total: Any, path: str, *operands: Any) -> Any:
     return torch.where(total.isfinite() | (usable_terms < terms), total, clean_total)
 
 
+def _prod(x: Any, dims: Any) -> Any:
+    for dim in reversed(dims) if isinstance(dims, tuple) else [dims]:
+        x = x.prod(dim)
+    return x
+
+
+def _product_of_others(x: Any, dims: tuple[int, ...]) -> Any:
+    """For each entry, the product of all others along the axes: those before it times those after it."""
+    last = tuple(range(-len(dims), 0))
+    moved = x.movedim(dims, last)
+    rows = moved.flatten(-len(dims))
+    one = torch.ones_like(rows[..., :1])
+    before, after = (torch.cat([one, each[..., :-1]], -1).cumprod(-1) for each in (rows, rows.flip(-1)))
+    return (before * after.flip(-1)).reshape(moved.shape).movedim(last, dims)
+
+
+def _logdet(matrices: Any) -> Any:
+    return torch.where(matrices.isfinite().all(-1).all(-1), torch.linalg.slogdet(matrices).logabsdet, torch.nan)
+
+
+def _inverse(matrices: Any) -> Any:
+    """That of a singular matrix is NaN, and no error: it may stand in a branch not taken."""
+    inverses, failures = torch.linalg.inv_ex(matrices)
+    usable = matrices.isfinite().all(-1).all(-1) & (failures == 0)
+    return torch.where(usable[..., None, None], inverses, torch.nan)
+
+
+def _wide(x: Any) -> Any:
+    """Apple's GPUs have no float64."""
+    return x if x.device.type == "mps" else x.double()
+
+
+def _whole(subscript: Any) -> Any:
+    """As integers. What is not a number, or too large for one, is off every axis."""
+    return torch.where(subscript.abs() < 2**53, subscript, -1).long()
+
+
 def _inside(array: Any, subscripts: tuple[Any, ...]) -> tuple[tuple[Any, ...], Any]:
     """Subscripts that are safe to use, and whether each entry was on the array, with an axis for each one left."""
     tests = [(each >= 0) & (each < size) for each, size in zip(subscripts, array.shape, strict=False)]

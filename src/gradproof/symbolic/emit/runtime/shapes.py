@@ -27,9 +27,10 @@ def _require(holds: Any, what: str, sizes: dict[str, Any]) -> None:
         raise ValueError(f"the formula needs {what}, but the sizes are {sizes}")
 
 
-def _count(name: str, value: Any) -> int:
-    if not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise ValueError(f"the formula needs {name} to be a positive whole number, not {value!r}")
+def _count(name: str, value: Any, least: int = 1) -> int:
+    if not isinstance(value, numbers.Integral) or int(value) < least:
+        kind = "a positive whole number" if least else "0 or a positive whole number"
+        raise ValueError(f"the formula needs {name} to be {kind}, not {value!r}")
     return int(value)
 
 
