@@ -11,7 +11,11 @@ class UsageError(ValueError):
     """A call or command that cannot be carried out as given."""
 
 
-class SlowFormulaWarning(UserWarning):
+class FormulaWarning(UserWarning):
+    """A formula that is valid, but may not be what its author wants."""
+
+
+class SlowFormulaWarning(FormulaWarning):
     """A formula that is valid, but may take long to derive."""
 
 

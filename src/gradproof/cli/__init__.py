@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from ..errors import FormulaError, SlowFormulaWarning, UsageError
+from ..errors import FormulaError, FormulaWarning, UsageError
 from .audit import audit
 from .build import build
 from .catalogue import list_formulas
@@ -24,7 +24,7 @@ def _plain_warnings() -> Iterator[None]:
     usual = warnings.showwarning
 
     def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
-        if category is SlowFormulaWarning:
+        if issubclass(category, FormulaWarning):
             click.echo(f"warning: {message}", err=True)
         else:
             usual(message, category, *place, **more)

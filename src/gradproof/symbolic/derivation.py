@@ -16,7 +16,7 @@ import numpy as np
 import sympy
 
 from ..catalogue import SUFFIX, catalogue, read_formula
-from ..errors import SlowFormulaWarning, UsageError
+from ..errors import FormulaError, SlowFormulaWarning, UsageError
 from .domains import Domain, domain, violations
 from .emit.function import default_of
 from .emit.interface import read_sizes
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 def derive(source: "str | os.PathLike[str] | Derivation", /, **constants: float) -> "Derivation":
     """Derive a formula: a catalogue name, a path to a .grad file, or the text itself. Keywords set its constants."""
     derivation = source if isinstance(source, Derivation) else _derived(*_located(source))
-    return Derivation(_with_constants(derivation.formula, constants)) if constants else derivation
+    return _with_constants(derivation, constants) if constants else derivation
 
 
 @lru_cache(maxsize=128)
@@ -66,22 +66,31 @@ def _located(source: object) -> tuple[str, str, str]:
     return read_formula(path), path.stem, str(path)
 
 
-def _with_constants(formula: Formula, values: Mapping[str, float]) -> Formula:
-    constants = {constant.name: constant for constant in formula.constants}
+def _with_constants(derivation: "Derivation", values: Mapping[str, float]) -> "Derivation":
+    formula = derivation.formula
+    defaults = {constant.name: constant.default for constant in formula.constants}
+    sizes = {constant.name: constant.symbol for constant in formula.constants if constant.symbol.is_integer}
     for keyword, value in values.items():
         # A constant called `lambda` can be passed only as `lambda_`.
-        name = keyword if keyword in constants else keyword.removesuffix("_")
-        if name not in constants:
-            raise UsageError(f"{formula.name} has no constant {keyword}; it has {', '.join(constants) or 'none'}")
+        name = keyword if keyword in defaults else keyword.removesuffix("_")
+        if name not in defaults:
+            raise UsageError(f"{formula.name} has no constant {keyword}; it has {', '.join(defaults) or 'none'}")
         if not isinstance(value, numbers.Real) or not np.isfinite(float(value)):
             raise UsageError(f"the constant {name} must be a finite real number, not {value!r}")
-        default = sympy.Rational(Fraction(repr(float(value))))
-        if constants[name].symbol.is_integer and not (default.is_Integer and default > 0):
-            raise UsageError(f"the constant {name} is a size, so it must be a positive whole number, not {value!r}")
-        constants[name] = replace(constants[name], default=default)
-    changed = dict[Item, Item](zip(formula.constants, constants.values(), strict=True))
+        defaults[name] = sympy.Rational(Fraction(repr(float(value))))
+        if name in sizes and not (defaults[name].is_Integer and defaults[name] >= 0):
+            raise UsageError(f"the constant {name} is a size, so it must be a whole number, 0 or more, not {value!r}")
+    # Code and proofs rest on a size constant's being positive, so at 0 the formula is read again without that.
+    if any(defaults[name] == 0 and symbol.is_positive for name, symbol in sizes.items()):
+        zeros = [name for name, symbol in sizes.items() if defaults[name] == 0 or not symbol.is_positive]
+        try:
+            formula = parse(derivation.text, formula.name, zeros=zeros)
+        except FormulaError as error:
+            raise UsageError(f"in {formula.name}, {error.cause}") from None
+    constants = tuple(replace(each, default=defaults[each.name]) for each in formula.constants)
+    changed = dict[Item, Item](zip(formula.constants, constants, strict=True))
     passages = (replace(each, items=tuple(changed.get(item, item) for item in each.items)) for each in formula.passages)
-    return replace(formula, constants=tuple(constants.values()), passages=tuple(passages))
+    return Derivation(replace(formula, constants=constants, passages=tuple(passages)))
 
 
 @dataclass(frozen=True)
@@ -159,7 +168,7 @@ class Derivation:
         return "\n".join([*(show_definition(each, derived.arrays) for each in steps), *conditions])
 
     def prove(self, claim: str) -> "Proof":
-        """Prove or refute `left = right`, for all sizes, values and free indices."""
+        """Prove or refute `left = right` or a chain, for all sizes, values and free indices. Lets may come first."""
         from .prove import prove
 
         return prove(self.formula, parse_claim(claim, self.formula))

@@ -35,7 +35,10 @@ class Argument:
 @dataclass(frozen=True)
 class Constant:
     symbol: Symbol
-    """Without assumptions, since a call may override the default; a size symbol if it is used as a size."""
+    """Without assumptions, since a call may override the default; but whole if it is used as a size.
+
+    Such a one is positive, unless the formula was read with a default of 0 for it.
+    """
     default: Rational
 
     @property
@@ -73,6 +76,11 @@ class Definition:
         return self if body == self.body else replace(self, body=body, written=None)
 
 
+@dataclass(frozen=True)
+class Let(Definition):
+    """A name for use in claims. It stands for its body, which may read gradients, and is no part of the layer."""
+
+
 Array = Argument | Definition
 
 
@@ -81,7 +89,7 @@ def as_written(definition: Definition) -> Expr:
 
 
 def with_gradients(arrays: Mapping[str, Array]) -> dict[str, Array]:
-    """What a claim may read."""
+    """The arrays, and the gradient of each that has one."""
     moving = [each for each in arrays.values() if isinstance(each, Definition) or each.kind == "input"]
     return {**arrays, **{f"d{each.name}": Argument(f"d{each.name}", "data", each.sizes, each.axes) for each in moving}}
 
@@ -111,7 +119,7 @@ def size_sources(arguments: Iterable[Argument], constants: Iterable[Constant]) -
 
 @dataclass(frozen=True)
 class Claim:
-    """`left = right`, for all sizes, values and free indices."""
+    """`left = right`, for all sizes, values and free indices. These are the ends of a chain, with lets written out."""
 
     left: Expr
     right: Expr
@@ -119,6 +127,16 @@ class Claim:
     written: tuple[Expr, Expr]
     """Both sides unevaluated. Evaluation cancels `x / x`, so what a claim needs to be defined is read from these."""
     place: Place
+    steps: "tuple[Claim, ...]" = ()
+    """The links of `a = b = c`, each with the indices of the whole. A plain claim has none."""
+    typed: tuple[Expr, ...] = ()
+    lets: tuple[Let, ...] = ()
+    """Those that it may name."""
+
+    @property
+    def sides(self) -> tuple[Expr, ...]:
+        """All of them, as typed: a let is an entry."""
+        return self.typed or self.written
 
 
 Item = Argument | Constant | Compare | Definition | Claim
@@ -158,6 +176,15 @@ class Formula:
         return {definition.name: definition for definition in self.definitions}
 
     @cached_property
+    def lets(self) -> tuple[Let, ...]:
+        return tuple(item for passage in self.passages for item in passage.items if isinstance(item, Let))
+
+    @cached_property
+    def claimable(self) -> Mapping[str, Array]:
+        """What a claim may read."""
+        return with_gradients(self.arrays) | {let.name: let for let in self.lets}
+
+    @cached_property
     def recurrences(self) -> tuple[Recurrence, ...]:
         return recurrences(self.definitions)
 
@@ -193,9 +220,10 @@ class Formula:
 
     @cached_property
     def names(self) -> frozenset[str]:
-        """Every array, constant and size: what a new name must avoid."""
+        """Every array, let, constant and size: what a new name must avoid."""
         sizes = [size for array in self.arrays.values() for size in array.sizes]
-        return frozenset([*self.arrays, *(constant.name for constant in self.constants), *symbol_names(*sizes)])
+        others = [*(let.name for let in self.lets), *(constant.name for constant in self.constants)]
+        return frozenset([*self.arrays, *others, *symbol_names(*sizes)])
 
     def is_large(self, sizes: Iterable[Expr]) -> bool:
         """Whether an array of these sizes is as large as any: no array has the same axes and more."""

@@ -14,8 +14,8 @@ import sympy
 from sympy import Expr, S, Symbol
 
 
-def size_symbol(name: str) -> Symbol:
-    return Symbol(name, integer=True, positive=True)
+def size_symbol(name: str, *, may_be_zero: bool = False) -> Symbol:
+    return Symbol(name, integer=True, nonnegative=True) if may_be_zero else Symbol(name, integer=True, positive=True)
 
 
 BATCH = size_symbol("...")

@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from decimal import Decimal
-from itertools import groupby, islice
+from itertools import groupby, islice, pairwise
 from typing import Any
 
 import sympy
 from sympy import Expr, S
 from sympy.printing.str import StrPrinter
 
-from .formula import Argument, Array, Definition, Formula, with_gradients
+from .formula import Argument, Array, Claim, Definition, Formula
 from .functions import RULES
 from .indices import free_indices
-from .nodes import BATCH, Compare, Element, Index, Inverse, Node, Reduction
+from .junctions import Junction, Test, merged
+from .nodes import BATCH, Compare, Element, Index, Inverse, Node, Reduction, Where
 from .reducers import reducer_of
 
 LONGEST_FRACTION = 100
@@ -31,8 +32,18 @@ def show(expr: Expr, arrays: Arrays | None = None, *, as_written: bool = False) 
 
 def show_equation(left: Expr, right: Expr, arrays: Arrays, *, as_written: bool = False) -> str:
     """Text that reads back as this claim: a free index states its range on any axis of another size."""
-    printer = Notation(arrays, as_written, free_indices(left) | free_indices(right))
-    return f"{printer.doprint(left)} = {printer.doprint(right)}"
+    return _show_sides((left, right), arrays, as_written)
+
+
+def _show_sides(sides: tuple[Expr, ...], arrays: Arrays, as_written: bool) -> str:
+    return " = ".join(map(Notation(arrays, as_written, free_indices(sympy.Tuple(*sides))).doprint, sides))
+
+
+def show_claim(formula: Formula, claim: Claim) -> str:
+    """As typed, after a line for each let that the formula lacks."""
+    arrays = {**formula.claimable, **{let.name: let for let in claim.lets}}
+    lets = [f"let {_statement(let, arrays)}" for let in claim.lets if let not in formula.lets]
+    return "\n".join([*lets, _show_sides(claim.sides, arrays, as_written=True)])
 
 
 def show_definition(definition: Definition, arrays: Arrays) -> str:
@@ -43,15 +54,10 @@ def show_definition(definition: Definition, arrays: Arrays) -> str:
 
 def show_formula(formula: Formula) -> str:
     """Text that reads back as this formula, without its prose."""
-    printer, arrays = Notation(formula.arrays, False), formula.arrays
-
-    def head(array: Array, words: Iterable[str]) -> str:
-        words = iter(words)
-        axes = [", ".join(islice(words, count)).join("()" if count > 1 else ("", "")) for count in array.axes]
-        return f"{array.name}[{', '.join(axes)}]" if axes else array.name
+    arrays = {**formula.claimable, **formula.arrays}
 
     def declared(each: Argument) -> str:
-        text = head(each, (BATCH.name if size == BATCH else show(size) for size in each.sizes))
+        text = _head(each, (BATCH.name if size == BATCH else show(size) for size in each.sizes))
         if each.choices is None:
             return text
         return f"{text} in {show(each.choices.size)}" + f" or {each.choices.sentinel}" * (
@@ -59,19 +65,37 @@ def show_formula(formula: Formula) -> str:
         )
 
     def defined(each: Definition) -> str:
-        text = show_definition(each, arrays).partition(" = ")[2]
-        words = (printer.binder(index, each.body) for index in each.indices)
-        return f"{'output ' * (each.name in formula.outputs)}{head(each, words)} = {text}"
+        recurrence = formula.recurrence_of(each.name)
+        return "output " * (each.name in formula.outputs) + _statement(
+            each, arrays, recurrence.axes if recurrence else ()
+        )
 
     lines = [f"const {each.name} = {show(each.default)}" for each in formula.constants]
     lines += [
         f"{kind} {', '.join(map(declared, run))}" for kind, run in groupby(formula.arguments, lambda each: each.kind)
     ]
     lines += ["", *map(defined, formula.definitions), *(f"assume {show(test, arrays)}" for test in formula.assumptions)]
-    lines += [
-        f"claim {show_equation(*each.written, with_gradients(arrays), as_written=True)}" for each in formula.claims
-    ]
+    lines += [f"let {_statement(each, arrays)}" for each in formula.lets]
+    lines += [f"claim {show_claim(formula, each)}" for each in formula.claims]
     return "\n".join(lines) + "\n"
+
+
+def _head(array: Array, words: Iterable[str]) -> str:
+    words = iter(words)
+    counts = array.axes or (1,) * len(array.sizes)
+    axes = [", ".join(islice(words, count)).join("()" if count > 1 else ("", "")) for count in counts]
+    return f"{array.name}[{', '.join(axes)}]" if axes else array.name
+
+
+def _statement(definition: Definition, arrays: Arrays, circle: Collection[str] = ()) -> str:
+    """With the range of each index that follows from no array, but for those on a circle with the definition."""
+    body, printer = definition.body if definition.written is None else definition.written, Notation(arrays, False)
+    outside = {name: array for name, array in arrays.items() if name not in circle}
+    words = (
+        printer.binder(index, body if index.size in axes_under(index, body, outside) else S.Zero)
+        for index in definition.indices
+    )
+    return f"{_head(definition, words)} = {show_definition(definition, arrays).partition(' = ')[2]}"
 
 
 def axes_under(index: Index, body: Expr, arrays: Arrays) -> set[Expr | None]:
@@ -145,6 +169,22 @@ class Notation(StrPrinter):
     def _print_Compare(self, test: Compare) -> str:
         return f"{self._print(test.left)} {test.operator} {self._print(test.right)}"
 
+    def _print_Where(self, where: Where) -> str:
+        test, taken, otherwise = merged(where)
+        return f"where({self._test(test)}, {self._print(taken)}, {self._print(otherwise)})"
+
+    def _test(self, test: Test) -> str:
+        if not isinstance(test, Junction):
+            return self._print(test)
+        text = ""
+        for before, part in pairwise([None, *test.parts]):
+            if test.word == "and" and isinstance(part, Compare) and _is_chain(before, part):
+                text += f" {part.operator} {self._print(part.right)}"
+            else:
+                own = f"({self._test(part)})" if isinstance(part, Junction) else self._print(part)
+                text += f" {test.word} {own}" if text else own
+        return text
+
     def _print_Symbol(self, symbol: sympy.Symbol) -> str:
         return "sum(..., 1)" if symbol == BATCH else str(symbol.name)
 
@@ -210,6 +250,11 @@ class Notation(StrPrinter):
         if _is_reciprocal(power):
             return f"1 / {self._tight(power.base**-power.exp, 'Div')}"
         return f"{self._tight(power.base, 'Pow')}^{self._tight(power.exp, 'Pow')}"
+
+
+def _is_chain(first: Test | None, second: Compare) -> bool:
+    """Whether they read as `a <= x < b`."""
+    return isinstance(first, Compare) and first.right == second.left and first.operator[0] == second.operator[0] != "!"
 
 
 def _joined(terms: list[str]) -> str:

@@ -6,9 +6,10 @@ from sympy import Add, Expr, S
 
 from ..formula import Array, Definition
 from ..indices import entry_limits, free_indices, on_axes
-from ..nodes import COMPARISONS, Compare, Element, Index, Reduction, Sum, Where, compare, evaluated, parts_of
+from ..nodes import COMPARISONS, Compare, Element, Index, Inverse, Reduction, Sum, Where, compare, evaluated, parts_of
 from ..sums import Guard, guarded
 from .expressions import value_of
+from .ranges import sizes_read
 
 
 def assumption_of(written: Compare, arrays: Mapping[str, Array]) -> Compare:
@@ -52,9 +53,9 @@ def _limits(test: Compare, arrays: Mapping[str, Array]) -> set[object]:
         if isinstance(expr, Where):
             branches = {(evaluated(expr.args[0]), n, read) for n in (1, 2) for read in reads(expr.args[n])}
             return reads(expr.args[0]) | branches
+        own = entry_limits(expr, sizes_read(expr, arrays)) if isinstance(expr, Element | Inverse) else []
         if isinstance(expr, Reduction):
-            return {(expr.indices, read) for read in reads(expr.body)}
-        own = entry_limits(expr, arrays[expr.name].sizes) if isinstance(expr, Element) else []
+            return {*own, *((expr.indices, read) for read in reads(expr.body))}
         return set[object](own).union(*map(reads, expr.args))
 
     return {index.size for index in free_indices(test) if not index.size.is_positive} | reads(test)

@@ -1,16 +1,32 @@
 """What makes an expression valid, and the limits on its numbers."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 
 import sympy
 from sympy import Expr, S
 
 from ...errors import UsageError
-from ..formula import Argument, Array
-from ..functions import RULES
-from ..indices import free_indices, is_integral
-from ..nodes import BATCH, Compare, Delta, Diff, Element, Expect, Index, Literal, Reduction, Stop, Surrogate, Where
+from ..formula import Argument, Array, Let
+from ..functions import RULES, Polygamma
+from ..indices import free_indices, is_integral, is_subscript
+from ..nodes import (
+    BATCH,
+    Compare,
+    Delta,
+    Diff,
+    Element,
+    Expect,
+    Index,
+    Inverse,
+    Literal,
+    LogDet,
+    Picked,
+    Reduction,
+    Stop,
+    Surrogate,
+    Where,
+)
 from ..notation import show
 from ..reducers import REDUCERS
 
@@ -19,6 +35,10 @@ MAX_NUMBER_BITS = 1200
 """Numbers are exact, so `9^9^9` would take hours; and generated code must hold each in a float."""
 MAX_FACTORS = 24
 """The second derivative of a product grows with the cube of its length."""
+MAX_ORDER = 30
+"""Of polygamma. Its derivatives hold the factorial of two more, which must fit in float32."""
+MAX_PARTS, MAX_LEVELS = 20_000, 100
+"""Of an expression that is larger than its text."""
 SPLIT_HINT = "Give a part of it a definition of its own."
 
 REDUCTIONS = {reducer.name: node for node, reducer in REDUCERS.items()}
@@ -52,6 +72,13 @@ def require_valid(
         children = tuple(map(as_subscript, expr.subscripts))
     elif isinstance(expr, Reduction) and type(expr) in REDUCERS:
         require_indices(expr.indices)
+        if isinstance(expr, LogDet | Inverse):
+            require_square(REDUCERS[type(expr)].name, expr.indices)
+        if isinstance(expr, Inverse):
+            is_picked = isinstance(expr.body, Picked) and len(expr.subscripts) == 2
+            if not is_picked or free_indices(sympy.Tuple(*expr.subscripts)) & set(expr.indices):
+                raise Invalid("an inverse takes two subscripts, in which its own indices do not stand")
+            children = (expr.entry, *map(as_subscript, expr.subscripts), *expr.indices)
     elif type(expr) in _NAMES:
         require_arity(_NAMES[type(expr)], len(children))
         require_valid_form(expr, arrays, in_claim=in_claim)
@@ -92,6 +119,18 @@ def require_indices(indices: Collection[Expr]) -> None:
     require_distinct([index.name for index in indices])
 
 
+def require_square(name: str, indices: Sequence[Index]) -> None:
+    if len(indices) != 2:
+        raise Invalid(f"{name} takes the indices of a row and a column, then the entry", f"Write {usage(name)}.")
+    if indices[0].size != indices[1].size:
+        raise Invalid(f"{name} needs a square matrix, not {' by '.join(show(index.size) for index in indices)}")
+
+
+def usage(reduction: str) -> str:
+    matrix = {"logdet": "logdet(p, q, A[p, q])", "inv": "inv(p, q, A[p, q])[i, j]"}
+    return matrix.get(reduction, f"{reduction}(i, x[i])")
+
+
 def require_distinct(names: list[str]) -> None:
     for name in names:
         if names.count(name) > 1:
@@ -101,17 +140,19 @@ def require_distinct(names: list[str]) -> None:
 def require_valid_form(call: Expr, arrays: Mapping[str, Array], *, in_claim: bool) -> None:
     if isinstance(call, Diff | Expect) and not in_claim:
         raise Invalid(f"{_NAMES[type(call)]} can be used only in a claim")
-    if isinstance(call, Delta) and not all(is_integral(value_of(arg)) for arg in call.args):
+    if isinstance(call, Delta) and not all(is_subscript(value_of(arg)) for arg in call.args):
         raise Invalid("delta compares indices", "For values, write where(a == b, 1, 0).")
     if isinstance(call, Diff):
         target = arrays.get(call.args[1].name) if isinstance(call.args[1], Element) else None
-        if target is None or (isinstance(target, Argument) and target.kind != "input"):
+        if target is None or isinstance(target, Let) or (isinstance(target, Argument) and target.kind != "input"):
             raise Invalid("diff needs an entry of an input or of a definition here")
+    if isinstance(call, Polygamma) and not ((order := value_of(call.args[0])).is_Integer and 0 <= order <= MAX_ORDER):
+        raise Invalid(f"the order of polygamma is a numeral from 0 to {MAX_ORDER}", "Write polygamma(1, x[i]).")
 
 
 def as_subscript(written: Expr) -> Expr:
-    if not is_integral(subscript := value_of(written)):
-        hint = "A subscript is built from indices, sizes, whole numbers and arguments declared with index."
+    if not is_subscript(subscript := value_of(written)):
+        hint = "A subscript is built from indices, sizes, whole numbers, arguments declared with index, and floor(...)."
         raise Invalid(f"{show(subscript)} cannot be a subscript", hint)
     return subscript
 
@@ -145,6 +186,16 @@ def value_of(written: Expr) -> Expr:
         if number.is_Rational and not _fits_a_float(number):
             raise Invalid("a number is too large, too small or too long for a float")
     return value
+
+
+def is_too_large(expr: Expr) -> bool:
+    """For later stages, which recurse over it and go through a shared part at each of its places."""
+    level, parts = [expr], 0
+    for _ in range(MAX_LEVELS):
+        if (parts := parts + len(level)) > MAX_PARTS:
+            break
+        level = [arg for part in level for arg in part.args]
+    return bool(level)
 
 
 def _fits_a_float(number: Expr) -> bool:

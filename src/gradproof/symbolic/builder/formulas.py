@@ -1,7 +1,8 @@
 """A formula, declaration by declaration."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import sympy
 from sympy import Expr
@@ -16,7 +17,9 @@ from ..formula import (
     Formula,
     Item,
     Kind,
+    Let,
     Passage,
+    as_written,
     axis_sizes,
     size_sources,
     with_gradients,
@@ -26,13 +29,19 @@ from ..nodes import BATCH, Choices, Compare, Index, Reduction, size_symbol
 from ..notation import show
 from ..recurrence import Circle, in_order
 from .assumptions import assumption_of
-from .expressions import CALLABLE, Invalid, as_size, require_indices, require_valid, sides_of, value_of
+from .expressions import Invalid, as_size, require_indices, require_valid, sides_of, value_of
+from .lets import written_out
 from .ranges import requirements
 
 MAX_RANK = 12
 MAX_READS_SHOWN = 8
 KEYWORDS = frozenset(["input", "data", "index", "noise", "const", "assume", "output", "claim", "in", "or"])
-RESERVED = KEYWORDS | {"pi", *CALLABLE}
+RESERVED = KEYWORDS | {
+    *("pi", "sum", "mean", "amax", "amin", "where", "delta", "stop", "surrogate", "diff", "expect"),
+    *("exp", "log", "sqrt", "tanh", "sigmoid", "erf", "sin", "cos", "abs", "sign", "floor", "round", "max", "min"),
+    "clip",
+}
+"""This never grows, or a stored formula would stop reading. Any other function is known by its round bracket."""
 NOWHERE = Place("<claim>", 1, 1, "")
 
 
@@ -52,11 +61,30 @@ class Builder:
         self.arrays: dict[str, Array] = {}
         self.symbols: dict[str, Expr] = {}
         """Sizes and constants."""
+        self.lets: dict[str, Let] = {}
+        self._meanings: dict[str, Let] = {}
+        """The lets, each with the earlier ones written out."""
         self._awaited: set[str] = set()
         self._outputs: list[str] = []
         self._constants: list[Constant] = []
         self._assumptions: list[Compare] = []
         self._claims: list[Claim] = []
+
+    @classmethod
+    def about(cls, formula: Formula) -> "Builder":
+        """For further lets and claims about a finished formula."""
+        builder = cls(formula.name)
+        builder.arrays |= formula.arrays
+        sizes = [size for array in formula.arrays.values() for size in array.sizes]
+        builder.symbols |= {symbol.name: symbol for size in sizes for symbol in size.free_symbols if symbol != BATCH}
+        builder.symbols |= {constant.name: constant.symbol for constant in formula.constants}
+        for let in formula.lets:
+            builder._add_let(let)
+        return builder
+
+    @property
+    def claimable(self) -> dict[str, Array]:
+        return with_gradients(self.arrays) | self.lets
 
     def size(self, name: str) -> Expr:
         """The size of this name, which is declared if it is new. For `...`, use `BATCH`."""
@@ -71,9 +99,9 @@ class Builder:
         if not default.is_Rational:
             hint = f"Make it a definition instead: {name} = ..."
             raise Invalid("the default of a constant must be a plain number", hint)
-        if is_size and not (default.is_Integer and default > 0):
-            raise Invalid(f"{name} is used in a size or a subscript, so it must be a positive whole number")
-        self.symbols[name] = size_symbol(name) if is_size else sympy.Symbol(name)
+        if is_size and not (default.is_Integer and default >= 0):
+            raise Invalid(f"{name} is used in a size or a subscript, so it must be a whole number, 0 or more")
+        self.symbols[name] = size_symbol(name, may_be_zero=default == 0) if is_size else sympy.Symbol(name)
         self._constants.append(Constant(self.symbols[name], default))
         return self._constants[-1]
 
@@ -118,12 +146,7 @@ class Builder:
             self.require_new(name)
         elif self.arrays[name].sizes != tuple(index.size for index in indices):
             raise Invalid(f"{name} is read with other sizes than it has", "State them in its head: t in T.")
-        require_indices(indices)
-        for expr in (*indices, body):
-            require_valid(expr, self.arrays, self._known)
-        if unbound := sorted(index.name for index in free_indices(body) - set(indices)):
-            raise Invalid(f"index {unbound[0]} is not bound")
-        _require_unmistakable(body, indices, self._bare)
+        self._require_closed(indices, body, in_claim=False)
         definition = Definition(name, tuple(indices), value_of(body), _axes(axes, indices), body)
         if output:
             _require_one_batch(definition)
@@ -143,8 +166,32 @@ class Builder:
 
     def claim(self, left: Expr, right: Expr, place: Place = NOWHERE) -> Claim:
         """The gradient for `x` is `element("dx", subscripts)`."""
-        self._claims.append(claim_about(self.arrays, self._known, left, right, place))
+        return self.chain([left, right], place)
+
+    def chain(self, sides: Sequence[Expr], place: Place = NOWHERE) -> Claim:
+        """A claim that each side equals the next."""
+        if len(sides) < 2:
+            raise Invalid("a claim has two sides", "Write claim left = right.")
+        whole = sympy.Tuple(*sides)
+        for side in sides:
+            require_valid(side, self.claimable, self._known, in_claim=True)
+        free = tuple(dict.fromkeys(part for part in sympy.preorder_traversal(whole) if part in free_indices(whole)))
+        require_indices(free)
+        _require_unmistakable(whole, free, self._bare)
+
+        def between(typed: Sequence[Expr], steps: tuple[Claim, ...] = ()) -> Claim:
+            left, right = (written_out(side, self._meanings) for side in (typed[0], typed[-1]))
+            lets = tuple(self.lets.values())
+            return Claim(value_of(left), value_of(right), free, (left, right), place, steps, tuple(typed), lets)
+
+        self._claims.append(between(sides, tuple(map(between, pairwise(sides))) if sides[2:] else ()))
         return self._claims[-1]
+
+    def let(self, name: str, indices: Sequence[Index], body: Expr) -> Let:
+        """A name that later lets and claims may read."""
+        self.require_new(name)
+        self._require_closed(indices, body, in_claim=True)
+        return self._add_let(Let(name, tuple(indices), value_of(body), _axes(None, indices), body))
 
     def formula(self, passages: Sequence[Passage] | None = None) -> Formula:
         """Without `passages`, reports show the parts in order, with no prose."""
@@ -152,7 +199,7 @@ class Builder:
         definitions = self._definitions()
         constants, assumptions, claims = tuple(self._constants), tuple(self._assumptions), tuple(self._claims)
         if passages is None:
-            items: list[Item] = [*arguments, *constants, *definitions, *assumptions, *claims]
+            items: list[Item] = [*arguments, *constants, *definitions, *assumptions, *self.lets.values(), *claims]
             passages = [Passage("", (item,)) for item in items]
         formula = Formula(self.name, arguments, definitions, tuple(self._outputs), constants, assumptions, (), claims)
         if not formula.outputs:
@@ -164,10 +211,15 @@ class Builder:
             if symbol not in known:
                 hint = f"Make it the size of an argument's axis, or a constant: const {name} = 4."
                 raise Invalid(f"the size {name} does not follow from the arguments", hint, name)
+        zeros = {constant.symbol for constant in constants if constant.default == 0}
+        for size, parts in size_sources(arguments, constants).items():
+            for zero in (part for part in parts if part in zeros):
+                cause = f"{zero} splits an axis, so it must be a positive whole number"
+                raise Invalid(cause, f"At 0 the size {size} would not follow from the arguments.", zero.name)
         return replace(formula, requirements=requirements(formula), passages=tuple(passages))
 
     def require_new(self, name: str) -> None:
-        declared = self.arrays.keys() | self.symbols.keys()
+        declared = self.arrays.keys() | self.symbols.keys() | self.lets.keys()
         if not name.isidentifier():
             raise Invalid(f"{name!r} cannot be a name")
         if name in RESERVED:
@@ -177,6 +229,19 @@ class Builder:
         for value, gradient in (name, f"d{name}"), (name[1:], name):
             if gradient == f"d{value}" and {value, gradient} & declared:
                 raise Invalid(f"{value} and {gradient} are both declared", f"{gradient} names the gradient of {value}.")
+
+    def _require_closed(self, indices: Sequence[Index], body: Expr, *, in_claim: bool) -> None:
+        require_indices(indices)
+        for expr in (*indices, body):
+            require_valid(expr, self.claimable if in_claim else self.arrays, self._known, in_claim=in_claim)
+        if unbound := sorted(index.name for index in free_indices(body) - set(indices)):
+            raise Invalid(f"index {unbound[0]} is not bound")
+        _require_unmistakable(body, indices, self._bare)
+
+    def _add_let(self, let: Let) -> Let:
+        self._meanings[let.name] = replace(let, written=written_out(as_written(let), self._meanings))
+        self.lets[let.name] = let
+        return let
 
     def _definitions(self) -> tuple[Definition, ...]:
         for name in sorted(self._awaited):
@@ -192,11 +257,12 @@ class Builder:
 
     @property
     def _known(self) -> set[Expr]:
-        return known_symbols(self.arrays, self.symbols.values())
+        return {*self.symbols.values(), *(BATCH for array in self.arrays.values() if BATCH in array.sizes)}
 
     @property
     def _bare(self) -> set[str]:
-        return _bare_names(self.arrays, self.symbols.values())
+        scalars = (name for name, array in (self.arrays | self.lets).items() if not array.sizes)
+        return {*RESERVED, *scalars, *self.symbols}
 
     def _size(self, size: Expr | int) -> Expr:
         size = as_size(sympy.sympify(size, strict=True))
@@ -213,20 +279,6 @@ class Builder:
         self.arrays[array.name] = array
 
 
-def known_symbols(arrays: Mapping[str, Array], symbols: Collection[Expr]) -> set[Expr]:
-    return {*symbols, *(BATCH for array in arrays.values() if BATCH in array.sizes)}
-
-
-def claim_about(arrays: Mapping[str, Array], symbols: Collection[Expr], left: Expr, right: Expr, place: Place) -> Claim:
-    both = sympy.Tuple(left, right)
-    for side in both:
-        require_valid(side, with_gradients(arrays), known_symbols(arrays, symbols), in_claim=True)
-    free = tuple(dict.fromkeys(part for part in sympy.preorder_traversal(both) if part in free_indices(both)))
-    require_indices(free)
-    _require_unmistakable(both, free, _bare_names(arrays, symbols))
-    return Claim(value_of(left), value_of(right), free, (left, right), place)
-
-
 def _axes(given: Sequence[int] | None, subscripts: Sequence[object]) -> tuple[int, ...]:
     return (1,) * len(subscripts) if given is None else tuple(given)
 
@@ -235,11 +287,6 @@ def _require_one_batch(array: Array) -> None:
     """For an array that the caller passes, or passes a cotangent for. Its shape must tell where `...` ends."""
     if array.sizes.count(BATCH) > 1:
         raise Invalid(f"{array.name} has ... twice")
-
-
-def _bare_names(arrays: Mapping[str, Array], symbols: Collection[Expr]) -> set[str]:
-    scalars = (name for name, array in arrays.items() if not array.sizes)
-    return {*RESERVED, *scalars, *(symbol.name for symbol in symbols if symbol != BATCH)}
 
 
 def _require_unmistakable(expr: Expr, free: Collection[Index], taken: Collection[str]) -> None:

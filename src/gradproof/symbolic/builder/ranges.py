@@ -1,12 +1,12 @@
 """Subscripts that can leave their axis: allowed in a branch not taken, and nowhere else."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from sympy import Expr
 
-from ..formula import Formula
+from ..formula import Array, Formula
 from ..indices import extent, is_never_negative, limits
-from ..nodes import Compare, Element, Where, compare
+from ..nodes import Compare, Element, Inverse, Where, compare
 from ..notation import show
 from .expressions import Invalid
 
@@ -17,8 +17,9 @@ def requirements(formula: Formula) -> tuple[Compare, ...]:
     exposed = set(formula.outputs)
     for definition in reversed(formula.definitions):
         for entry in _always_read(definition.body) if definition.name in exposed else ():
-            exposed.add(entry.name)
-            for subscript, size in zip(entry.subscripts, formula.arrays[entry.name].sizes, strict=True):
+            name = entry.name if isinstance(entry, Element) else "inv(...)"
+            exposed.add(name)
+            for subscript, size in zip(entry.subscripts, sizes_read(entry, formula.arrays), strict=True):
                 if not limits(subscript, size):
                     continue
                 choices = subscript.choices if isinstance(subscript, Element) else None
@@ -35,15 +36,19 @@ def requirements(formula: Formula) -> tuple[Compare, ...]:
                 ):
                     if slack.is_negative:
                         hint = "Read it only in a branch of where. Subscripts do not wrap round."
-                        cause = f"the subscript {show(subscript)} of {entry.name} leaves its axis"
+                        cause = f"the subscript {show(subscript)} of {name} leaves its axis"
                         raise Invalid(cause, hint, definition.name)
                     if not is_never_negative(slack, subscript):
                         needed[test] = None
     return tuple(needed)
 
 
-def _always_read(expr: Expr) -> Iterator[Element]:
-    if isinstance(expr, Element):
+def sizes_read(entry: Element | Inverse, arrays: Mapping[str, Array]) -> tuple[Expr, ...]:
+    return arrays[entry.name].sizes if isinstance(entry, Element) else tuple(index.size for index in entry.indices)
+
+
+def _always_read(expr: Expr) -> Iterator[Element | Inverse]:
+    if isinstance(expr, Element | Inverse):
         yield expr
     for child in expr.args[:1] if isinstance(expr, Where) else expr.args:
         yield from _always_read(child)

@@ -1,5 +1,6 @@
 """Formula text to a validated `Formula`."""
 
-from .statements import parse, parse_claim
+from .claims import parse_claim
+from .statements import parse
 
 __all__ = ["parse", "parse_claim"]

@@ -1,12 +1,12 @@
 """The definitions that are read before their own statement ends, as those of a recurrence are, and their sizes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from sympy import Expr
 from sympy.utilities.iterables import strongly_connected_components
 
 from .expressions import binders
-from .scope import Scope, bare_name, flattened, leading_token, subtrees, visible
+from .scope import Scope, Shapes, bare_name, flattened, leading_token, subtrees, visible
 from .syntax import Syntax
 
 
@@ -44,7 +44,11 @@ def head_sizes(definitions: Sequence[Syntax], scope: Scope) -> dict[str, dict[st
         is_changed = False
         for name, sizes in found.items():
             for index in [index for index, size in sizes.items() if size is None]:
-                sizes[index] = _size(index, parts[name][1], shapes, found if by_steps else None)
+                body = parts[name][1]
+                if by_steps:
+                    sizes[index] = _size_as_step(index, body, {each: shapes[each] for each in found})
+                else:
+                    sizes[index] = scope.size_as_subscript(index, [body], shapes)
                 is_changed |= sizes[index] is not None
         return is_changed
 
@@ -53,15 +57,11 @@ def head_sizes(definitions: Sequence[Syntax], scope: Scope) -> dict[str, dict[st
     return found
 
 
-def _size(
-    index: str, body: Syntax, shapes: Mapping[str, Sequence[Expr | None]], defined: Mapping[str, object] | None
-) -> Expr | None:
-    """That of an axis on which the index is a whole subscript; or, given the definitions, a step along one of them."""
+def _size_as_step(index: str, body: Syntax, shapes: Shapes) -> Expr | None:
+    """That of an axis along which the index steps."""
     for entry in (node for node in visible(index, [body]) if node.data == "entry"):
-        name = str(leading_token(entry))
-        for subscript, size in zip(flattened(entry.children), shapes.get(name, ()), strict=False):
-            used = bare_name(subscript) if defined is None else _stepped(subscript) if name in defined else None
-            if used == index and size is not None:
+        for subscript, size in zip(flattened(entry.children), shapes.get(leading_token(entry), ()), strict=False):
+            if _stepped(subscript) == index and size is not None:
                 return size
     return None
 

@@ -1,7 +1,6 @@
 """What the names in a statement mean, and the size that each index takes."""
 
-import difflib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from lark import Token, Tree
@@ -13,7 +12,10 @@ from ..builder.formulas import RESERVED
 from ..formula import Argument, Array
 from ..nodes import BATCH, Index
 from ..notation import show
+from .hints import for_function, suggestion
 from .syntax import Source, Syntax
+
+Shapes = Mapping[str, Sequence[Expr | None]]
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,10 @@ class Scope:
     arrays: Mapping[str, Array]
     symbols: Mapping[str, Expr]
     """Sizes and constants."""
+    size_of: "Callable[[Syntax, Scope], Expr]"
+    """Reads a stated size."""
+    elsewhere: Mapping[str, str] = field(default_factory=dict)
+    """For names that the file has, why they may be unknown here."""
     indices: Mapping[str, Index] = field(default_factory=dict)
     stated: frozenset[str] = frozenset()
     """The indices whose size was stated. These alone may cover part of an axis."""
@@ -69,6 +75,8 @@ class Scope:
         for node in nodes:
             if node.data == "call" and node.children[0] not in CALLABLE:
                 raise self.unknown_function(leading_token(node))
+            if (word := bare_name(node)) and word not in bound and self._run_together(word):
+                raise self.unknown(word)
             if node.data == "name" and node.children[0] in self.arrays and node.children[0] not in bound:
                 self.require_rank(leading_token(node), 0)
             if node.data == "entry":
@@ -87,11 +95,32 @@ class Scope:
     def _subscript_size(self, name: str, bodies: list[Syntax]) -> Expr | None:
         if name == BATCH.name and any(BATCH in array.sizes for array in self.arrays.values()):
             return BATCH
-        for node in visible(name, bodies):
-            array = self.arrays.get(str(node.children[0])) if node.data == "entry" else None
-            for subscript, size in zip(flattened(node.children[1:]), array.sizes if array else (), strict=False):
-                if bare_name(subscript) == name:
-                    return size
+        return self.size_as_subscript(name, bodies, {label: array.sizes for label, array in self.arrays.items()})
+
+    def size_as_subscript(self, name: str, bodies: Iterable[Syntax], shapes: Shapes) -> Expr | None:
+        """That of the first axis of known size on which the index is a whole subscript."""
+        for node in filter(is_read, visible(name, bodies)):
+            for axis, subscript in enumerate(subscripts_of(node)):
+                if bare_name(subscript) != name:
+                    continue
+                is_entry = node.data == "entry"
+                sizes = shapes.get(leading_token(node), ()) if is_entry else [self.side(subtrees(node)[0], shapes)] * 2
+                if axis < len(sizes) and sizes[axis] is not None:
+                    return sizes[axis]
+        return None
+
+    def side(self, call: Syntax, shapes: Shapes | None = None) -> Expr | None:
+        """The size of the square matrix in a `logdet` or an `inv`, if either of its indices shows it."""
+        *binders, body = subtrees(call)
+        for binder in binders:
+            if binder.data == "binder":
+                return self.size_of(subtrees(binder)[0], self)
+            name = str(binder.children[0])
+            size = (
+                self._subscript_size(name, [body]) if shapes is None else self.size_as_subscript(name, [body], shapes)
+            )
+            if size is not None:
+                return size
         return None
 
     def _partner_size(self, name: str, bodies: list[Syntax]) -> Expr | None:
@@ -100,7 +129,7 @@ class Scope:
         The c of `delta(c, target[n])` runs over the classes, and the i of `where(j <= i, ...)` as far as j.
         """
         nodes = list(visible(name, bodies))
-        subscripts = [part for node in nodes if node.data == "entry" for part in subtrees(node)]
+        subscripts = [part for node in filter(is_read, nodes) for part in subscripts_of(node)]
         if any(bare_name(inner) == name for inner in visible(name, subscripts)):
             return None
         sizes = set()
@@ -135,12 +164,16 @@ class Scope:
         return self.source.error(name, f"index {name} is not bound", f"{hint} {suggestion(name, known)}".strip())
 
     def unknown_function(self, name: Token) -> FormulaError:
-        hint = f"Subscripts go in square brackets: {name}[i]." if name in self.arrays else suggestion(name, CALLABLE)
+        hint = f"Subscripts go in square brackets: {name}[i]." if name in self.arrays else for_function(name)
         return self.source.error(name, f"unknown function {name}", hint)
 
     def unknown(self, name: Token) -> FormulaError:
+        if name in self.elsewhere:
+            return self.source.error(name, f"unknown name {name}: {self.elsewhere[name]}")
         if name in CALLABLE:
             return self.source.error(name, f"{name} is a function", f"Call it: {name}(...).")
+        if entry := self._run_together(name):
+            return self.source.error(name, f"unknown name {name}", f"Subscripts go in square brackets: {entry}.")
         if name in ("inf", "oo"):
             hint = "To mask a softmax, write where(test, exp(s[i]), 0), or use a number such as -1e30."
             return self.source.error(name, "a formula has no infinity", hint)
@@ -150,16 +183,17 @@ class Scope:
         hint = suggestion(name, [*self.arrays, *self.symbols, *self.indices, "pi"])
         return self.source.error(name, f"unknown name {name}", hint or "A name must be declared before it is used.")
 
+    def _run_together(self, name: str) -> str | None:
+        """The entry that an unknown `x_ij` stands for."""
+        label, _, letters = name.rpartition("_")
+        is_entry = label in self.arrays and 0 < len(letters) == len(self.arrays[label].sizes)
+        is_known = name in self.arrays or name in self.symbols or name in self.elsewhere
+        return f"{label}[{', '.join(letters)}]" if is_entry and not is_known else None
+
     def two_sizes(self, at: Syntax, what: str, first: Expr, second: Expr) -> FormulaError:
         hint = "If it is meant to cover a part of this axis, state its size where it is introduced: i in N."
         sizes = ["..." if size == BATCH else show(size) for size in (first, second)]
         return self.source.error(at, f"{what} has two sizes: {sizes[0]}, and here {sizes[1]}", hint)
-
-
-def suggestion(name: str, known: Iterable[str]) -> str:
-    by_case = {each.casefold(): each for each in known}
-    close = difflib.get_close_matches(name.casefold(), by_case, n=1, cutoff=0.5)
-    return f"Did you mean {by_case[close[0]]}?" if close else ""
 
 
 def subtrees(node: Syntax) -> list[Syntax]:
@@ -180,6 +214,15 @@ def flattened(items: Iterable[Syntax | Token]) -> list[Syntax]:
     """Subscripts or sizes, with the brackets of split axes removed."""
     trees = [item for item in items if isinstance(item, Tree)]
     return [part for item in trees for part in (flattened(item.children) if item.data == "group" else [item])]
+
+
+def is_read(node: Syntax) -> bool:
+    """Whether it is an entry of an array or of an inverse."""
+    return node.data in ("entry", "picked")
+
+
+def subscripts_of(read: Syntax) -> list[Syntax]:
+    return flattened(read.children[1:])
 
 
 def is_reduction(node: Syntax) -> bool:

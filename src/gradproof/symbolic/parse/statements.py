@@ -1,67 +1,30 @@
 """Statements to calls of the builder."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import cast
 
 from lark import Token
-from sympy import Expr
+from sympy import Expr, S
 
 from ...errors import FormulaError
-from ..builder import Builder, Invalid, claim_about
+from ..builder import Builder, Invalid
 from ..builder.expressions import value_of
-from ..formula import Argument, Claim, Constant, Definition, Formula, Item, Kind, Passage, with_gradients
+from ..formula import Argument, Constant, Definition, Formula, Item, Kind, Passage
 from ..indices import fresh_index, symbol_names
-from ..nodes import BATCH, Compare, Index
+from ..junctions import parts_joined_by
+from ..nodes import BATCH, Compare, Index, compare
 from .ahead import head_sizes, read_ahead
-from .expressions import binders, checked, size_of, tests
-from .scope import Scope, bare_name, flattened, is_reduction, leading_token, subtrees
+from .claims import bind_free_indices, read_claim, read_let
+from .counts import size_names
+from .expressions import binders, checked, choice, size_of, test_of
+from .scope import Scope, flattened, leading_token, subtrees
 from .syntax import Source, Syntax, statements
 
 
-def parse(text: str, name: str = "formula", file: str = "<formula>") -> Formula:
-    """Read a formula, or raise `FormulaError`."""
-    return _Reader(Source(file, text), name).read()
-
-
-def parse_claim(text: str, formula: Formula) -> Claim:
-    """Read `left = right` about a formula, with or without the word `claim`."""
-    source = Source("<claim>", text.strip())
-    found = statements(source, prefix="" if source.text.split()[:1] == ["claim"] else "claim")
-    if len(found) != 1:
-        raise source.error(found[1], "expected a single claim")
-    sizes = [size for array in formula.arrays.values() for size in array.sizes]
-    symbols = {symbol.name: symbol for size in sizes for symbol in size.free_symbols if symbol != BATCH}
-    symbols |= {constant.name: constant.symbol for constant in formula.constants}
-    left, right = _sides(found[0], Scope(source, formula.arrays, symbols))
-    with source.blaming(found[0]):
-        return claim_about(formula.arrays, symbols.values(), left, right, source.place_of(found[0]))
-
-
-def _sides(claim: Syntax, scope: Scope) -> tuple[Expr, Expr]:
-    left, right = sides = subtrees(claim)
-    scope = _bind_free_indices(sides, replace(scope, arrays=with_gradients(scope.arrays), in_claim=True))
-    return checked(left, scope), checked(right, scope)
-
-
-def _bind_free_indices(nodes: list[Syntax], scope: Scope) -> Scope:
-    """In claims and assumptions, a subscript that nothing binds stands for all its values."""
-    free: dict[Token, Expr | None] = {}
-
-    def visit(node: Syntax, bound: set[str]) -> None:
-        parts = subtrees(node)
-        if is_reduction(node):
-            bound = bound | {str(part.children[0]) for part in parts[:-1]}
-        if node.data == "entry" or (node.data == "call" and node.children[0] == "delta"):
-            for item in flattened(parts):
-                name = leading_token(item) if item.data == "binder" else bare_name(item)
-                if name and name not in bound and not scope.means_a_value(name) and free.get(name) is None:
-                    free.update(binders([item], scope))
-        for part in parts:
-            visit(part, bound)
-
-    for node in nodes:
-        visit(node, set())
-    return scope.bind(free, nodes)
+def parse(text: str, name: str = "formula", file: str = "<formula>", zeros: Collection[str] = ()) -> Formula:
+    """Read a formula, or raise `FormulaError`. The size constants named in `zeros` are read with a default of 0."""
+    return _Reader(Source(file, text), name, zeros).read()
 
 
 def _axes(head: Syntax) -> tuple[int, ...]:
@@ -69,20 +32,28 @@ def _axes(head: Syntax) -> tuple[int, ...]:
 
 
 class _Reader:
-    def __init__(self, source: Source, name: str) -> None:
-        self.source = source
+    def __init__(self, source: Source, name: str, zeros: Collection[str]) -> None:
+        self.source, self.zeros = source, zeros
         self.statements = statements(source)
         self.builder = Builder(name)
         self.declared: dict[str, Token] = {}
-        self.scope = Scope(source, self.builder.arrays, self.builder.symbols)
-        self.size_names = self._size_names()
+        self.scope = Scope(source, self.builder.arrays, self.builder.symbols, size_of, self._elsewhere())
+        self.size_names, self.floored_names = size_names(self.statements)
         self.definitions = [each for each in self.statements if each.data == "definition"]
         self.ahead = read_ahead(self.definitions)
         self.head_sizes: dict[str, dict[str, Expr | None]] = {}
 
     def read(self) -> Formula:
         # Constants come first, since one may be a size, and claims last, since they may name anything.
-        stages = {"constants": 0, "declaration": 1, "index_list": 1, "definition": 1, "assumptions": 3, "claim": 3}
+        stages = {
+            "constants": 0,
+            "declaration": 1,
+            "index_list": 1,
+            "definition": 1,
+            "assumptions": 3,
+            "let": 4,
+            "claim": 5,
+        }
         stages["definition"] += bool(self.ahead)  # Its sizes may come from any argument.
         read = {}
         for n, statement in sorted(enumerate(self.statements), key=lambda each: stages[each[1].data]):
@@ -108,17 +79,19 @@ class _Reader:
                 return [test for part in parts for test in self._assumption(part)]
             case "definition":
                 return [self._definition(parts[0], parts[1], is_output=node.children[0] is not None)]
-        return [self.builder.claim(*_sides(node, self.scope), self.source.place_of(node))]
+            case "let":
+                self._declare(leading_token(parts[0]))
+                return [read_let(node, self.scope, self.builder)]
+        return [read_claim(node, self.scope, self.builder)]
 
-    def _size_names(self) -> set[str]:
-        """The names that stand in a size, where a constant must be a positive whole number."""
-        sizes = []
-        for statement in self.statements:
-            if statement.data in ("declaration", "index_list"):
-                sizes += subtrees(statement)
-            sizes += [subtrees(binder)[0] for binder in statement.find_data("binder")]
-            sizes += [part for entry in statement.find_data("entry") for part in subtrees(entry)]
-        return {str(name.children[0]) for size in sizes for name in size.find_data("name")}
+    def _elsewhere(self) -> dict[str, str]:
+        found = {}
+        for statement in reversed(self.statements):
+            for name in map(leading_token, statement.find_data("head")):
+                is_let = statement.data == "let"
+                what = "a let, which only claims and later lets can read" if is_let else "not defined before this"
+                found[str(name)] = f"it is {what}; see line {name.line}"
+        return found
 
     def _declare(self, name: Token) -> str:
         if name in self.declared:
@@ -133,7 +106,9 @@ class _Reader:
     def _constant(self, node: Syntax) -> Constant:
         name = self._declare(leading_token(node))
         with self.source.blaming(node):
-            return self.builder.constant(name, checked(subtrees(node)[0], self.scope), is_size=name in self.size_names)
+            default = S.Zero if name in self.zeros else value_of(checked(subtrees(node)[0], self.scope))
+            is_count = name in self.floored_names and default.is_Integer and default >= 0
+            return self.builder.constant(name, default, is_size=name in self.size_names or bool(is_count))
 
     def _size(self, node: Syntax) -> Expr:
         """A size in a declaration, which introduces the names that are new."""
@@ -158,7 +133,7 @@ class _Reader:
 
     def _assumption(self, node: Syntax) -> list[Compare]:
         whole = [leading_token(name) for name in node.find_data("name")]
-        scope = _bind_free_indices([node], self.scope)
+        scope = bind_free_indices([node], self.scope)
         # `assume x > 0` speaks of every entry of x. Arrays of one shape are compared entry by entry.
         entries: dict[str, Expr] = {}
         indices: dict[tuple[int, Expr], Expr] = {}
@@ -169,7 +144,11 @@ class _Reader:
                     indices.setdefault((axis, size), fresh_index(size, taken))
                 entries[name] = array.at(*(indices[each] for each in enumerate(array.sizes)))
         with self.source.blaming(node):
-            return [self.builder.assume(test) for test in tests(node, replace(scope, entries=entries))]
+            tests = parts_joined_by("and", test_of(node, replace(scope, entries=entries)))
+            return [
+                self.builder.assume(test if isinstance(test, Compare) else compare(choice(test, S.One, S.Zero), ">", 0))
+                for test in tests
+            ]
 
     def _definition(self, head: Syntax, body: Syntax, is_output: bool) -> Definition:
         if self.ahead and not self.head_sizes:

@@ -2,16 +2,19 @@
 
 import re
 import unicodedata
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from lark import Lark, Token, Tree
 from lark.exceptions import UnexpectedCharacters, UnexpectedToken
 
-from ...errors import FormulaError, Place
+from ...errors import FormulaError, FormulaWarning, Place
 from ..builder.expressions import SPLIT_HINT, Invalid
 from ..builder.formulas import KEYWORDS
+from . import hints
 
 MAX_CHARACTERS = 100_000
 MAX_STATEMENTS = 500
@@ -20,8 +23,8 @@ MAX_DEPTH = 40
 """Of brackets and operations. Later stages recurse over expressions, several frames to a level."""
 
 _CLOSERS = {"(": ")", "[": "]"}
-_LOOKALIKES = {"−": "-", "–": "-", "×": "*", "·": "*", "÷": "/", "≤": "<=", "≥": ">=", "≠": "!=", "…": "...", "²": "^2"}
-_LOOKALIKES["%"] = "i - n * floor(i / n)"
+_ENDS_A_VALUE = ("NAME", "NUMBER", "ELLIPSIS", "RPAR", "RSQB")
+_LATEX = re.compile(r"\\[^\s#]|\$|(?<=[_^])\{")
 _GRAMMAR = Lark.open("grammar.lark", rel_to=__file__, parser="lalr", lexer="basic", propagate_positions=True)
 
 Syntax = Tree[Token]
@@ -48,6 +51,10 @@ class Source:
     def error(self, at: Syntax | Token, cause: str, hint: str = "") -> FormulaError:
         return FormulaError(cause, self.place_of(at), hint)
 
+    def warn(self, at: Syntax | Token, doubt: str) -> None:
+        place = self.place_of(at)
+        warnings.warn(f"{place.file}:{place.line}:{place.column}: {doubt}", FormulaWarning, stacklevel=2)
+
     @contextmanager
     def blaming(self, at: Syntax | Token) -> Iterator[None]:
         """What the builder refuses in the block is an error at this place."""
@@ -57,14 +64,14 @@ class Source:
             raise self.error(at, invalid.cause, invalid.hint) from None
 
 
-def statements(source: Source, prefix: str = "") -> list[Syntax]:
-    """Parse the text. `prefix` is a keyword to read in front of it, so that a lone claim keeps its columns."""
+def statements(source: Source, *, claims_only: bool = False) -> list[Syntax]:
+    """Parse the text. With `claims_only`, a statement that is no let is a claim, with that word or without."""
     if len(source.text) > MAX_CHARACTERS:
         raise FormulaError(f"the formula is longer than {MAX_CHARACTERS:,} characters", Place(source.file, 1, 1, ""))
     parser = _GRAMMAR.parse_interactive()
     previous = None
     try:
-        for token in (*_GRAMMAR.lex(prefix), *_tokens(source)):
+        for token in _in_context(_tokens(source), claims_only):
             parser.feed_token(token)
             previous = token
         tree = parser.feed_eof(previous)  # type: ignore[no-untyped-call]
@@ -117,15 +124,38 @@ def _tokens(source: Source) -> list[Token]:
     return tokens
 
 
+def _in_context(tokens: list[Token], claims_only: bool) -> list[Token]:
+    """`let` and `and` are words of the language only where no name could stand, and a claim runs on at an `=`."""
+    found: list[Token] = []
+    opener = ""
+    for token, following in pairwise([*tokens, tokens[-1]]):
+        if token.type == "EQUAL" and opener == "CLAIM":
+            while found[-1].type == "NEWLINE":
+                found.pop()
+        previous = found[-1].type if found else "NEWLINE"
+        if token.value == "and" and previous in _ENDS_A_VALUE:
+            token = token.update("AND")
+        elif previous == "NEWLINE" != token.type:
+            if token.value == "let" and following.type == "NAME":
+                token = token.update("LET")
+            opener = token.type
+            if claims_only and opener not in ("LET", "CLAIM"):
+                found.append(token.update(opener := "CLAIM", "claim"))
+        found.append(token)
+    return found
+
+
 def _too_deep(source: Source, at: Syntax | Token) -> FormulaError:
     return source.error(at, f"the expression is nested more than {MAX_DEPTH} deep", SPLIT_HINT)
 
 
 def _stray(source: Source, line: int, column: int, character: str) -> FormulaError:
     name = unicodedata.name(character, f"U+{ord(character):04X}").lower()
-    hint = f"Write {_LOOKALIKES[character]} instead." if character in _LOOKALIKES else ""
+    place = source.place(line, column)
+    if _LATEX.match(place.text, column - 1):
+        return FormulaError("LaTeX is not read", place, hints.LATEX)
     shown = f"'{character}' ({name})" if character.isprintable() else name
-    return FormulaError(f"unexpected character {shown}", source.place(line, column), hint)
+    return FormulaError(f"unexpected character {shown}", place, hints.CHARACTERS.get(character, ""))
 
 
 def _unexpected(source: Source, token: Token, previous: Token | None, expected: set[str]) -> FormulaError:
@@ -138,14 +168,21 @@ def _unexpected(source: Source, token: Token, previous: Token | None, expected: 
     hint = ""
     if token.value == "==" and "EQUAL" in expected:
         hint = "A definition takes a single =."
-    elif token.value in ("and", "or"):
-        hint = "Chain the tests, as in 0 < x < 1, or nest one where in another."
+    elif token.value in ("if", "else"):
+        hint = "A choice is written where(test, a, b)."
+    elif token.value == "for":
+        hint = "An index needs no for: write y[i] = x[i], or sum(i, x[i])."
+    elif previous is not None and (previous.value == "not" or hints.reduction_in(previous)):
+        hint = hints.for_function(previous)
+    elif token.value == "[" and previous is not None and previous.value in "])":
+        hint = "Only an array takes subscripts, and all in one pair of brackets: x[i, j]."
     elif token.value == "/":
         hint = "Whole-number division is floor(i / 2)."
     elif token.value == "=":
-        hint = "A test of equality is written ==."
+        is_first = previous is None or previous.type == "NEWLINE"
+        hint = "Only a claim continues at an =." if is_first else "A test of equality is written ==."
     elif token.type in ("NAME", "NUMBER", "LPAR") and "TIMES" in expected:
         hint = "Is an operator or a comma missing? A product needs its *."
     elif "EQUAL" in expected:
-        hint = "A statement starts with input, data, index, noise, const, assume, output or claim, or is name = value."
+        hint = "A statement starts with input, data, index, noise, const, assume, output, let or claim, or is a = b."
     return source.error(token, f"unexpected '{token}'", hint)
