@@ -23,7 +23,7 @@ from .indices import (
 from .nodes import Element, Index, Reduction, compare, element, names_in, parts_of
 from .recurrence import Recurrence, in_order
 from .slopes import Path, paths
-from .steps import moved
+from .steps import moved, only_step
 from .sums import Guard, guarded, is_finite, not_empty, total, unguarded
 
 MAX_INHERITED_GUARDS = 4
@@ -262,8 +262,15 @@ class _Sweep:
                     step: step + source.subscripts[axes[name]] - path.entry.subscripts[axes[name]]
                     for step in (renamed.get(each, each) for each in steps)
                 }
-                rest = [index for index in summed if index not in stepped]
-                terms.append(unshadowed(total(rest, moved(term, stepped), vacant), clashes))
+                rest, term = [index for index in summed if index not in stepped], moved(term, stepped)
+                step = result.subscripts[axes[definition.name]] if axes else None
+                if step in rest and (first := only_step(term, step)) is not None:
+                    term = guarded(
+                        not_empty([step], vacant), total([each for each in rest if each != step], first, vacant)
+                    )
+                else:
+                    term = total(rest, term, vacant)
+                terms.append(unshadowed(term, clashes))
                 if self.contain and (contained.guards or not _reads_all(path.entry, source, summed, vacant)):
                     # With the same guards, a count gives way in `_live` to a read that is certain.
                     filled = not_empty((index for index in summed if index.size in vacant), vacant)

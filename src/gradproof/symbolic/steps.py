@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 import sympy
-from sympy import Expr
+from sympy import Expr, S
 
 from .indices import extent, is_integral, is_never_negative, limits, substitute
 from .nodes import Element, Index
@@ -41,3 +41,13 @@ def moved(term: Expr, steps: Mapping[Index, Expr]) -> Expr:
     return guarded(
         [*exists, *(each for each in guards if not (slack(each) in known or _is_certain(slack(each))))], value
     )
+
+
+def only_step(term: Expr, step: Index) -> Expr | None:
+    """If a guard of the product is met at the first step alone, or at the last: the product there."""
+    guards, value = unguarded(term)
+    for guard in guards:
+        for edge, margin in (S.Zero, -step), (step.size - 1, step - step.size + 1):
+            if slack(guard) == margin:
+                return substitute(guarded([each for each in guards if each != guard], value), {step: edge})
+    return None

@@ -6,6 +6,8 @@ from ..formula import Constant, Formula
 from ..nodes import names_in
 from ..notation import Arrays, show_definition
 from .interface import Interface, wrapped
+from .loops.source import LoopSource
+from .loops.split import Loop, split
 from .lower import Lowering
 from .naming import Names, comment
 from .optimise import optimised
@@ -25,23 +27,39 @@ class Function:
         formula = optimised(formula, forward, tangents, inline=name != "double_backward")
         self.formula, self.name, self.is_gradient = formula, name, name.endswith("backward")
         self.names = python_names(formula)
-        self.lowering = lowering = Lowering(formula, self.names, forward, tangents)
-        self.results: list[Op] = []
-        for output in formula.outputs:
-            self.results.append(lowering.result(formula.defined[output], self.results))
+        outside, stages = split(formula)
+        self.lowering = lowering = Lowering(outside, self.names, forward, tangents)
+        self.arrays: dict[str, Op] = {}
+        """The outputs and what loops read, each in an array of its own."""
+        self.aliases: dict[str, str | None] = {}
+        """Those that are the array which a loop has made."""
+        for output in dict.fromkeys([*formula.outputs, *outside.outputs]):
+            if output in outside.defined and (made := _renamed(formula, output)) not in {None, *self.aliases.values()}:
+                self.aliases[output] = made
+            elif output in outside.defined:
+                returned = [op for name, op in self.arrays.items() if {name, output} <= {*formula.outputs}]
+                self.arrays[output] = lowering.result(outside.defined[output], returned)
 
+        loops = [each for each in stages if isinstance(each, Loop)]
+        read = set[str]().union(*(names_in(each.body) for each in outside.definitions), *(each.reads for each in loops))
+        self.loops: dict[str, LoopSource] = {}
+        """By the comment that marks its place."""
+        self.sections: list[tuple[str, str, Op]] = []
         # Results that nothing reads go last, the largest at the very end, when it can overwrite the most.
-        read = {name for each in formula.definitions for name in names_in(each.body)}
-        ordered = sorted(formula.definitions, key=lambda each: -1 if each.name in read else len(each.indices))
-        ends = {each.name: lowering.defined[each.name].op for each in ordered}
-        ends |= zip(formula.outputs, self.results, strict=True)
-        self.sections = [
-            (comment(show_definition(each, formula.arrays)), self.names[each.name], ends[each.name]) for each in ordered
-        ]
+        for each in sorted(
+            stages, key=lambda each: -1 if isinstance(each, Loop) or each.name in read else len(each.indices)
+        ):
+            if isinstance(each, Loop):
+                loop = LoopSource(each, formula, read | {*formula.outputs}, self.names, forward, tangents)
+                self.loops[loop.heading] = loop
+                self.sections.append((loop.heading, "", lowering.program.number("0").op))
+            else:
+                end = self.arrays.get(each.name) or lowering.defined[each.name].op
+                self.sections.append((comment(show_definition(each, outside.arrays)), self.names[each.name], end))
 
     def source(self, target: Target, doc: str) -> str:
         """Gradients are always returned as a tuple. Otherwise a single result is returned bare."""
-        interface, count = Interface(self.formula, self.names.copy(), target), len(self.results)
+        interface, count = Interface(self.formula, self.names.copy(), target), len(self.formula.outputs)
         body = "\n".join([f'"""{doc}"""', *self.body(interface)])
         returns = f"tuple[{', '.join(['Array'] * count)}]" if count > 1 or self.is_gradient else "Array"
         decorator = '@np.errstate(all="ignore")\n' if target == "numpy" else ""
@@ -52,21 +70,45 @@ class Function:
         formula, local_names = self.formula, {name: interface.locals[name] for name in LOCALS}
         schedule = Schedule(
             self.sections,
-            self.results,
+            list(self.arrays.values()),
             interface.target,
             lambda op: formula.is_large(op.sizes),
             interface.names.fresh,
             local_names,
         )
-        steps, outputs = list(schedule.lines()), zip(formula.outputs, self.results, strict=True)
-        returned = [
-            interface.returned(formula.defined[name], schedule.text(op), self.is_gradient) for name, op in outputs
-        ]
+        steps, names = list[str](), interface.names
+
+        def text(name: str) -> str:
+            return schedule.text(self.arrays[name]) if name in self.arrays else names[self.aliases.get(name) or name]
+
+        for line in schedule.lines():
+            if (loop := self.loops.get(line)) is None:
+                steps.append(line)
+            else:
+                steps += (
+                    f"{names[name]} = {text(name)}" for name in sorted(loop.loop.reads) if text(name) != names[name]
+                )
+                steps += loop.lines(interface.target, names, local_names)
+        returned = [interface.returned(formula.defined[name], text(name), self.is_gradient) for name in formula.outputs]
         ending = wrapped("(", returned, ")")
         if len(returned) == 1:
             ending = f"({returned[0]},)" if self.is_gradient else returned[0]
-        opening = interface.opening("\n".join([*steps, ending]), self.lowering.requirements)
+        requirements = [
+            *self.lowering.requirements,
+            *(test for loop in self.loops.values() for test in loop.requirements),
+        ]
+        opening = interface.opening("\n".join([*steps, ending]), dict.fromkeys(requirements))
         return [*opening, "", *steps, f"return {ending}"]
+
+
+def _renamed(formula: Formula, name: str) -> str | None:
+    """The recurrence's definition of which this one is a plain copy, unless that is itself returned."""
+    definition = formula.defined.get(name)
+    for each in (each for recurrence in formula.recurrences for each in recurrence.definitions):
+        is_copy = definition and definition.sizes == each.sizes and definition.body == each.at(*definition.indices)
+        if is_copy and each.name not in formula.outputs:
+            return each.name
+    return None
 
 
 def python_names(formula: Formula) -> Names:

@@ -74,11 +74,13 @@ class _SumNamer(Rewriter):
         self.derived = {each.name: each for each in formula.definitions if each.name not in forward}
         self.uses = Counter(shape_of(part) for each in self.derived.values() for part in _sums(each.body))
         self.named = {
-            shape_of(each.body): each for each in reversed(self.derived.values()) if isinstance(each.body, Sum)
+            shape_of(each.body): each
+            for each in reversed(self.derived.values())
+            if isinstance(each.body, Sum) and not formula.recurrence_of(each.name)
         }
 
     def rewritten(self, definition: Definition) -> Definition:
-        if definition.name not in self.derived:
+        if definition.name not in self.derived or self.formula.recurrence_of(definition.name):
             return definition
         body = definition.body
         return definition.with_body(rebuilt(body, self._named) if isinstance(body, Sum) else self._named(body, True))

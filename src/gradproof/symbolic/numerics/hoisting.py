@@ -6,7 +6,7 @@ from functools import lru_cache
 import sympy
 from sympy import Expr
 
-from ..formula import Definition, Formula
+from ..formula import Array, Definition, Formula
 from ..indices import canonical, fresh_name, is_integral, ordered_indices, substitute
 from ..nodes import Chain, Compare, Element, Index, rebuilt
 from ..recurrence import in_order
@@ -53,6 +53,14 @@ class Rewriter:
         """Put it after those placed so far, unless it is among them."""
         self._definitions.setdefault(definition.name, definition)
 
+    def array(self, name: str) -> Array:
+        return self._definitions.get(name) or self.formula.arrays[name]
+
+    def fresh(self, wanted: str) -> str:
+        name = fresh_name(wanted, self._taken)
+        self._taken.add(name)
+        return name
+
     def in_parts(self, expr: Expr) -> Expr:
         return rebuilt(expr, lambda child: self.short(self.in_parts(child)))
 
@@ -68,7 +76,6 @@ class Rewriter:
         """An entry that holds `body`: of a new definition, or of the one that it already has."""
         indices, key = ordered_indices(body), shape_of(body)
         if key not in self._hoisted:
-            self._hoisted[key] = fresh_name(name, self._taken)
-            self._taken.add(self._hoisted[key])
+            self._hoisted[key] = self.fresh(name)
             self.place(Definition(self._hoisted[key], indices, body))
         return Definition(self._hoisted[key], indices, body).head

@@ -1,0 +1,1 @@
+"""A recurrence as a loop over its one index, with array operations over the others."""

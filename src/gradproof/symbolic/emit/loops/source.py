@@ -1,0 +1,119 @@
+"""The lines of one loop."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+
+from sympy import Expr
+
+from ...formula import Formula
+from ...functions import Max
+from ...indices import is_never_negative, nonzero_divisors
+from ...nodes import Compare
+from ...notation import show_definition
+from ..lower import Lowering
+from ..naming import Names, comment
+from ..program import Op
+from ..schedule import Schedule
+from ..spellings import Target
+from .split import Loop, Row
+
+
+class LoopSource:
+    def __init__(
+        self,
+        loop: Loop,
+        formula: Formula,
+        kept: Collection[str],
+        names: Names,
+        forward: Collection[str],
+        tangents: Collection[str],
+    ) -> None:
+        """`kept` names the arrays that are read after the loop. The last three are as for `Lowering`."""
+        self.loop, self.formula, step = loop, formula, loop.step
+        self.heading = comment(f"Step by step: {', '.join(loop.recurrence.axes)}").splitlines()[0]
+        self.handed_on = [row for row in loop.rows if row.array in loop.computed and abs(row.offset) == 1]
+        """The rows that one step leaves in a variable for the next."""
+        looked_up = {
+            row.array: row.axis for row in loop.rows if row.array in loop.computed and row not in self.handed_on
+        }
+        self.stored = {name: axis for name, axis in loop.recurrence.axes.items() if name in kept} | looked_up
+        """The arrays of which every row is kept, each with its stepped axis."""
+        of_rows = {each.name: row.array for row, each in loop.rows.items()} | {
+            row: name for name, row in loop.computed.items()
+        }
+        forward, tangents = (
+            {*each, *(row for row, name in of_rows.items() if name in each)} for each in (forward, tangents)
+        )
+        self.lowering = Lowering(step, names, forward, tangents)
+        self.results: dict[str, Op] = {}
+        for name in [*self.stored, *(row.array for row in self.handed_on)]:
+            self.results[name] = self.lowering.result(step.defined[loop.computed[name]], [])
+        shown = {each.name: comment(show_definition(each, formula.arrays)) for each in loop.recurrence.definitions}
+        self.sections = [
+            (shown.get(name, ""), names[row], self.results.get(name) or self.lowering.defined[row].op)
+            for name, row in loop.computed.items()
+        ]
+        self._rows_alone = replace(step, arguments=tuple(loop.rows.values()))
+        for name in (loop.counter.name, *(each.name for each in loop.rows.values()), *loop.computed):
+            names[name]
+
+    @property
+    def requirements(self) -> list[Compare]:
+        """Tests on sizes, as `Lowering` has them."""
+        loop = self.loop
+        sizes = [loop.count, *(size for each in loop.step.definitions for size in each.sizes)]
+        return [
+            *nonzero_divisors(*sizes),
+            *(test.xreplace({loop.counter: abs(loop.count)}) for test in self.lowering.requirements),
+        ]
+
+    def lines(self, target: Target, names: Names, local_names: Mapping[str, str]) -> Iterator[str]:
+        loop, real = self.loop, local_names["real"]
+        t, count = names[loop.counter.name], _length(loop.count, names)
+        schedule = Schedule(
+            self.sections,
+            list(self.results.values()),
+            target,
+            lambda op: self._rows_alone.is_large(op.sizes),
+            names.fresh,
+            local_names,
+        )
+        # Under vmap, torch cannot write a row into an array.
+        stores = {name: names[name] if target == "numpy" else names.fresh(f"{name}_rows") for name in self.stored}
+
+        def shape(name: str) -> str:
+            lengths = [_length(size, names) for size in loop.step.defined[loop.computed[name]].sizes]
+            lengths.insert(self.stored[name], count)
+            return f"[{', '.join(lengths)}]"
+
+        def at(array: str, axis: int, place: str) -> str:
+            return (
+                f"{stores.get(array, names[array])}[{':, ' * axis * (target == 'numpy' or array not in stores)}{place}]"
+            )
+
+        def fetched(row: Row) -> str:
+            if not row.offset:
+                return at(row.array, row.axis, t)
+            place = f"{t} {'+' if row.offset > 0 else '-'} {abs(row.offset)}"
+            exists = f"{place} < {count}" if row.offset > 0 else f"{place} >= 0"
+            return f"{at(row.array, row.axis, place)} if {exists} else {names[row.otherwise]}"
+
+        yield self.heading
+        for name, store in stores.items():
+            yield (
+                f"{store} = np.empty({shape(name)}, {real})" if target == "numpy" else f"{store}: dict[int, Any] = {{}}"
+            )
+        yield from (f"{names[loop.rows[row].name]} = {names[row.otherwise]}" for row in self.handed_on)
+        yield f"for {t} in {f'range({count})' if loop.recurrence.direction > 0 else f'reversed(range({count}))'}:"
+        body = [f"{names[each.name]} = {fetched(row)}" for row, each in loop.rows.items() if row not in self.handed_on]
+        body += schedule.lines()
+        body += (f"{at(name, axis, t)} = {schedule.text(self.results[name])}" for name, axis in self.stored.items())
+        body += (f"{names[loop.rows[row].name]} = {schedule.text(self.results[row.array])}" for row in self.handed_on)
+        yield from (f"    {line}" for line in body)
+        for name, store in stores.items() if target == "torch" else ():
+            stacked = f"torch.stack([{store}[{t}] for {t} in range({count})], {self.stored[name]})"
+            yield f"{names[name]} = {stacked} if {store} else {real}(0).new_zeros({shape(name)})"
+
+
+def _length(size: Expr, names: Names) -> str:
+    return names.of_sizes(size if is_never_negative(size) else Max(size, 0))
