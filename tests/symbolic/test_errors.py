@@ -4,11 +4,13 @@ import contextlib
 import random
 import re
 import unicodedata
+import warnings
 
 import pytest
 
 import gradproof as gp
 from gradproof.catalogue import catalogue
+from gradproof.errors import FormulaWarning
 from gradproof.symbolic.parse import parse
 
 HEAD = "input x[N, H], w[H]\n"
@@ -62,6 +64,50 @@ BAD = [
     ("".join(f"a{n} = 1\n" for n in range(600)), "more than 500 statements"),
     ("output y[h] = " + " * ".join(f"(w[h] + {n})" for n in range(30)), "more than 24 factors"),
     ("output y[h] = " + "where(0 < w[h] < 1 < 2, 1, " * 30 + "2" + ")" * 30, "this where is too large"),
+    ("output y[h] = w[h]\nclaim y[h] >= 0", r"3:12: .*cannot be an inequality.*where\(a >= b, 1, 0\) = 1"),
+    ("output y[h] = w[h]\nclaim 0 = 0 * y[h] < 1", "3:20: .*cannot be an inequality"),
+    ("output y[h] = w[h]\nclaim y[h] == w[h]", "3:12: a claim takes a single ="),
+    ("output y[h] = w[h]\nclaim y[h]", "3:1: a claim has two sides"),
+    ("output y[h] = w[h]\n  = 1", "3:3: unexpected '='.*Only a claim continues"),
+    (r"output y = \sum_h w_h", "2:12: LaTeX is not read"),
+    ("output y[h] = w[h]^{2}", "2:20: LaTeX is not read"),
+    ("output y[h] = $w[h]$", "2:15: LaTeX is not read"),
+    ("output y[h] = w[h] + \\\n 1", "2:22: unexpected character.*continues only inside open brackets"),
+    ("output y[n] = sum(h, x_nh)", r"2:22: unknown name x_nh.*square brackets: x\[n, h\]"),
+    ("output y = sum_h w[h]", r"2:18: unexpected 'w'.*Write sum\(h, \.\.\.\)"),
+    ("output y = max_h(w[h])", r"2:12: unknown function max_h.*Write amax\(h, \.\.\.\)"),
+    ("output y[h] = torch.exp(w[h])", "2:20: unexpected character '.'.*no modules"),
+    ("output y[h] = w[h] if w[h] > 0 else 0", r"2:20: unexpected 'if'.*where\(test, a, b\)"),
+    ("output y[h] = where(w[h] > 0 && h > 0, 1, 0)", "2:30: .*Write and instead"),
+    ("output y[h] = where(not w[h] > 0, 1, 0)", "Turn the test round"),
+    ("output y[h] = where(w[h] > 0 and w[h], 1, 0)", "2:34: expected a comparison"),
+    ("output y[h] = w[h] > 0 or h > 0", "2:15: a comparison is not a value"),
+    ("output y[h] = LogSumExp(w[h])", r"unknown function LogSumExp.*It is written log\(sum"),
+    ("output y[h] = sinc(w[h])", "unknown function sinc.*Write it out"),
+    ("output y[h] = sigmod(w[h])", "Did you mean sigmoid"),
+    ("output y[h] = prod(w[h])", r"2:15: prod takes its indices, then its body.*prod\(i, x\[i\]\)"),
+    ("output y = sum(w[h], h)", "2:12: sum takes its indices, then its body"),
+    ("output y = logdet(p, w[p])", "2:12: logdet takes the indices of a row and a column"),
+    ("output y = logdet(p, q, x[p, q])", "2:12: logdet needs a square matrix, not N by H"),
+    ("output y = inv(p, q, w[p] * w[q])", "2:12: inv gives a matrix, which needs subscripts"),
+    ("output y[h] = inv(p, q, w[p] * w[q])[h]", r"2:15: inv\(\.\.\.\) takes 2 subscripts, but has 1"),
+    ("output y[h] = inv(p, q, w[p] * w[q])[h, h + 1]", "the subscript h . 1 of inv.* leaves its axis"),
+    ("output y[n] = x[n, 0] * inv(p, q, w[p] * w[q])[n, n]", "2:48: index n has two sizes"),
+    ("output y[h] = exp(w[h])[h]", r"2:15: exp\(\.\.\.\) is one number"),
+    ("output y[n, h] = x[n][h]", "2:22: .*in one pair of brackets"),
+    ("output y[h] = polygamma(w[h], 1)", "2:15: the order of polygamma is a numeral"),
+    ("output y[h] = w[floor(w[h]) / 2]", "2:17: .* cannot be a subscript"),
+    ("j[h in H] = H - 1 - h\noutput y[h] = w[j[h]]", r"3:17: j\[h\] cannot be a subscript"),
+    ("const P = -1\noutput y[h] = w[h] * w[P]", "2:7: P is used in a size or a subscript"),
+    ("output y[h] = z[h]\nz[h] = w[h]", "2:15: unknown name z: it is not defined before this; see line 3"),
+    ("let s = sum(h, dw[h])\noutput y[h] = s * w[h]", "3:15: unknown name s: it is a let"),
+    ("output y[h] = w[h]\nlet dw[h] = dy[h]", "3:5: w and dw are both declared"),
+    ("output y[h] = w[h]\nlet s[h] = y[h]\nclaim diff(y[h], s[h]) = 1", "4:18: diff needs an entry of an input"),
+    (
+        "output a0 = w[0]\n" + "".join(f"let a{n + 1} = a{n} * sin(a{n})\n" for n in range(40)),
+        "with its lets written out, this is too large",
+    ),
+    ("output y[h] = where(" + " or ".join(["h > 1"] * 400) + ", 1, w[h])", "this where is too large"),
     ("#" * 100_001, "longer than 100,000 characters"),
 ]
 
@@ -74,6 +120,13 @@ def test_the_error_names_place_and_cause(text, message, tmp_path):
         gp.derive(path)
     assert str(caught.value).startswith(f"{path}:")
     assert len(str(caught.value).splitlines()) <= 4
+
+
+def test_max_of_an_index_and_a_value_warns_and_keeps_its_meaning():
+    with pytest.warns(FormulaWarning, match="2:15: max compares the number i with a value.*use amax"):
+        assert gp.derive("input x[N]\noutput y[i] = max(i, x[i])").forward([0.5, 0.5]).tolist() == [0.5, 1]
+    with warnings.catch_warnings(action="error"):
+        parse("input x[N]\nindex t[N] in N\noutput y[i] = max(x[i], i) + x[min(i, t[i])] + max(i, 1)")
 
 
 CLEAN = "# Scale.\ninput é[N], γ\noutput y[i] = (γ *  # twice\n    é[i])\n"
@@ -116,7 +169,9 @@ def test_an_unknown_name_or_file_is_a_usage_error():
 def test_mangled_formulas_parse_or_raise_formula_error():
     texts = [re.sub("#.*", "", path.read_text(encoding="utf-8")) for path in catalogue().values()]
     formulas = [re.findall(r"\w+|\.\.\.|\S|\n", text) for text in texts]
-    vocabulary = sorted({token for tokens in formulas for token in tokens} | {"or", "0", "stop", "\0", "∑"})
+    vocabulary = sorted(
+        {token for tokens in formulas for token in tokens} | {"or", "and", "let", "inv", "=", "0", "stop", "\0", "∑"}
+    )
     generator, parsed = random.Random(0), 0
     for _ in range(600):
         tokens = list(generator.choice(formulas))

@@ -53,7 +53,8 @@ class Source:
 
     def warn(self, at: Syntax | Token, doubt: str) -> None:
         place = self.place_of(at)
-        warnings.warn(f"{place.file}:{place.line}:{place.column}: {doubt}", FormulaWarning, stacklevel=2)
+        message = f"{place.file}:{place.line}:{place.column}: {doubt}"
+        warnings.warn_explicit(message, FormulaWarning, place.file, place.line, module=__name__)
 
     @contextmanager
     def blaming(self, at: Syntax | Token) -> Iterator[None]:
