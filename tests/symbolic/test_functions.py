@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import gradproof as gp
 from tests.symbolic.oracle import assert_agrees, example
 
-SCALARS = "log1p expm1 tan asin acos atan sinh cosh lgamma digamma".split()
+SCALARS = ["log1p", "expm1", "tan", "asin", "acos", "atan", "sinh", "cosh", "lgamma", "digamma"]
 
 
 def tensor(values):

@@ -10,22 +10,27 @@ import torch.nn.functional as F
 import gradproof as gp
 from gradproof.symbolic.parse.hints import RECIPES
 
-x, z = torch.tensor([[0.25, -0.5, 0.75], [1.5, 2, 7]], dtype=torch.float64)
+x, z = torch.tensor([[0.25, -0.5, 1.75], [1.5, 2, 7]], dtype=torch.float64)
 A, target = torch.outer(x, z) - torch.eye(3), torch.tensor([2, 0, 0])
+
+
+def called(module, names, *arguments):
+    return {name: getattr(module, name)(*arguments) for name in names.split()}
+
+
 TRUTHS = {
-    **{name: getattr(F, name)(x) for name in "relu relu6 leaky_relu elu gelu silu mish softplus softsign".split()},
-    **{name: getattr(F, name)(x) for name in "logsigmoid hardtanh".split()},
-    **{name: getattr(x, name)() for name in "logit norm argmax argmin diag square rsqrt reciprocal log2 log10".split()},
-    **{name: getattr(x, name)() for name in "exp2 erfc arcsin arccos arctan asinh acosh atanh ceil trunc sgn".split()},
-    **{name: getattr(x, name)(0) for name in "softmax log_softmax logsumexp cumsum cumprod flip".split()},
-    **{name: getattr(x, name)(z) for name in "logaddexp dot outer pow hypot arctan2 remainder maximum minimum".split()},
-    **{name: getattr(torch.special, name)(x) for name in "expit gammaln psi".split()},
-    **{"var": x.var(correction=0), "std": x.std(correction=0), "normalize": F.normalize(x, dim=0), "avg": x.mean()},
-    **{"product": x.prod(), "mm": A @ A, "transpose": A.T, "trace": A.trace(), "eye": torch.eye(3), "len": 3},
-    **{"one_hot": F.one_hot(target).T, "inverse": A.inverse(), "solve": torch.linalg.solve(A, x), "ln": x.log()},
-    **{"slogdet": A.slogdet()[1], "cot": 1 / x.tan(), "trigamma": x.polygamma(1), "clamp": x.clamp(-1, 1)},
-    **{"step": x.heaviside(z), "detach": x},
-}
+    **called(F, "relu relu6 leaky_relu elu gelu silu mish softplus softsign logsigmoid hardtanh", x),
+    **called(torch, "logit norm argmax argmin diag square rsqrt reciprocal log2 log10 exp2 erfc ceil trunc sgn", x),
+    **called(torch, "arcsin arccos arctan asinh atanh", x),
+    **called(x, "softmax log_softmax logsumexp cumsum cumprod flip", 0),
+    **called(torch, "logaddexp dot outer pow hypot arctan2 remainder maximum minimum heaviside", x, z),
+    **called(torch.special, "expit gammaln psi", x),
+    **called(torch, "trace inverse", A),
+    "acosh": x.acosh(), "var": x.var(correction=0), "std": x.std(correction=0), "normalize": F.normalize(x, dim=0),
+    "avg": x.mean(), "product": x.prod(), "mm": A @ A, "transpose": A.T, "eye": torch.eye(3), "len": 3, "ln": x.log(),
+    "one_hot": F.one_hot(target).T, "solve": torch.linalg.solve(A, x), "slogdet": A.slogdet()[1], "cot": 1 / x.tan(),
+    "trigamma": x.polygamma(1), "clamp": x.clamp(-1, 1), "detach": x,
+}  # fmt: skip
 
 
 @pytest.mark.filterwarnings("ignore::gradproof.errors.SlowFormulaWarning")

@@ -16,7 +16,10 @@ from gradproof.symbolic.indices import canonical
 from gradproof.symbolic.notation import show_claim, show_equation, show_formula
 from gradproof.symbolic.parse import parse, parse_claim
 
-CALLS = {name: f"{name}(x[0])" for name in "log1p expm1 tan asin acos atan sinh cosh lgamma digamma".split()} | {
+CALLS = {
+    name: f"{name}(x[0])"
+    for name in ["log1p", "expm1", "tan", "asin", "acos", "atan", "sinh", "cosh", "lgamma", "digamma"]
+} | {
     "atan2": "atan2(x[0], 2)",
     "polygamma": "polygamma(1, x[0])",
     "prod": "prod(j, x[j])",
