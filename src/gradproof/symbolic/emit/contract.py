@@ -12,30 +12,44 @@ from .program import Program, Signed, Value, by_age, magnitudes
 Groups = dict[frozenset[Index], list[Signed]]
 
 
-def contracted(program: Program, factors: Sequence[Signed], summed: Collection[Index], masks: Sequence[Value]) -> Value:
-    """Sum the product of real factors, counted where all masks are true. Every summed index is an axis of one."""
+def contracted(
+    program: Program,
+    factors: Sequence[Signed],
+    summed: Collection[Index],
+    masks: Sequence[Value],
+    paddings: Sequence[Value],
+) -> Value:
+    """Sum the product of real factors, counted where all masks are true. Every summed index is an axis of one.
+
+    Paddings are masks too, outside which the factors that span them are zero already.
+    """
     inner = [mask for mask in masks if any(index in summed for index in mask.axes)]
-    outer = [mask for mask in masks if mask not in inner]
-    if inner:
-        total = _masked_product_summed(program, factors, summed, inner)
+    padded = [mask for mask in paddings if any(index in summed for index in mask.axes)]
+    outer = [mask for mask in (*masks, *paddings) if mask not in inner + padded]
+    if inner or padded:
+        total = _masked_product_summed(program, factors, summed, inner, padded)
     else:
         total = _product_summed(program, factors, summed) if factors else program.number("1")
     return program.kept(conjunction(program, outer), total) if outer else total
 
 
 def _masked_product_summed(
-    program: Program, factors: Sequence[Signed], summed: Collection[Index], masks: Sequence[Value]
+    program: Program,
+    factors: Sequence[Signed],
+    summed: Collection[Index],
+    masks: Sequence[Value],
+    paddings: Sequence[Value],
 ) -> Value:
     values = [*(factor.value for factor in factors), *masks]
     everything = {index for value in values for index in value.axes}
-    if any(set(value.axes) == everything for value in values):
+    if masks and any(set(value.axes) == everything for value in values):
         whole = program.folded("*", factors) if factors else program.number("1")
-        return program.reduced("sum", program.kept(conjunction(program, masks), whole), summed)
+        return program.reduced("sum", program.kept(conjunction(program, [*masks, *paddings]), whole), summed)
 
     # The whole product would be too large. A factor that spans a mask takes it; any other mask becomes a factor.
     operands = [program.cast(program.folded("*", [factor])) for factor in factors]
     spare = [mask for mask in masks if not any(set(mask.axes) <= set(value.axes) for value in operands)]
-    may_leak = False
+    may_leak = bool(paddings)
     for mask in masks:
         for n, value in enumerate(operands):
             if set(mask.axes) <= set(value.axes):
@@ -45,7 +59,7 @@ def _masked_product_summed(
     total = _product_summed(program, [Signed(program.cast(value)) for value in (*operands, *spare)], summed)
     if not may_leak:
         return total
-    parts = [*masks, *operands]
+    parts = [*masks, *paddings, *map(_unpacked, operands)]
     return program.value(
         "unleaked", [total.op, *(part.op for part in parts)], "real", total.axes, path=_Path.of(parts, total.axes)
     )
@@ -155,4 +169,10 @@ def _summed_together(program: Program, operands: list[Value], summed: Collection
     if is_pair and all(value.axes == (*axes, *summed) for value in operands):
         return program.value("vecdot", [value.op for value in operands], "real", axes)
     kind = "contract" if len(operands) > 2 or all(own) else "einsum"
+    operands = list(map(_unpacked, operands)) if all(own) else operands
     return program.value(kind, [value.op for value in operands], "real", axes, path=_Path.of(operands, axes))
+
+
+def _unpacked(value: Value) -> Value:
+    """A window as it is, for a reader that makes its own copy."""
+    return Value(value.op.operands[0], value.axes) if value.op.kind == "packed" else value

@@ -1,7 +1,7 @@
 """Index notation to array operations: each index becomes an axis, once, for both targets."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Literal
 
 import sympy
@@ -12,6 +12,7 @@ from ..functions import Abs, Floor, Max, in_simpler_terms, rule_of
 from ..indices import Vacant, entry_limits, free_indices, is_integral, is_never_negative, limits, substitute
 from ..nodes import (
     Amax,
+    Amin,
     Chain,
     Compare,
     Delta,
@@ -28,12 +29,11 @@ from ..nodes import (
     compare,
 )
 from ..numerics.exact import INT64_LIMIT, LONGEST_AXIS, bound, fits_int64, needs_integers
-from ..reducers import reducer_of
+from ..reducers import REDUCERS, reducer_of
 from ..sums import (
     Guard,
     guarded,
     is_finite,
-    is_match,
     is_scatter,
     not_empty,
     product,
@@ -41,14 +41,20 @@ from ..sums import (
     total,
     unguarded,
 )
+from .affine import Padded, doubtful, filled_in, padded, peeled
 from .contract import conjunction, contracted
 from .magnitudes import OF_ARGUMENTS, OF_TANGENTS
 from .naming import Names
 from .program import Op, Program, Signed, Type, Value
+from .ranges import Bound, narrowed, prefix_bound
+from .spellings import SPELLINGS
+from .subscripts import Subscripts, pinned
 from .vacancy import vacant_sizes
 
 MAX_UNROLLED_POWER = 4
 """Up to here, repeated multiplication is as accurate as `pow`, and many times faster."""
+NEUTRAL: dict[type, Expr] = {Sum: S.Zero, Prod: S.One, Amax: S.NegativeInfinity, Amin: S.Infinity}
+"""The term that changes nothing."""
 
 
 class Lowering:
@@ -57,6 +63,7 @@ class Lowering:
         self.formula, self.names = formula, names
         self.sources = dict.fromkeys(forward, OF_ARGUMENTS) | dict.fromkeys(tangents, OF_TANGENTS)
         self.program = Program(array.sizes for array in formula.arrays.values())
+        self.subscripts = Subscripts(self)
         self.defined: dict[str, Value] = {}
         self.known: dict[tuple[Expr, bool, Vacant], Value] = {}
         self.requirements: dict[Compare, None] = {}
@@ -70,17 +77,18 @@ class Lowering:
         """The definition as an array of its own, in full shape."""
         value = self.defined[definition.name]
         op = self.program.aligned(value, definition.indices)
-        is_own = op.operands and op is value.op and op.type == "real" and op not in returned
+        is_shared = SPELLINGS[op.kind].is_view or SPELLINGS[op.kind].is_borrowed or op in returned
+        is_own = op is value.op and op.type == "real" and not is_shared
         if is_own and value.axes == definition.indices:
             return op
-        return self._filled(op, definition.indices, of=definition.name)
+        return self.filled(op, definition.indices, of=definition.name)
 
     def real(self, expr: Expr) -> Value:
         """A real array, or a Python number."""
         if expr.is_number or not needs_integers(expr, LONGEST_AXIS):
             value = self._lowered(expr, False)
         else:
-            value = self._or_else(self._defined_if(expr), self.integer(expr), S.NaN)
+            value = self.or_else(self.defined_if(expr), self.integer(expr), S.NaN)
         return value if value.op.type == "number" else self.program.cast(value)
 
     def integer(self, expr: Expr) -> Value:
@@ -89,7 +97,7 @@ class Lowering:
             self.requirements[compare(bound(expr), "<", INT64_LIMIT)] = None
         return self._lowered(expr, True)
 
-    def _defined_if(self, *exprs: Expr) -> list[Compare]:
+    def defined_if(self, *exprs: Expr) -> list[Compare]:
         """Integers have no NaN. These tests fail where one was read off its axis, or divided by zero."""
         parts = [part for expr in exprs for part in sympy.preorder_traversal(expr)]
         entries = [part for part in parts if isinstance(part, Element)]
@@ -97,32 +105,36 @@ class Lowering:
         tests = [test for entry in entries for test in entry_limits(entry, self.formula.arrays[entry.name].sizes)]
         return [*tests, *(compare(divisor, "!=", 0) for divisor in divisors if not divisor.is_number)]
 
-    def _or_else(self, tests: Sequence[Compare], value: Value, filler: Expr) -> Value:
-        """The value where all the tests hold. An integer filler keeps it an integer."""
+    def or_else(self, tests: Sequence[Compare], value: Value, filler: Expr, *, is_real: bool = True) -> Value:
+        """The value where all the tests hold."""
         if not tests:
             return value
         program, mask = self.program, conjunction(self.program, list(map(self._test, dict.fromkeys(tests))))
-        type: Literal["real", "integer"] = "integer" if filler.is_Integer else "real"
+        type: Literal["real", "integer"] = "real" if is_real else "integer"
         branches = program.beside([program.cast(value, type), self.real(filler)], type)
         return program.elementwise("where", type, mask, *branches)
 
-    def _subscript(self, expr: Expr) -> Value:
+    def subscript(self, expr: Expr) -> Value:
         """An array of integers. An undefined one is off every axis."""
         if is_integral(expr):
             place = self.program.cast(self.integer(expr), "integer")
         else:
             place = self.program.elementwise("whole", "integer", self._lowered(expr, True))
-        return self._or_else(self._defined_if(*_integral_parts(expr)), place, S.NegativeOne)
+        return self.or_else(self.defined_if(*_integral_parts(expr)), place, S.NegativeOne, is_real=False)
 
-    def _length(self, index: Index) -> Value:
-        self.requirements |= dict.fromkeys(self._defined_if(index.size))
-        return self.integer(index.size if is_never_negative(index.size) else Max(index.size, 0))
+    def count(self, size: Expr) -> Expr:
+        """How many values an index of this size has."""
+        self.requirements |= dict.fromkeys(self.defined_if(size))
+        return size if is_never_negative(size) else Max(size, 0)
 
-    def _filled(self, value: Op, axes: Iterable[Index], **details: object) -> Op:
-        axes = list(axes)
-        return self.program.filled(value, list(map(self._length, axes)), [index.size for index in axes], **details)
+    def length(self, size: Expr) -> Value:
+        return self.integer(self.count(size))
 
-    def _array(self, expr: Expr, integral: bool = False) -> Value:
+    def filled(self, value: Op, axes: Iterable[Index], **details: object) -> Op:
+        sizes = [index.size for index in axes]
+        return self.program.filled(value, list(map(self.length, sizes)), sizes, **details)
+
+    def array(self, expr: Expr, integral: bool = False) -> Value:
         return self.program.cast(self._operand(expr, integral), "integer" if integral else "real")
 
     def _operand(self, expr: Expr, integral: bool) -> Value:
@@ -138,13 +150,15 @@ class Lowering:
         if expr.is_number:
             return program.number(str(expr) if integral else _digits(expr))
         if isinstance(expr, Index):
-            return program.value("range", [self._length(expr).op], "integer", [expr])
+            return program.value("range", [self.length(expr.size).op], "integer", [expr])
         if integral and isinstance(expr, Floor) and not is_integral(expr):
-            return program.elementwise("wide", "integer", self._array(expr))
+            return program.elementwise("wide", "integer", self.array(expr))
         if expr.is_Symbol or (integral and is_integral(expr) and not expr.has(Index, Element)):
             return program.number(self.names.of_sizes(expr))
         if isinstance(expr, Element):
             return self._element(expr)
+        if isinstance(expr, Padded):
+            return self._element(*expr.args)
         if isinstance(expr, (Stop, Surrogate)):
             return self.real(expr.args[0])
         if isinstance(expr, Sum):
@@ -157,11 +171,8 @@ class Lowering:
             return program.chained([self._term(term) for term in expr.args])
         if expr.is_Add:
             return self._add(expr, integral)
-        if isinstance(expr, Where) and S.Zero not in expr.args[1:]:
-            return self._choice(*expr.args)
         if isinstance(expr, Where):
-            guards, value = unguarded(expr)
-            return program.kept(conjunction(program, self._masks(guards)), self.real(value))
+            return self._where(expr)
         if any(isinstance(factor, Delta) for factor in sympy.Mul.make_args(expr)):
             return self._sum((), expr)
         if expr.is_Mul or expr.is_Pow:
@@ -172,13 +183,13 @@ class Lowering:
             return self.real(in_simpler_terms(expr))
         type: Literal["real", "integer"] = "integer" if integral else "real"
         # np.clip would widen a number that comes first to float64.
-        operands = [self._array(expr.args[0], integral), *(self._operand(arg, integral) for arg in expr.args[1:])]
+        operands = [self.array(expr.args[0], integral), *(self._operand(arg, integral) for arg in expr.args[1:])]
         return program.elementwise(rule.name, type, *program.beside(operands, type))
 
     def _quotient(self, top: Expr, bottom: Expr) -> Value:
         # torch raises at a division by zero, also in a branch not taken. An undefined divisor fails `> 0`, unlike `!=`.
         is_usable = [compare(Abs(bottom), ">", 0)] * (not bottom.is_number)
-        divisor = self._or_else(is_usable, self._lowered(bottom, True), S.One)
+        divisor = self.or_else(is_usable, self._lowered(bottom, True), S.One, is_real=False)
         return self.program.arithmetic("//", self._lowered(top, True), divisor)
 
     def _add(self, add: Expr, integral: bool) -> Value:
@@ -205,10 +216,10 @@ class Lowering:
             if (2 * exponent).is_Integer and abs(exponent) <= MAX_UNROLLED_POWER:
                 factors += [Signed(self._operand(base, integral), inverted)] * int(abs(exponent))
                 if not exponent.is_Integer:
-                    factors.append(Signed(self.program.elementwise("sqrt", "real", self._array(base)), inverted))
+                    factors.append(Signed(self.program.elementwise("sqrt", "real", self.array(base)), inverted))
             else:
                 times = self._operand(-exponent if inverted else exponent, integral)
-                factors.append(Signed(self.program.arithmetic("**", self._array(base, integral), times), inverted))
+                factors.append(Signed(self.program.arithmetic("**", self.array(base, integral), times), inverted))
         return factors
 
     def _test(self, test: Compare) -> Value:
@@ -222,7 +233,7 @@ class Lowering:
                     "truth", "boolean", program.elementwise(test.operator, "number", left, right)
                 )
             left = program.cast(left, "integer")
-        if not (tests := self._defined_if(*sides) if integral else []):
+        if not (tests := self.defined_if(*sides) if integral else []):
             return program.elementwise(test.operator, "boolean", left, right)
         if test.operator == "!=":
             return program.elementwise("not", "boolean", self._test(compare(test.left, "==", test.right)))
@@ -232,6 +243,17 @@ class Lowering:
     def _masks(self, guards: Sequence[Guard]) -> list[Value]:
         tests = [(self._test(test), holds) for test, holds in guards]
         return [test if holds else self.program.elementwise("not", "boolean", test) for test, holds in tests]
+
+    def _where(self, where: Where) -> Value:
+        filler = S.Zero if S.Zero in where.args[1:] else next((x for x in where.args[:0:-1] if x.is_number), None)
+        if filler is None:
+            return self._choice(*where.args)
+        given, value = unguarded(where) if filler is S.Zero else peeled(where, filler)
+        guards, padded_value, edges = padded(doubtful(given), value, filler, self.formula.arrays)
+        guards, value = (doubtful(given), value) if any(edges.values()) else (guards, padded_value)
+        if filler is S.Zero and guards:
+            return self.program.kept(conjunction(self.program, self._masks(guards)), self.real(value))
+        return self._choice(*where.args) if guards == given else self.real(filled_in(guards, value, filler))
 
     def _choice(self, test: Compare, taken: Expr, otherwise: Expr) -> Value:
         program, mask = self.program, self._test(test)
@@ -248,33 +270,50 @@ class Lowering:
         if term.is_Add and not any(free_indices(term) <= free_indices(entry) for entry in term.atoms(Element)):
             return self.real(sympy.Add(*(Sum(part, *indices) for part in term.args)))
         if solve_for_an_index(indices, term):
-            return self._onto(onto, self.real(total(indices, term, self.vacant)))
+            return program.added(onto, self.real(total(indices, term, self.vacant)))
         if isinstance(term, Sum) and not indices:
             return self._sum(term.indices, term.body, onto)
         guards, value = unguarded(term)
         deltas, factors = sympy.sift(sympy.Mul.make_args(value), lambda f: isinstance(f, Delta), binary=True)
         matches = [Guard(compare(delta.args[0], "==", delta.args[1]), True) for delta in deltas]
-        targets, guards = _targets(indices, matches, guards)
+        targets, guards = pinned(indices, matches, guards)
         if targets:
-            return self._scatter(Sum, targets, indices, substitute(guarded(guards, product(*factors)), targets), onto)
-        masks, items = self._masks(guards), self._factors(product(*factors))
+            return self.subscripts.scattered(
+                Sum, targets, indices, substitute(guarded(guards, product(*factors)), targets), onto
+            )
+        guards, value = doubtful(guards), product(*factors)
+        if (simpler := narrowed(indices, guards, value, self.vacant)) is not None:
+            return program.added(onto, self.real(simpler))
+        if prefix := prefix_bound(indices, guards, factors):
+            return program.added(onto, self._running(Sum, indices, prefix, guards, value))
+        guards, value, edges = padded(guards, value, S.Zero, self.formula.arrays)
+        masks, items, factors = self._masks(guards), self._factors(value), sympy.Mul.make_args(value)
         present = {index for each in (*masks, *(item.value for item in items)) for index in each.axes}
         counts = [Signed(self.real(index.size)) for index in indices if index not in present]
         # A factor that lacks an index is multiplied by the sum over it, which must not be done if that has no terms.
         risky = self._factors(product(*(factor for factor in factors if not is_finite(factor, self.vacant))))
         exposed = [i for i in indices if i not in present or any(i not in each.value.axes for each in risky)]
         masks += self._masks(not_empty(exposed, self.vacant))
-        return self._onto(onto, contracted(program, [*items, *counts], present & set(indices), masks))
+        paddings = [self.subscripts.inside(edge) for edge, may_leak in edges.items() if may_leak]
+        return program.added(onto, contracted(program, [*items, *counts], present & set(indices), masks, paddings))
 
-    def _onto(self, onto: Value | None, value: Value) -> Value:
-        return value if onto is None else self.program.arithmetic("+", onto, value)
+    def _running(
+        self, how: type[Reduction], indices: Sequence[Index], prefix: Bound, guards: Sequence[Guard], value: Expr
+    ) -> Value:
+        """A reduction over a prefix. Its other indices are reduced first."""
+        term = filled_in([guard for guard in guards if guard != prefix.guard], value, NEUTRAL[how])
+        terms = self._spanning(how(term, *(index for index in indices if index != prefix.index)), [prefix.index])
+        return self.subscripts.running(REDUCERS[how].name, terms, prefix, NEUTRAL[how])
 
     def _reduction(self, reduction: Reduction) -> Value:
         body, indices, reducer = reduction.body, reduction.indices, reducer_of(reduction)
         if isinstance(reduction, Amax) and isinstance(body, Where) and body.args[2] is S.NegativeInfinity:
-            targets, _ = _targets(indices, [], [Guard(body.args[0], True)])
+            targets, _ = pinned(indices, [], [Guard(body.args[0], True)])
             if targets:
-                return self._scatter(Amax, targets, indices, substitute(body.args[1], targets), None)
+                return self.subscripts.scattered(Amax, targets, indices, substitute(body.args[1], targets), None)
+        guards, value = peeled(body, NEUTRAL[type(reduction)]) if type(reduction) in NEUTRAL else ([], body)
+        if (prefix := prefix_bound(indices, guards, [value])) and free_indices(prefix.end).isdisjoint(indices):
+            return self._running(type(reduction), indices, prefix, guards, value)
         if isinstance(reduction, Prod) and (found := _left_out(reduction)):
             terms, left_out = self._spanning(found[0], indices), found[1]
             axes = [left_out.get(index, index) for index in terms.axes]
@@ -283,9 +322,9 @@ class Lowering:
 
     def _spanning(self, expr: Expr, indices: Sequence[Index]) -> Value:
         """With an axis for each of the indices, also for one that it lacks."""
-        value = self._array(expr)
+        value = self.array(expr)
         axes = tuple(dict.fromkeys([*value.axes, *indices]))
-        return value if axes == value.axes else Value(self._filled(self.program.aligned(value, axes), axes), axes)
+        return value if axes == value.axes else Value(self.filled(self.program.aligned(value, axes), axes), axes)
 
     def _of_matrix(self, node: LogDet | Inverse) -> Value:
         program, indices = self.program, node.indices
@@ -293,91 +332,22 @@ class Lowering:
         batch = [index for index in entries.axes if index not in indices]
         matrices = program.aligned(entries, [*batch, *indices])
         if isinstance(node, Inverse):
-            return self._read(
+            return self.subscripts.read(
                 program.value("inv", [matrices], "real", [*batch, *indices]).op, [*batch, *node.subscripts]
             )
         return program.value("logdet", [matrices], "real", batch)
 
-    def _scatter(
-        self,
-        how: type[Reduction],
-        targets: Mapping[Index, Expr],
-        summed: Sequence[Index],
-        term: Expr,
-        onto: Value | None,
-    ) -> Value:
-        """Reduce `term` into the entry that `targets` names, over every value of the summed indices."""
-        program = self.program
-        kind, empty = ("scatter", S.Zero) if how is Sum else ("scatter max", S.NegativeInfinity)
-        subscripts = {target: self._subscript(source) for target, source in targets.items()}
-        sources = program.joint_axes(list(subscripts.values()))
-        values = self._array(how(term, *(index for index in summed if index not in sources)))
-        subscripts |= {index: self.integer(index) for index in sources if index not in summed}
-        rest = [index for index in values.axes if index not in sources]
-        axes = [*program.laid_out(subscripts), *rest]
-        if onto is not None and set(onto.axes) == set(axes):
-            base, onto = program.aligned(onto, axes), None
-        else:
-            base = self._filled(self.real(empty).op, axes)
-        places = [program.aligned(subscripts[index], sources) for index in axes if index in subscripts]
-        return self._onto(
-            onto, program.value(kind, [base, program.aligned(values, [*sources, *rest]), *places], "real", axes)
-        )
-
-    def _element(self, entry: Element) -> Value:
+    def _element(self, entry: Element, filler: Expr = S.NaN) -> Value:
         array = self.formula.arrays[entry.name]
         if not isinstance(array, Definition):
             type: Type = "integer" if array.choices else "real"
             op = self.program.argument(self.names[entry.name], type, array.sizes, self.sources.get(entry.name, ()))
-            return self._read(op, entry.subscripts)
+            return self.subscripts.read(op, entry.subscripts, filler)
         op, axes = self.defined[entry.name]
         subscripts = dict(zip(array.indices, entry.subscripts, strict=True))
         # A definition is not stored along an axis on which it is constant, but that axis too has its ends.
         tests = [test for i, subscript in subscripts.items() if i not in axes for test in limits(subscript, i.size)]
-        return self._or_else(tests, self._read(op, [subscripts[index] for index in axes]), S.NaN)
-
-    def _read(self, op: Op, subscripts: Sequence[Expr]) -> Value:
-        program = self.program
-
-        def is_plain(n: int) -> bool:
-            own, others = subscripts[n], sympy.Tuple(*subscripts[:n], *subscripts[n + 1 :])
-            return isinstance(own, Index) and own.size == op.sizes[n] and own not in free_indices(others)
-
-        computed = [n for n in range(len(subscripts)) if not is_plain(n)]
-        if not computed:
-            return Value(op, tuple(subscripts))
-        places, n = [self._subscript(subscripts[n]) for n in computed], computed[0]
-        is_inside = not limits(subscripts[n], op.sizes[n]) and not self._defined_if(subscripts[n])
-        if len(computed) == 1 and is_inside and places[0].axes:
-            taken = [*subscripts[:n], *places[0].axes, *subscripts[n + 1 :]]
-            return program.value("take", [op, places[0].op], op.type, taken, axis=n, skipped=":, " * n)
-        slots = [Index(f"#{n}", size) for n, size in enumerate(op.sizes)]
-        plain = [n for n in range(len(subscripts)) if n not in computed]
-        view = program.aligned(Value(op, tuple(slots)), [slots[n] for n in computed + plain])
-        sources = program.joint_axes(places)
-        operands = [view, *(program.aligned(place, sources) for place in places)]
-        return program.value("gather", operands, op.type, [*sources, *(subscripts[n] for n in plain)])
-
-
-def _targets(
-    summed: Sequence[Index], deltas: list[Guard], guards: list[Guard]
-) -> tuple[dict[Index, Expr], list[Guard]]:
-    """The free indices that the matches pin to one value each, and the guards that are left."""
-    targets: dict[Index, Expr] = {}
-    left = []
-    for guard in [*deltas, *guards]:
-        sides = guard.test.left, guard.test.right
-        # Outside a sum, a test is cheaper as the mask that it was written as.
-        can_pin = guard in deltas or (is_match(guard) and not free_indices(guard.test).isdisjoint(summed))
-        used = free_indices(sympy.Tuple(*targets, *targets.values()))
-        for target, source in (sides, sides[::-1]) if can_pin else ():
-            is_free = isinstance(target, Index) and target not in (*summed, *used, *free_indices(source))
-            if is_free and free_indices(source).isdisjoint(targets):
-                targets[target] = source
-                break
-        else:
-            left.append(guard)
-    return targets, left
+        return self.or_else(tests, self.subscripts.read(op, [subscripts[index] for index in axes], filler), filler)
 
 
 def _integral_parts(subscript: Expr) -> list[Expr]:

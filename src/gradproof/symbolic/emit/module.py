@@ -17,7 +17,6 @@ from ..reverse import Gradient, forward_mode, reverse, second_order
 from .autograd import autograd_source
 from .function import Function, python_names
 from .naming import names_used
-from .runtime import shapes
 from .sketch import sketch
 from .spellings import Target
 
@@ -31,6 +30,7 @@ _PRAGMAS = "# ruff: noqa: E501, RET504, RUF100\n# mypy: no-warn-return-any\n# fm
 _IMPORTS = [
     {
         "functools": "import functools",
+        "itertools": "import itertools",
         "math": "import math",
         "numbers": "import numbers",
         "Any": "from typing import Any",
@@ -117,7 +117,7 @@ class Emitter:
 
 def run(source: str, target: Target) -> dict[str, Any]:
     """Execute generated code beside the helpers. Only validated identifiers and numbers of a formula reach it."""
-    namespace = vars(shapes) | vars(import_module(f"{__package__}.runtime.for_{target}"))
+    namespace = {name: value for each in _runtime(target) for name, value in vars(import_module(each)).items()}
     exec(compile("\n".join([*_imports(names_used(source)), source]), "<gradproof>", "exec"), namespace)
     return namespace
 
@@ -140,12 +140,17 @@ def _imports(used: Collection[str]) -> list[str]:
     return [block for block in blocks if block]
 
 
+def _runtime(target: Target) -> list[str]:
+    return [f"{__package__}.runtime.{name}" for name in ("shapes", "plans", f"for_{target}", f"{target}_axes")]
+
+
 @cache
 def _helpers(target: Target) -> dict[str, str]:
     """The source of each helper. One uses only those before it."""
     helpers = {}
-    for module in "shapes", f"for_{target}":
-        text = files(f"{__package__}.runtime").joinpath(f"{module}.py").read_text(encoding="utf-8")
+    for module in _runtime(target):
+        package, name = module.rsplit(".", 1)
+        text = files(package).joinpath(f"{name}.py").read_text(encoding="utf-8")
         for block in re.split(r"\n\n+(?=\S)", text.strip()):
             if match := re.match(r"(?:@.*\n)?(?:def |class )(\w+)|(\w+) =", block):
                 helpers[match[1] or match[2]] = block

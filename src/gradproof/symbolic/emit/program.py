@@ -136,6 +136,9 @@ class Program:
         type: Type = "real" if "real" in types else "integer" if "integer" in types else "number"
         return self.elementwise(kind, type, left, right)
 
+    def added(self, onto: Value | None, value: Value) -> Value:
+        return value if onto is None else self.arithmetic("+", onto, value)
+
     def folded(self, operator: Literal["+", "*"], items: Sequence[Signed]) -> Value:
         """Add or multiply the items, doing what can be done on small arrays first.
 

@@ -74,7 +74,7 @@ class Schedule:
             spelling = SPELLINGS[op.kind]
             weight[op] = (not spelling.is_view) + sum(weight[each] for each in op.operands if each not in stored)
             is_trivial = spelling.is_view or (not op.sizes and weight[op] <= 1 and op.kind in ("real", "integer"))
-            is_buffer = self.target == "numpy" and op.type == "real" and self.is_large(op)
+            is_buffer = self.target == "numpy" and op.type == "real" and self.is_large(op) and not spelling.is_borrowed
             if not is_trivial and (self.uses[op] > 1 or weight[op] > MAX_INLINE_OPS or is_buffer):
                 stored.add(op)
             # A reduction that waited for its reader would keep its large operand alive that long.
@@ -98,7 +98,9 @@ class Schedule:
 
     def _reads(self, op: Op) -> Iterator[Op]:
         for operand in op.operands:
-            yield from [operand] if operand in self.stored else self._reads(operand)
+            yield from [operand] * (operand in self.stored)
+            if operand not in self.stored or SPELLINGS[operand.kind].is_borrowed:
+                yield from self._reads(operand)
 
     def _reused(self) -> dict[Op, Op]:
         """For each large result, an array of its shape that nothing reads afterwards. Arguments are never stored."""
@@ -109,9 +111,11 @@ class Schedule:
         for op in order:
             dying = [read for read in dict.fromkeys(self._reads(op)) if last_reader[read] is op]
             dying = [read for read in dying if read.type == "real" and read not in self.results]
+            dying = [read for read in dying if not SPELLINGS[read.kind].is_borrowed]
             # A scatter starts from its first operand, so it can overwrite nothing else.
-            own = [each for each in op.operands[: 1 if op.kind == "scatter" else None] if each in dying]
-            fitting = [each for each in own + free * (op.kind != "scatter") if each.sizes == op.sizes]
+            is_scatter = op.kind in ("scatter", "overlay")
+            own = [each for each in op.operands[: 1 if is_scatter else None] if each in dying]
+            fitting = [each for each in own + free * (not is_scatter) if each.sizes == op.sizes]
             if fitting and SPELLINGS[op.kind].into and op.type == "real" and self.is_large(op):
                 reused[op] = fitting[0]
             free = [each for each in dying + free if each is not reused.get(op)]

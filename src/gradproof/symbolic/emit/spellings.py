@@ -36,6 +36,8 @@ class Spelling:
     commutes: bool = False
     is_view: bool = False
     """It costs nothing, and so is written out at each use."""
+    is_borrowed: bool = False
+    """It may share memory with its first operand, and is not to be written to."""
     scaling: Scaling = "same"
 
 
@@ -58,6 +60,11 @@ def _contraction(numpy: str, torch: str = "", **layout: Any) -> Spelling:
     return Spelling(numpy, torch, "sum_{0}_{1}", scaling="product", **layout)
 
 
+def _running(ufunc: str, name: str, scaling: Scaling = "same") -> Spelling:
+    numpy, torch = (f"_running({how}, {{0}}, {{axis}}, {{back}})" for how in (ufunc, f"torch.{name}"))
+    return Spelling(numpy, torch, f"{name}_{{0}}", scaling=scaling)
+
+
 SPELLINGS: dict[str, Spelling] = {
     "name": Spelling("{text}", is_view=True),
     "signed number": Spelling("{text}", binds=UNARY, is_view=True),
@@ -65,6 +72,10 @@ SPELLINGS: dict[str, Spelling] = {
     "transpose": Spelling("{0}.transpose{axes}", "{0}.permute{axes}", needs=(ATOM,), is_view=True),
     "matrix transpose": Spelling("{0}.mT", needs=(ATOM,), is_view=True),
     "expand": Spelling("{0}[{slots}]", needs=(ATOM,), is_view=True),
+    "slice": Spelling("{0}[{slots}]", needs=(ATOM,), is_view=True),
+    "window": Spelling("_window({all}, {places})", noun="{0}_window", is_borrowed=True),
+    "packed": Spelling("_packed({0})", "{0}", needs=(ATOM,), is_borrowed=True),
+    "all true": Spelling("np.ones({0}, bool)", "torch.ones({0}, dtype=torch.bool, device={device})", "mask"),
     "range": Spelling("np.arange({0})", "torch.arange({0}, device={device})", "range_{0}"),
     "real": Spelling("{real}({0})"),
     "integer": Spelling("np.int64({0})", "{integer}({0})"),
@@ -102,6 +113,10 @@ SPELLINGS: dict[str, Spelling] = {
         for node, each in REDUCERS.items()
         if each.numpy
     },
+    "running sum": _running("np.add", "cumsum"),
+    "running prod": _running("np.multiply", "cumprod", "own"),
+    "running amax": _running("np.maximum", "cummax"),
+    "running amin": _running("np.minimum", "cummin"),
     "others": Spelling("_product_of_others({0}, {axes})", noun="others_{0}", scaling="own"),
     "logdet": Spelling("_logdet({0})", noun="logdet_{0}", scaling="own"),
     "inv": Spelling("_inverse({0})", noun="inv_{0}", scaling="own"),
@@ -109,10 +124,11 @@ SPELLINGS: dict[str, Spelling] = {
     "@": _contraction("{0} @ {1}", binds=PRODUCT, needs=(UNARY, UNARY)),
     "vecdot": _contraction("np.vecdot({all})", "torch.linalg.vecdot({all})"),
     "einsum": _contraction('np.einsum("{path}", {all})', 'torch.einsum("{path}", {all})'),
-    "contract": _contraction('np.einsum("{path}", {all}, optimize=True)', 'torch.einsum("{path}", {all})'),
+    "contract": _contraction('_contract("{path}", {all})'),
     "unleaked": Spelling('_unleaked({0}, "{path}", {rest})'),
     "take": Spelling("np.take({0}, {1}, axis={axis})", "{0}[{skipped}{1}]", "picked_{0}", needs=(ATOM,)),
     "gather": Spelling("_gather({all})", noun="picked_{0}"),
+    "overlay": Spelling("_overlay({all}, {places})", noun="spread_{1}", into="_overlay({all}, {places}, out={out})"),
     "scatter max": Spelling("_scatter({all}, how=np.maximum)", "_scatter_max({all})", "amax_{1}"),
     "scatter": Spelling("_scatter({all})", noun="scattered_{1}", into="_scatter({all}, out={out})"),
 }

@@ -57,24 +57,6 @@ def _shift(largest: Any) -> Any:
     return np.where(np.isfinite(largest), largest, 0)
 
 
-def _unleaked(total: Any, path: str, *operands: Any) -> Any:
-    """`total`, the einsum of masks and factors, without the NaN that a hidden entry times zero gives."""
-    if np.isfinite(total).all():
-        return total.copy()
-    usable = [each if each.dtype == bool else np.isfinite(each) for each in operands]
-    clean = [np.where(mask, each, False) for mask, each in zip(usable, operands, strict=True)]
-    shown = [each if each.dtype == bool else np.ones_like(each) for each in operands]
-    signs, clean_signs = ([1.0 * (each > 0) - (each < 0) for each in group] for group in (operands, clean))
-    clean_total, usable_terms, terms, balance, clean_balance = (
-        np.einsum(path, *(np.asarray(each, np.float64) for each in group), optimize=True)
-        for group in (clean, usable, shown, signs, clean_signs)
-    )
-    # The terms that are not finite add up to an infinity only if each is that infinity.
-    count, lean = terms - usable_terms, balance - clean_balance
-    unbounded = np.where(abs(lean) == count, np.copysign(np.inf, lean), np.nan)
-    return np.where(count > 0, unbounded, clean_total).astype(total.dtype)
-
-
 def _product_of_others(x: Any, axes: tuple[int, ...]) -> Any:
     """For each entry, the product of all others along the axes: those before it times those after it."""
     last = range(-len(axes), 0)
@@ -106,36 +88,3 @@ def _inverse(matrices: Any) -> Any:
 def _whole(subscript: Any) -> Any:
     """As integers. What is not a number, or too large for one, is off every axis."""
     return np.where(abs(subscript) < 2**53, subscript, -1).astype(np.int64)
-
-
-def _inside(array: Any, subscripts: tuple[Any, ...]) -> tuple[Any, Any]:
-    """The row that the subscripts name, counting the leading axes as one, and whether there is such a row."""
-    row, inside = 0, np.True_
-    for subscript, size in zip(subscripts, array.shape, strict=False):
-        row, inside = row * size + subscript, inside & (subscript >= 0) & (subscript < size)
-    return np.asarray(row * inside), np.asarray(inside)
-
-
-def _gather(array: Any, *subscripts: Any) -> Any:
-    """`array[subscripts]`. An entry off the array is NaN; among integers, 0."""
-    _, inside = _inside(array, subscripts)
-    if array.size:
-        picked = np.asarray(array[tuple(np.asarray(subscript * inside) for subscript in subscripts)])
-    else:
-        picked = np.empty(inside.shape + array.shape[len(subscripts) :], array.dtype)
-    picked[~inside] = np.nan if array.dtype.kind == "f" else 0
-    return picked
-
-
-def _scatter(base: Any, values: Any, *subscripts: Any, out: Any = None, how: Any = np.add) -> Any:
-    """`base`, with the values added at the subscripts. Repeats accumulate, and what is off the array is dropped."""
-    total = np.array(base, order="C", copy=None if out is base else True)
-    row, inside = _inside(total, subscripts)
-    rest = total.shape[len(subscripts) :]
-    values = np.broadcast_to(values, row.shape + rest)
-    if not inside.all():
-        row, values = row[inside], values[inside]
-    width = math.prod(rest)
-    # ufunc.at is fast on flat arrays only.
-    how.at(total.reshape(-1), (row[..., None] * width + np.arange(width)).reshape(-1), values.reshape(-1))
-    return total

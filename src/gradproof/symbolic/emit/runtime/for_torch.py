@@ -98,20 +98,6 @@ def _amin(x: Any, dim: Any) -> Any:
     return x.amin(dim) if x.numel() else x.sum(dim) + torch.inf
 
 
-def _unleaked(total: Any, path: str, *operands: Any) -> Any:
-    """`total`, the einsum of masks and factors, without the NaN that a hidden entry times zero gives.
-
-    It cannot first look whether there is one: under vmap, no branch may depend on values.
-    """
-    usable = [each if each.dtype == torch.bool else each.isfinite() for each in operands]
-    clean = [torch.where(mask, each, False) for mask, each in zip(usable, operands, strict=True)]
-    shown = [each if each.dtype == torch.bool else torch.ones_like(each) for each in operands]
-    clean_total, usable_terms, terms = (
-        torch.einsum(path, *(each.to(total.dtype) for each in group)) for group in (clean, usable, shown)
-    )
-    return torch.where(total.isfinite() | (usable_terms < terms), total, clean_total)
-
-
 def _prod(x: Any, dims: Any) -> Any:
     for dim in reversed(dims) if isinstance(dims, tuple) else [dims]:
         x = x.prod(dim)
@@ -147,32 +133,3 @@ def _wide(x: Any) -> Any:
 def _whole(subscript: Any) -> Any:
     """As integers. What is not a number, or too large for one, is off every axis."""
     return torch.where(subscript.abs() < 2**53, subscript, -1).long()
-
-
-def _inside(array: Any, subscripts: tuple[Any, ...]) -> tuple[tuple[Any, ...], Any]:
-    """Subscripts that are safe to use, and whether each entry was on the array, with an axis for each one left."""
-    tests = [(each >= 0) & (each < size) for each, size in zip(subscripts, array.shape, strict=False)]
-    inside = functools.reduce(torch.logical_and, tests)
-    return tuple(each * inside for each in subscripts), inside[(..., *[None] * (array.ndim - len(subscripts)))]
-
-
-def _gather(array: Any, *subscripts: Any) -> Any:
-    """`array[subscripts]`. An entry off the array is NaN; among integers, 0."""
-    safe, inside = _inside(array, subscripts)
-    picked = array[safe] if array.numel() else array.new_zeros(safe[0].shape + array.shape[len(safe) :])
-    return torch.where(inside, picked, torch.nan if array.is_floating_point() else 0)
-
-
-def _scatter(base: Any, values: Any, *subscripts: Any) -> Any:
-    """`base`, with the values added at the subscripts. Repeats accumulate, and what is off the array is dropped."""
-    safe, inside = _inside(base, subscripts)
-    return base.index_put(safe, torch.where(inside, values, 0), accumulate=True) if base.numel() else base
-
-
-def _scatter_max(base: Any, values: Any, *subscripts: Any) -> Any:
-    if not base.numel():
-        return base
-    safe, inside = _inside(base, subscripts)
-    places = torch.arange(base.numel(), device=base.device).view(base.shape)[safe]
-    values = torch.where(inside, values, -torch.inf).expand(places.shape)
-    return base.flatten().scatter_reduce(0, places.flatten(), values.flatten(), "amax").view(base.shape)

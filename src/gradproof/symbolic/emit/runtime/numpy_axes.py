@@ -1,0 +1,150 @@
+"""The helpers of generated NumPy code that move entries along axes: products, windows, scans, gathers and scatters."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from .plans import _forwards, _in_pairs, _layers, _listed, _span
+
+
+def _matrices(x: Any, axes: str, batch: str, rows: str, columns: str) -> Any:
+    """`x` as a stack of matrices that BLAS can read. If that takes a copy, its inner loop is long and dense."""
+    length = dict(zip(axes, x.shape, strict=True))
+    densest = min(rows + columns, key=lambda axis: (length[axis] < 8, abs(x.strides[axes.index(axis)])))
+    groups = (columns, rows) if densest in rows else (rows, columns)
+    x = x.transpose([axes.index(axis) for axis in batch + "".join(groups) if axis in axes])
+    x = x.reshape([math.prod(length.get(axis, 1) for axis in group) for group in (*batch, *groups)])
+    x = x if x.mT.flags.c_contiguous else np.ascontiguousarray(x)
+    return x.mT if densest in rows else x
+
+
+def _product(path: str, a: Any, b: Any) -> Any:
+    """An einsum of two arrays, through BLAS if it is a product of matrices."""
+    left, right, result = path.replace("->", ",").split(",")
+    rows, columns = ("".join(axis for axis in result if axis not in other) for other in (right, left))
+    inner = "".join(axis for axis in (left if a.size > b.size else right) if axis not in result)
+    if not (rows and columns and inner) or set(left) - set(rows) != set(right) - set(columns):
+        return np.einsum(path, a, b)
+    if result.index(rows[-1]) > result.index(columns[-1]):
+        a, b, left, right, rows, columns = b, a, right, left, columns, rows
+    length = dict(zip(left + right, a.shape + b.shape, strict=True))
+    # Columns that come before the rows are a batch, if the matrices stay wide: the result then needs no transposing.
+    late = "".join(axis for axis in columns if result.index(axis) > result.index(rows[0]))
+    columns = late if math.prod(length[axis] for axis in late) >= 128 else columns
+    batch = "".join(axis for axis in result if axis not in rows + columns)
+    found = _matrices(a, left, batch, rows, inner) @ _matrices(b, right, batch, inner, columns)
+    axes = batch + rows + columns
+    return found.reshape([length[axis] for axis in axes]).transpose([axes.index(axis) for axis in result])
+
+
+def _contract(path: str, *operands: Any) -> Any:
+    return _in_pairs(_product, path, *operands)
+
+
+def _unleaked(total: Any, path: str, *operands: Any) -> Any:
+    """`total`, the einsum of masks and factors, without the NaN that a hidden entry times zero gives."""
+    if np.isfinite(total).all():
+        return total.copy()
+    usable = [each if each.dtype == bool else np.isfinite(each) for each in operands]
+    clean = [np.where(mask, each, False) for mask, each in zip(usable, operands, strict=True)]
+    shown = [each if each.dtype == bool else np.ones_like(each) for each in operands]
+    signs, clean_signs = ([1.0 * (each > 0) - (each < 0) for each in group] for group in (operands, clean))
+    clean_total, usable_terms, terms, balance, clean_balance = (
+        _contract(path, *(np.asarray(each, np.float64) for each in group))
+        for group in (clean, usable, shown, signs, clean_signs)
+    )
+    # The terms that are not finite add up to an infinity only if each is that infinity.
+    count, lean = terms - usable_terms, balance - clean_balance
+    unbounded = np.where(abs(lean) == count, np.copysign(np.inf, lean), np.nan)
+    return np.where(count > 0, unbounded, clean_total).astype(total.dtype)
+
+
+def _window(array: Any, fill: Any, *places: Any) -> Any:
+    """A view of the entries at `start + step * i + ...` for each place `[start, (step, length), ...]`, padded."""
+    lines, shape, reversed_axes = _forwards(array.shape, places)
+    if 0 in shape:
+        return np.empty(shape, array.dtype)
+    for axis, (start, runs) in enumerate(lines):
+        if listed := _listed(array.shape[axis], start, runs):
+            edge = np.full((*array.shape[:axis], 1, *array.shape[axis + 1 :]), fill, array.dtype)
+            array = np.concatenate([array, edge], axis).take(listed, axis)
+            lines[axis] = 0, [(math.prod(n for _, n in runs[k + 1 :]), run[1]) for k, run in enumerate(runs)]
+    spans = tuple(_span(runs) for _, runs in lines)
+    part = array[tuple(slice(max(start, 0), max(start + _span(runs), 0)) for start, runs in lines)]
+    if part.shape != spans:
+        inner = [slice(max(-start, 0), max(-start, 0) + n) for (start, _), n in zip(lines, part.shape, strict=True)]
+        part, known = np.empty(spans, array.dtype), part
+        part[tuple(inner)] = known
+        for axis, kept in enumerate(inner):
+            part[(*inner[:axis], slice(kept.start))] = part[(*inner[:axis], slice(kept.stop, None))] = fill
+    strides = [step * stride for (_, runs), stride in zip(lines, part.strides, strict=True) for step, _ in runs]
+    view = np.lib.stride_tricks.as_strided(part, shape, strides, writeable=False)
+    return np.flip(view, reversed_axes) if reversed_axes else view
+
+
+def _packed(x: Any) -> Any:
+    """`x`, copied with its short axes outermost if one of them would be NumPy's inner loop."""
+    loops = [(abs(stride), length) for stride, length in zip(x.strides, x.shape, strict=True) if length > 1]
+    if len(loops) < 2 or min(loops)[1] >= 8:
+        return x
+    order = sorted(range(x.ndim), key=lambda axis: x.shape[axis] >= 8)
+    return x.transpose(order).copy().transpose(np.argsort(order))
+
+
+def _overlay(base: Any, values: Any, *places: Any, out: Any = None) -> Any:
+    """`base`, with each value added where `_window` would read it. What is off the array is dropped."""
+    total = base if out is base and not np.may_share_memory(base, values) else base.copy()
+    lines, shape, reversed_axes = _forwards(base.shape, places)
+    values = np.flip(np.broadcast_to(values, shape), reversed_axes)
+    for target, source in _layers(base.shape, lines):
+        total[target] += values[source]
+    return total
+
+
+def _running(how: Any, x: Any, axis: int, backwards: bool) -> Any:
+    """`how.accumulate` from either end. It is carried in float64, or its error would grow with the length."""
+    result = np.empty(x.shape, x.dtype)
+    terms, totals = (np.moveaxis(each, axis, 0)[:: -1 if backwards else 1] for each in (x, result))
+    if math.prod(x.shape[axis + 1 :]) < 16 or x.size < 512 * max(len(terms), 1):
+        how.accumulate(terms, 0, np.float64, totals)
+        return result
+    totals[0] = carried = terms[0].astype(np.float64)  # NumPy's own loop would jump from row to row.
+    for step in range(1, len(terms)):
+        totals[step] = how(carried, terms[step], out=carried)
+    return result
+
+
+def _inside(array: Any, subscripts: tuple[Any, ...]) -> tuple[Any, Any]:
+    """The row that the subscripts name, counting the leading axes as one, and whether there is such a row."""
+    row, inside = 0, np.True_
+    for subscript, size in zip(subscripts, array.shape, strict=False):
+        row, inside = row * size + subscript, inside & (subscript >= 0) & (subscript < size)
+    return np.asarray(row * inside), np.asarray(inside)
+
+
+def _gather(array: Any, *subscripts: Any) -> Any:
+    """`array[subscripts]`. An entry off the array is NaN; among integers, 0."""
+    _, inside = _inside(array, subscripts)
+    if array.size:
+        picked = np.asarray(array[tuple(np.asarray(subscript * inside) for subscript in subscripts)])
+    else:
+        picked = np.empty(inside.shape + array.shape[len(subscripts) :], array.dtype)
+    picked[~inside] = np.nan if array.dtype.kind == "f" else 0
+    return picked
+
+
+def _scatter(base: Any, values: Any, *subscripts: Any, out: Any = None, how: Any = np.add) -> Any:
+    """`base`, with the values added at the subscripts. Repeats accumulate, and what is off the array is dropped."""
+    total = np.array(base, order="C", copy=None if out is base and not np.may_share_memory(base, values) else True)
+    row, inside = _inside(total, subscripts)
+    rest = total.shape[len(subscripts) :]
+    values = np.broadcast_to(values, row.shape + rest)
+    if not inside.all():
+        row, values = row[inside], values[inside]
+    width = math.prod(rest)
+    row, values, count = row.reshape(-1, 1), values.reshape(row.size, width), 2**14 // max(width, 1) + 1
+    for first in range(0, len(row), count):  # ufunc.at is fast on flat arrays only, and those take an index each.
+        places = row[first : first + count] * width + np.arange(width)
+        how.at(total.reshape(-1), places.reshape(-1), values[first : first + count].reshape(-1))
+    return total
