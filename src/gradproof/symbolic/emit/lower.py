@@ -1,7 +1,7 @@
 """Index notation to array operations: each index becomes an axis, once, for both targets."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Literal
 
 import sympy
@@ -65,6 +65,7 @@ class Lowering:
         self.program = Program(array.sizes for array in formula.arrays.values())
         self.subscripts = Subscripts(self)
         self.defined: dict[str, Value] = {}
+        self.lengths: dict[Expr, Value] = {}
         self.known: dict[tuple[Expr, bool, Vacant], Value] = {}
         self.requirements: dict[Compare, None] = {}
         """Tests on sizes without which whole-number arithmetic would overflow, or a size would divide by zero."""
@@ -127,12 +128,17 @@ class Lowering:
         self.requirements |= dict.fromkeys(self.defined_if(size))
         return size if is_never_negative(size) else Max(size, 0)
 
-    def length(self, size: Expr) -> Value:
-        return self.integer(self.count(size))
+    def length(self, index: Index) -> Value:
+        """The same as a number. A long expression gets a variable."""
+        if index.size not in self.lengths:
+            length = self.integer(self.count(index.size))
+            is_long = index.size.count_ops() > 2
+            named = self.program.value("length", [length.op], "number", (), index=index.name)
+            self.lengths[index.size] = named if is_long else length
+        return self.lengths[index.size]
 
-    def filled(self, value: Op, axes: Iterable[Index], **details: object) -> Op:
-        sizes = [index.size for index in axes]
-        return self.program.filled(value, list(map(self.length, sizes)), sizes, **details)
+    def filled(self, value: Op, axes: Sequence[Index], **details: object) -> Op:
+        return self.program.filled(value, list(map(self.length, axes)), [index.size for index in axes], **details)
 
     def array(self, expr: Expr, integral: bool = False) -> Value:
         return self.program.cast(self._operand(expr, integral), "integer" if integral else "real")
@@ -150,7 +156,7 @@ class Lowering:
         if expr.is_number:
             return program.number(str(expr) if integral else _digits(expr))
         if isinstance(expr, Index):
-            return program.value("range", [self.length(expr.size).op], "integer", [expr])
+            return program.value("range", [self.length(expr).op], "integer", [expr])
         if integral and isinstance(expr, Floor) and not is_integral(expr):
             return program.elementwise("wide", "integer", self.array(expr))
         if expr.is_Symbol or (integral and is_integral(expr) and not expr.has(Index, Element)):

@@ -83,9 +83,12 @@ class Program:
             for value in values
         ]
 
+    def listed(self, items: Sequence[Op]) -> Op:
+        return self.op("list", items, "number")
+
     def filled(self, value: Op, shape: Sequence[Value], sizes: Sequence[Expr], **details: object) -> Op:
         """A new array, of the value broadcast to the shape."""
-        lengths = self.op("shape", [length.op for length in shape], "number")
+        lengths = self.listed([length.op for length in shape])
         return self.op("copy", [value, lengths], "real", sizes, **details)
 
     def cast(self, value: Value, type: Literal["real", "integer"] = "real") -> Value:

@@ -75,7 +75,9 @@ class Schedule:
             weight[op] = (not spelling.is_view) + sum(weight[each] for each in op.operands if each not in stored)
             is_trivial = spelling.is_view or (not op.sizes and weight[op] <= 1 and op.kind in ("real", "integer"))
             is_buffer = self.target == "numpy" and op.type == "real" and self.is_large(op) and not spelling.is_borrowed
-            if not is_trivial and (self.uses[op] > 1 or weight[op] > MAX_INLINE_OPS or is_buffer):
+            if not is_trivial and (
+                self.uses[op] > 1 or weight[op] > MAX_INLINE_OPS or is_buffer or op.kind == "length"
+            ):
                 stored.add(op)
             # A reduction that waited for its reader would keep its large operand alive that long.
             if self.target == "numpy" and not is_trivial and self._reduces_a_buffer(op) and op not in leading:
@@ -144,6 +146,8 @@ class Schedule:
             name = self.names.get(op) or str(dict(op.details).get("text"))
             return name if name.isidentifier() or name.isdigit() else None
         noun = SPELLINGS[op.kind].noun
+        if op.kind == "length":
+            return noun.format(**dict(op.details))
         names = [self._described(each) if f"{{{n}}}" in noun else "" for n, each in enumerate(op.operands[:2])]
         if len(names) == 1 and noun != "{0}" and (names[0] is None or len(noun.format(*names)) > LONGEST_NAME):
             # The exponential of a shifted x is named after x.

@@ -42,13 +42,13 @@ class Subscripts:
             return self.program.value("slice", [op], op.type, axes, slots=", ".join(slots))
         fill = self.lowering.real(filler if op.type == "real" else S.Zero).op
         places = self._places([each if n in computed else None for n, each in enumerate(lines)])
-        window = self.program.value("window", [op, fill], op.type, axes, places=places)
+        window = self.program.value("window", [op, fill, *places], op.type, axes)
         is_sliding = any(len(each.steps) > 1 for each in lines) and op.type != "boolean"
         return self.program.elementwise("packed", op.type, window) if is_sliding else window
 
     def inside(self, edge: Edge) -> Value:
         """Where the subscript is on its axis. As a window, this mask takes no more memory than the axis."""
-        length = self.lowering.length(edge.size).op
+        length = self.lowering.integer(self.lowering.count(edge.size)).op
         return self.read(self.program.op("all true", [length], "boolean", [edge.size]), [edge.subscript], S.Zero)
 
     def running(self, name: str, terms: Value, bound: Bound, empty: Expr) -> Value:
@@ -91,12 +91,18 @@ class Subscripts:
         """The adjoint of a window."""
         program, sources = self.program, [index for each in lines.values() for index in each.steps]
         values = self.lowering.array(Sum(term, *(index for index in summed if index not in sources)))
+        if all(list(each.steps.values()) in ([1], [-1]) for each in lines.values()) and set(sources) <= set(
+            values.axes
+        ):
+            # Each entry gets one value at most, so this is a shifted read.
+            back = {i: step * (target - each.start) for target, each in lines.items() for i, step in each.steps.items()}
+            return program.added(onto, self.read(values.op, [back.get(i, i) for i in values.axes], S.Zero))
         axes = program.laid_out([*(index for index in values.axes if index not in sources), *lines])
         axes = onto.axes if onto is not None and set(onto.axes) == set(axes) else axes
         base, onto = self._base(onto, axes, S.Zero)
         spread = program.aligned(values, [i for axis in axes for i in (lines[axis].steps if axis in lines else [axis])])
         places = self._places([lines.get(axis) for axis in axes])
-        return program.added(onto, program.value("overlay", [base, spread], "real", axes, places=places))
+        return program.added(onto, program.value("overlay", [base, spread, *places], "real", axes))
 
     def _base(self, onto: Value | None, axes: Sequence[Index], empty: Expr) -> tuple[Op, Value | None]:
         """The array to write into, and what is still to be added afterwards."""
@@ -124,15 +130,18 @@ class Subscripts:
             return f"{start * (start != '0')}:{stop}{f':{step}' * (step != 1)}"
         return start
 
-    def _places(self, lines: Sequence[Line | None]) -> str:
+    def _places(self, lines: Sequence[Line | None]) -> list[Op]:
         """As `_window` and `_overlay` take them."""
-        text, count = self.lowering.names.of_sizes, self.lowering.count
+        program, lowering = self.program, self.lowering
 
-        def place(along: Line) -> str:
-            runs = (f"({text(step)}, {text(count(index.size))})" for index, step in along.steps.items())
-            return f"[{', '.join([text(along.start), *runs])}]"
+        def number(expr: Expr) -> Op:
+            return program.number(lowering.names.of_sizes(expr)).op
 
-        return ", ".join("None" if each is None else place(each) for each in lines)
+        def place(along: Line) -> Op:
+            runs = ([number(step), lowering.length(index).op] for index, step in along.steps.items())
+            return program.listed([number(along.start), *map(program.listed, runs)])
+
+        return [program.number("None").op if each is None else place(each) for each in lines]
 
 
 def _separate_lines(subscripts: Sequence[Expr]) -> list[Line] | None:
