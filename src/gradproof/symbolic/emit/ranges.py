@@ -97,7 +97,7 @@ def _around_prefix(
     inner, outer = sympy.sift(guards, lambda guard: index in free_indices(guard.test), binary=True)
     needed = free_indices(sympy.Tuple(bound.end, *outside, *(guard.test for guard in outer)))
     late, early = sympy.sift(indices, lambda each: each in needed, binary=True)
-    if not (outside or outer or late):
+    if product(*outside) is S.One and not (outer or late):
         return None
     if any(not factor.is_number for factor in outside):  # It may be infinite where the prefix has no terms.
         tests = [compare(bound.end, "<", index.size) if bound.is_lower else compare(bound.end, ">=", 0)]
