@@ -7,7 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-CONSTANTS = {"groupnorm": {"G": 2}, "cross_entropy": {"label_smoothing": 0.1}, "learned_step_size": {"grad_scale": 0.5}}
+from checks import sequences
+
+CONSTANTS = {
+    "avg_pool2d": {"kernel_size": 2, "stride": 1},
+    "conv1d": {"stride": 3, "padding": 2, "dilation": 2},
+    "conv2d": {"stride": 2, "padding": 1, "dilation": 2},
+    "cross_entropy": {"label_smoothing": 0.1},
+    "groupnorm": {"G": 2},
+    "learned_step_size": {"grad_scale": 0.5},
+    "max_pool2d": {"kernel_size": 2, "stride": 1},
+}
 """Where a default would hide a term or make every example large. Both sides are given these."""
 
 
@@ -75,26 +85,63 @@ def learned_step_size(x, step, grad_scale):
     return straight_through(levels.round(), levels) * step
 
 
+def binary_xnor(w):
+    return w.abs().mean(1, keepdim=True) * straight_through(sign(w), closed_clamp(w, -1, 1))
+
+
+def binary_bitnet(w):
+    scale = w.abs().mean().clamp(min=1e-5)
+    return straight_through((w / scale).round().clamp(-1, 1) * scale, w)
+
+
+def focal_loss(x, target):
+    surprise = F.cross_entropy(x, target, reduction="none")
+    return (torch.expm1(-surprise).square() * surprise).mean()
+
+
+def contrastive_loss(a, b, logit_scale):
+    logits, labels = logit_scale.exp() * (a @ b.T), torch.arange(len(a), device=a.device)
+    return (F.cross_entropy(logits, labels) + F.cross_entropy(logits.T, labels)) / 2
+
+
+def multivariate_gaussian_nll(x, mu, factor, diagonal):
+    return -torch.distributions.LowRankMultivariateNormal(mu, factor, diagonal, validate_args=False).log_prob(x).mean()
+
+
 LAYERS = {
     "add_rmsnorm": add_rmsnorm,
     "attention": F.scaled_dot_product_attention,
+    "avg_pool2d": F.avg_pool2d,
     "batchnorm": batchnorm,
     "batchnorm2d": batchnorm,
     "batchnorm_inference": F.batch_norm,
+    "bilinear_sample": lambda image, grid: F.grid_sample(image, grid, align_corners=False),
     "binary_activation": lambda x: straight_through(sign(x), closed_clamp(x, -1, 1)),
+    "binary_bitnet": binary_bitnet,
     "binary_deterministic": binary_deterministic,
     "binary_linear": lambda a, w, b: a @ binary_deterministic(w) + b,
     "binary_sign": lambda w: sign(w) + 0 * w,
     "binary_stochastic": binary_stochastic,
+    "binary_xnor": binary_xnor,
     "causal_attention": lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True),
+    "contrastive_loss": contrastive_loss,
+    "conv1d": F.conv1d,
+    "conv2d": F.conv2d,
     "cosine_similarity": lambda a, b: F.cosine_similarity(a, b, dim=-1),
     "cross_entropy": cross_entropy,
+    "cumprod": lambda x: x.cumprod(-1),
+    "cumsum": lambda x: x.cumsum(-1),
+    "delta_rule": sequences.delta_rule,
     "embedding": F.embedding,
     "fake_quantize": fake_quantize,
+    "focal_loss": focal_loss,
+    "gated_linear_attention": sequences.gated_linear_attention,
+    "gaussian_nll": F.gaussian_nll_loss,
     "geglu": lambda gate, up: F.gelu(gate) * up,
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "groupnorm": groupnorm,
+    "gru": sequences.gru,
     "hard_sigmoid": lambda x: F.hardtanh((x + 1) / 2, 0, 1),
     "instancenorm": lambda x, gamma, beta: groupnorm(x, gamma, beta, len(gamma)),
     "kl_divergence": lambda log_q, p: F.kl_div(log_q, p, reduction="batchmean"),
@@ -103,14 +150,20 @@ LAYERS = {
     "linear": F.linear,
     "log_softmax": lambda x: x.log_softmax(-1),
     "logsumexp": lambda x: x.logsumexp(-1),
+    "lstm": sequences.lstm,
+    "max_pool2d": F.max_pool2d,
+    "multivariate_gaussian_nll": multivariate_gaussian_nll,
     "relu": F.relu,
     "rmsnorm": lambda x, weight: F.rms_norm(x, weight.shape, weight, 1e-6),
+    "rnn": sequences.rnn,
     "rotary": rotary,
+    "selective_scan": sequences.selective_scan,
     "silu": F.silu,
     "softmax": lambda x: x.softmax(-1),
     "softplus": F.softplus,
     "squared_hinge": squared_hinge,
     "swiglu": lambda gate, up: F.silu(gate) * up,
+    "volume_rendering": sequences.volume_rendering,
     "weightnorm": lambda v, g: torch._weight_norm(v, g),
 }
 
