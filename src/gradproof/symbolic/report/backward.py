@@ -1,9 +1,10 @@
 """Reverse mode on paper: each gradient from those of the definitions that read its array."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sympy import Expr, S
+from sympy import Add, Expr, S
 
 from ..indices import symbol_names, unshadowed
 from ..nodes import Element, Sum, element
@@ -31,9 +32,8 @@ class Link:
 def steps_by_source(gradient: Gradient, inputs: set[str]) -> dict[str, list[Step]]:
     """The steps on a route from an input to an output, in the order in which gradients become complete."""
     moving = set(inputs)
-    for step in reversed(gradient.steps):
-        if step.source.name in moving:
-            moving.add(step.result.name)
+    while more := {step.result.name for step in gradient.steps if step.source.name in moving} - moving:
+        moving |= more
     found = defaultdict(list)
     for step in gradient.steps:
         if step.source.name in moving:
@@ -57,8 +57,13 @@ def local_derivative(desk: Desk, name: str, source: Element) -> Working:
     return desk.finish(working, [(path.bound, path.term(source)) for path in found])
 
 
-def chain_rule(desk: Desk, gradient: Element, routes: list[tuple[str, Working]], given: Expr = S.Zero) -> Working:
-    """`gradient`, from each reader's gradient, by name, and its derivative. `given` is a cotangent to add."""
+def chain_rule(
+    desk: Desk, gradient: Element, routes: list[tuple[str, Working]], given: Expr = S.Zero, results: Sequence[Expr] = ()
+) -> Working:
+    """`gradient`, from each reader's gradient, by name, and its derivative. `given` is a cotangent to add.
+
+    `results` are what the routes come to, where contracting the deltas here would not show it.
+    """
     cotangents = [element(name, derivative.left.args[0].subscripts) for name, derivative in routes]
 
     def line(factors: list[Expr]) -> Expr:
@@ -70,6 +75,9 @@ def chain_rule(desk: Desk, gradient: Element, routes: list[tuple[str, Working]],
     has_sums = any(cotangent.subscripts for cotangent in cotangents)
     if has_sums:
         working.add(line([derivative.lines[-1][0] for _, derivative in routes]), "substitute")
+    if results:
+        terms = [given, *(term for result in results for term in Add.make_args(result))]
+        return desk.finish(working, [((), term) for term in terms], "contract deltas")
     sums = [
         (cotangent.subscripts, cotangent * term)
         for cotangent, (_, derivative) in zip(cotangents, routes, strict=True)
@@ -83,10 +91,10 @@ def link(desk: Desk, gradient: Gradient, steps: list[Step]) -> Link:
     derivatives = tuple(local_derivative(desk, step.result.name, source) for step in steps)
     routes = [(step.cotangent.name, derivative) for step, derivative in zip(steps, derivatives, strict=True)]
     own = element(gradient.names[source.name], source.subscripts)
-    if source.name in desk.formula.outputs:
-        chain = chain_rule(desk, element(whole_gradient(gradient, source.name), source.subscripts), routes, own)
-    else:
-        chain = chain_rule(desk, own, routes)
+    whole = element(whole_gradient(gradient, source.name), source.subscripts)
+    given = own if source.name in desk.formula.outputs else S.Zero
+    results = [step.contribution for step in steps] if desk.formula.recurrence_of(source.name) else []
+    chain = chain_rule(desk, whole, routes, given, results)
     return Link(source.name, tuple(step.result.name for step in steps), derivatives, chain)
 
 

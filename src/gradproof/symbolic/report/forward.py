@@ -9,6 +9,7 @@ from ...document.model import Badge, Block, Bullets, Code, Equation, Inline, Lin
 from ..formula import Argument, Claim, Constant, Definition, Formula, Passage, as_written
 from ..nodes import BATCH, Compare, Index, Stop, Surrogate, compare
 from ..prove import Proof
+from ..recurrence import Recurrence
 from .typesetter import Typesetter
 
 TONES: dict[str, Tone] = {"refuted": "bad", "undecided": "unsure", "proved": "good"}
@@ -71,8 +72,17 @@ def definitions(formula: Formula, passages: Sequence[Passage], math: Typesetter)
     declared.append(_labelled("Output{s}: ", [math.declared(formula.defined[name]) for name in formula.outputs]))
     declared += [say("The sizes must satisfy {}", math(test)) for test in formula.requirements]
     yield Bullets(declared)
+    yield from (order(each, math) for each in formula.recurrences)
     if notes := [*axes, *_special_forms(formula)]:
         yield Paragraph(notes)
+
+
+def order(recurrence: Recurrence, math: Typesetter) -> Paragraph:
+    step = recurrence.step_of(recurrence.definitions[0])
+    first, last = [math(sympy.S.Zero), math(step.size - 1)][:: recurrence.direction]
+    names = [math.name(each.name) for each in recurrence.definitions]
+    way = "up" if recurrence.direction > 0 else "down"
+    return Paragraph(say(f"The recurrence for {{}} runs from {{}} {way} to {{}}.", names, math.equality(math(step), first), last))
 
 
 def _labelled(label: str, items: Sequence[Inline]) -> Text:

@@ -40,16 +40,22 @@ class Route:
 
 
 def forks(formula: Formula, steps: Mapping[str, list[Step]]) -> Iterator[Fork]:
-    """The outermost forks with a sum, without which the Jacobian is diagonal, and with no branch to clutter it."""
+    """The outermost forks with a sum, without which the Jacobian is diagonal, and with no branch to clutter it.
+
+    None leads into a recurrence, whose Jacobian has a factor for each step.
+    """
     places = {name: place for place, name in enumerate(formula.arrays)}
     inside = set(formula.outputs)
+    stepped = {name for each in formula.recurrences for name in each.axes}
     for name in sorted(steps, key=places.__getitem__):
         if name in inside or len(steps[name]) < 2:
             continue
         frontier, between = {step.result.name for step in steps[name]}, []
-        while len(frontier) > 1:
+        while len(frontier) > 1 and stepped.isdisjoint(frontier):
             between.append(first := min(frontier, key=places.__getitem__))
             frontier = frontier - {first} | {step.result.name for step in steps.get(first, ())}
+        if not stepped.isdisjoint(frontier):
+            continue
         found = [path for each in (name, *between) for step in steps.get(each, ()) for path in step.paths]
         is_instructive = any(path.bound for path in found) and not any(path.guards for path in found)
         if is_instructive and len(between) < MAX_DEFINITIONS and set(formula.outputs).isdisjoint(between):

@@ -21,12 +21,12 @@ from ...document.model import (
 from ..closed import closed_gradient
 from ..formula import Formula
 from ..functions import RULES
-from ..nodes import Delta, Expect, Index, Where, compare
+from ..nodes import Delta, Expect, Index, Where, compare, names_in
 from ..prove import Proof
 from ..reducers import REDUCERS
 from ..reverse import Gradient, reverse
 from . import forward
-from .backward import link, steps_by_source
+from .backward import link, steps_by_source, whole_gradient
 from .estimators import estimators, is_random, moments, variance
 from .jacobians import forks, route
 from .parts import in_parts
@@ -108,9 +108,16 @@ class _Writer:
             else:
                 yield Paragraph(["Each route adds a term:" if many else "so that"])
             yield from self.working(each.chain)
+            recurrence = self.formula.recurrence_of(each.name)
+            if recurrence and each.name == [name for name in self.steps if name in recurrence.axes][-1]:
+                yield from self.backward_order(each.name)
         for name in self.names(each.name for each in self.formula.inputs if each.name not in self.steps):
             yield Heading(3, say("The gradient for {}", name))
             yield Paragraph(say("No route with a slope leads from {} to an output, so its gradient is zero.", name))
+
+    def backward_order(self, name: str) -> Iterator[Block]:
+        if recurrence := self.gradient.formula.recurrence_of(whole_gradient(self.gradient, name)):
+            yield forward.order(recurrence, self.math)
 
     def conventions(self, lines: Sequence[Expr]) -> Iterator[Inline]:
         """Only those that the lines use."""
@@ -174,10 +181,20 @@ class _Writer:
             suffix = f"-{number}" if number > 1 else ""
             yield Figure(f"plots/{self.formula.name}{suffix}.svg", graph.plot, caption)
 
+    def gradients_in(self, forms: Sequence[Expr]) -> Iterator[Block]:
+        """The other gradients that the forms are written in. That of a recurrence cannot be written out."""
+        derived = self.gradient.formula
+        needed = derived.needed_by(name for form in forms for name in names_in(form)) - self.formula.arrays.keys()
+        if definitions := [each for each in derived.definitions if each.name in needed]:
+            yield Paragraph(["where"])
+            yield from (self.equation(each.head, each.body) for each in definitions)
+            yield from (forward.order(each, self.math) for each in derived.recurrences if needed & each.axes.keys())
+
     def closed_forms(self) -> Iterator[Block]:
         forms = {each.name: closed_gradient(self.formula, each.name) for each in self.formula.inputs}
         for form in forms.values():
             yield self.equation(form.definition.head, form.definition.body)
+        yield from self.gradients_in([form.definition.body for form in forms.values()])
         if unproved := self.names(name for name, form in forms.items() if not form.proved):
             yield Paragraph(say("No closed form was proved for {}, so the chain rule's result is shown.", unproved))
         if proved := [form for form in forms.values() if form.proved]:

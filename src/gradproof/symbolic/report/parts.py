@@ -1,4 +1,4 @@
-"""A definition too long to differentiate on paper is shown in named parts."""
+"""A definition too long to differentiate on paper is shown in named parts, unless it is the step of a recurrence."""
 
 from dataclasses import replace
 
@@ -30,5 +30,5 @@ def in_parts(formula: Formula) -> Formula:
 
 class _Divider(Rewriter):
     def rewritten(self, definition: Definition) -> Definition:
-        is_long = operations(definition.body) > LONGEST_DEFINITION
+        is_long = operations(definition.body) > LONGEST_DEFINITION and not self.formula.recurrence_of(definition.name)
         return definition.with_body(self.in_parts(definition.body)) if is_long else definition

@@ -43,10 +43,19 @@ def graphs(formula: Formula) -> Iterator[Graph]:
     found = []
     for definition in reversed(formula.pruned().definitions):
         wanted = definition.name in formula.outputs or (definition.body.has(Surrogate) and definition.name not in shown)
-        if wanted and (flat := _entrywise(formula, definition)):
-            shown |= flat.arrays.keys()
-            found.append((definition, flat))
-    return (_graph(formula, *each) for each in reversed(found[:MAX_PLOTS]))
+        within = _unlooped(formula, definition) if definition.body.has(Surrogate) else formula
+        if wanted and (flat := _entrywise(within, definition)):
+            shown |= flat.defined.keys()
+            found.append((within, definition, flat))
+    return (_graph(*each) for each in reversed(found[:MAX_PLOTS]))
+
+
+def _unlooped(formula: Formula, definition: Definition) -> Formula:
+    """With the other definitions of recurrences as inputs, so that a spike is a function of its potential."""
+    cut = [each for each in formula.definitions if each != definition and formula.recurrence_of(each.name)]
+    arguments = (*formula.arguments, *(Argument(each.name, "input", each.sizes, each.axes) for each in cut))
+    kept = tuple(each for each in formula.definitions if each not in cut)
+    return replace(formula, arguments=arguments, definitions=kept, outputs=(definition.name,)) if cut else formula
 
 
 def _entrywise(formula: Formula, definition: Definition) -> Formula | None:

@@ -9,7 +9,7 @@ import sympy
 from sympy import Expr, S
 
 from ..functions import RULES
-from ..nodes import Compare, Delta, Diff, Element, Expect, Index, Literal, Mean, Reduction, Where, compare
+from ..nodes import Compare, Delta, Diff, Element, Expect, Index, Inverse, Literal, LogDet, Mean, Reduction, Where, compare, element
 from ..reducers import reducer_of
 from .arrange import Partial, conjunction, is_divisor, times, unsigned
 from .boxes import (
@@ -80,6 +80,13 @@ class TexPrinter:
                 return self._entry(expr)
             case Delta():
                 return self._subscripted(Box(r"\delta", LETTER_EM), expr.args)
+            case LogDet():
+                determinant = tight(self._matrix(expr.body, expr), Binding.POWER).after(r"\det", 3 * LETTER_EM)
+                return fenced(determinant, r"\lvert", r"\rvert").after(r"\log", 3 * LETTER_EM).bound(Binding.PRODUCT)
+            case Inverse():
+                matrix = self._matrix(expr.entry, expr)
+                inverse = scripted(tight(matrix, Binding.ATOM), "^", _number("-1"))
+                return self._subscripted(fenced(inverse), expr.subscripts).bound(Binding.POWER)
             case Reduction():
                 return self._reduction(expr)
             case Compare():
@@ -197,6 +204,15 @@ class TexPrinter:
                 [self._quotient([], [self.words.arranged(index.size) for index in reduction.indices]), whole]
             )
         return whole
+
+    def _matrix(self, entry: Expr, of: Reduction) -> Box:
+        """An array whose last two axes are the matrix goes by its name. Any other is its entry in square brackets."""
+        if isinstance(entry, Element) and entry.subscripts[-2:] == of.indices and entry.name in self.words.formula.arrays:
+            stack = element(entry.name, entry.subscripts[:-2])
+            if not stack.has(*of.indices) and all(self.words.is_evident(index, entry) for index in of.indices):
+                return self(stack)
+        limits = self._subscripts([self._range(index, entry) for index in of.indices])
+        return scripted(fenced(self(entry), "[", "]"), "_", limits).bound(Binding.POWER)
 
     def _range(self, index: Index, body: Expr) -> Box:
         evident = self.words.is_evident(index, body)
