@@ -231,7 +231,7 @@ class Run:
                 place = [self.whole(each, at) for each in subscripts]
                 return self.inverse(self.matrix(binders, body, at), *place)
             case ast.Call(ast.Name("logdet"), [*binders, body]):
-                return log(self.function("abs", determinant(self.matrix(binders, body, at))))
+                return self.logdet(self.matrix(binders, body, at))
             case ast.Name() | ast.Subscript():
                 name, subscripts = name_and_subscripts(node)
                 return self.entry(name, tuple(self.whole(each, at) for each in subscripts))
@@ -262,6 +262,13 @@ class Run:
     def matrix(self, binders, body, at):
         row, column = ({name: size} for name, size in self.formula.ranges(binders, body, {}).items())
         return as_factorised([[self.value(body, q) for q in self.every(column, p)] for p in self.every(row, at)])
+
+    def logdet(self, rows):
+        result = log(self.function("abs", determinant(rows)))
+        if size := max((entry.value.size for row in rows for entry in row), default=0):
+            # Its second derivative is a product of two entries of the inverse.
+            self.steepest = max(self.steepest, size**2, size**-2)
+        return result
 
     def inverse(self, rows, i, j):
         if not (0 <= i < len(rows) and 0 <= j < len(rows)):
@@ -323,10 +330,12 @@ class Run:
         self.sign(u - below), self.sign(u - below - constant(1))
         return Dual(Number(below.value.value, None if u.value.error is None else below.value.stray))
 
-    def off_poles(self, u):
-        if self.sign(u - constant(min(round(u.value.value), 0))) == 0:
+    def gamma(self, order, u):
+        if self.sign(gap := u - constant(min(round(u.value.value), 0))) == 0:
             raise Undefined("a pole of gamma")
-        return u
+        # Its second derivative is another polygamma, which floats must hold too.
+        self.steepest = max(self.steepest, gap.value.size ** -(order + 2))
+        return log_gamma(order, u)
 
     def function(self, name, u, *others):
         match name, others:
@@ -354,9 +363,9 @@ class Run:
                 self.noted(Dual(u.value * u.value + x.value * x.value))
                 return atan2(u, x)
             case "polygamma", (x,):
-                return log_gamma(int(u.value.value) + 1, self.off_poles(x))
+                return self.gamma(int(u.value.value) + 1, x)
             case "lgamma" | "digamma", ():
-                return log_gamma(GAMMA_ORDERS[name], self.off_poles(u))
+                return self.gamma(GAMMA_ORDERS[name], u)
             case "log1p", () if self.sign(u + constant(1)) <= 0:
                 raise Undefined("the logarithm of a number that is not positive")
             case "asin" | "acos", () if (side := self.sign(u * u - constant(1))) >= 0:
