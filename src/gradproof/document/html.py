@@ -37,7 +37,7 @@ PHONE_EM = 14
 """Wider mathematics is set in pieces, between which the browser breaks lines."""
 POLICY = "default-src 'none'; style-src 'unsafe-inline'{}; img-src data:; font-src data:"
 
-_INFIX = re.compile(r"([-+<>=]|\\(le|ge|ne|in|land|cdot|times)) ")
+_INFIX = re.compile(r"([-+<>=]|\\(le|ge|ne|in|land|lor|cdot|times)) ")
 _RAISED_BRACKET = re.compile(r"\\[Bb]igg?r ?(?:[)\]]|\\[a-z]+ )(?=\^)")
 _CONVERTER = LatexToMathML()
 

@@ -45,15 +45,24 @@ _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "$": "<span>$
 def markdown(document: Document, *, figures: bool = True) -> str:
     """Without `figures`, the page refers to no other file."""
     blocks = document.blocks if figures else _without_figures(document.blocks)
-    # A first pass learns the prices; if the page is over its budget, the dearest expressions become text.
-    writer = _Writer(EXPRESSION_BUDGET)
-    parts = list(map(writer.block, blocks))
-    if sum(writer.prices) > PAGE_BUDGET:
-        prices = sorted(writer.prices)
-        while sum(prices) > PAGE_BUDGET:
-            dearest = prices.pop()
-        parts = list(map(_Writer(dearest - 1).block, blocks))
+    # The first section is what a reader comes for, so it is the last to go without typesetting.
+    sections = [n for n, block in enumerate(blocks) if isinstance(block, Heading) and block.level == 2]
+    split = sections[1] if sections[1:] else 0
+    first, spent = _within(blocks[:split], PAGE_BUDGET)
+    parts = first + _within(blocks[split:], PAGE_BUDGET - spent)[0]
     return "\n\n".join([f"<!-- {MARK}. Do not edit. -->", f"# {_escaped(document.title)}", *parts]) + "\n"
+
+
+def _within(blocks: Sequence[Block], budget: int) -> tuple[list[str], int]:
+    """The blocks and their price. A first pass learns the prices; over the budget, the dearest expressions are text."""
+    writer = _Writer(EXPRESSION_BUDGET)
+    parts, prices = list(map(writer.block, blocks)), sorted(writer.prices)
+    if sum(prices) > budget:
+        while sum(prices) > budget:
+            dearest = prices.pop()
+        writer = _Writer(dearest - 1)
+        parts = list(map(writer.block, blocks))
+    return parts, sum(writer.prices)
 
 
 def _without_figures(blocks: Sequence[Block]) -> list[Block]:

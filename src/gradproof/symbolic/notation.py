@@ -178,7 +178,7 @@ class Notation(StrPrinter):
             return self._print(test)
         text = ""
         for before, part in pairwise([None, *test.parts]):
-            if test.word == "and" and isinstance(part, Compare) and _is_chain(before, part):
+            if test.word == "and" and isinstance(part, Compare) and is_chain(before, part):
                 text += f" {part.operator} {self._print(part.right)}"
             else:
                 own = f"({self._test(part)})" if isinstance(part, Junction) else self._print(part)
@@ -252,7 +252,7 @@ class Notation(StrPrinter):
         return f"{self._tight(power.base, 'Pow')}^{self._tight(power.exp, 'Pow')}"
 
 
-def _is_chain(first: Test | None, second: Compare) -> bool:
+def is_chain(first: Test | None, second: Compare) -> bool:
     """Whether they read as `a <= x < b`."""
     return isinstance(first, Compare) and first.right == second.left and first.operator[0] == second.operator[0] != "!"
 

@@ -106,13 +106,13 @@ REDUCERS: dict[type, Reducer] = {
         "logdet", _transposed_inverse,
         _undecided,
         _undecided,
-        r"\log\det", empty=0, signs=lambda terms: ANY,
+        "", empty=0, signs=lambda terms: ANY,
     ),
     Inverse: Reducer(
         "inv", _inverse_slope,
         _undecided,
         _undecided,
-        r"\operatorname{inv}", signs=lambda terms: ANY,
+        "", signs=lambda terms: ANY,
     ),
 }
 # fmt: on

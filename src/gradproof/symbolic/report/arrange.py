@@ -5,11 +5,13 @@ There too subscripts and sizes are evaluated, so the printers arrange those.
 """
 
 from collections.abc import Collection, Iterable, Sequence
+from itertools import pairwise
 
 import sympy
 from sympy import Expr, S
 
 from ..closed import length
+from ..junctions import Junction, Test
 from ..nodes import Compare, Delta, Diff, Element, Index, Literal, Node, Reduction, Stop, Sum, Surrogate, Where, compare
 from ..notation import decimal
 
@@ -51,16 +53,17 @@ def is_divisor(factor: Expr) -> bool:
     return bool(factor.is_Pow and factor.exp is S.NegativeOne)
 
 
-def conjunction(where: Where) -> tuple[list[Compare], Expr, Expr]:
-    """The tests that must all hold, and both branches. Two bounds on one value are turned to form a chain."""
-    test, taken, otherwise = where.args
-    tests = [test]
-    while isinstance(taken, Where) and taken.args[2] == otherwise:
-        tests.append(taken.args[0])
-        taken = taken.args[1]
-    if len(tests) == 2 and test.left == tests[1].left and test.operator[0] == ">":
-        tests[0] = compare(test.right, test.operator.replace(">", "<"), test.left)
-    return tests, taken, otherwise
+def chained(test: Test) -> Test:
+    """With two bounds on one value turned to form a chain: `low <= x < high`."""
+    if not isinstance(test, Junction) or test.word != "and":
+        return test
+    parts = list(test.parts)
+    for n, (first, second) in enumerate(pairwise(test.parts)):
+        if not (isinstance(first, Compare) and isinstance(second, Compare)):
+            continue
+        if first.left == second.left and (first.operator[0], second.operator[0]) == (">", "<"):
+            parts[n] = compare(first.right, first.operator.replace(">", "<"), first.left)
+    return Junction("and", tuple(parts))
 
 
 class Arranger:

@@ -6,7 +6,7 @@ import sympy
 from sympy import Expr
 
 from ...document.model import Badge, Block, Bullets, Code, Equation, Inline, Line, Paragraph, Text, Tone, say
-from ..formula import Argument, Claim, Constant, Definition, Formula, Passage, as_written
+from ..formula import Argument, Claim, Constant, Definition, Formula, Let, Passage, as_written
 from ..nodes import BATCH, Compare, Index, Stop, Surrogate, compare
 from ..prove import Proof
 from ..recurrence import Recurrence
@@ -30,7 +30,7 @@ def divided(formula: Formula) -> tuple[list[Passage], list[Passage], list[Passag
     waiting, last = opening, definitions
     for passage in formula.passages:
         if passage.items:
-            last = claims if isinstance(passage.items[0], Claim) else definitions
+            last = claims if isinstance(passage.items[0], Claim | Let) else definitions
             last += [] if waiting is opening else waiting
             last.append(passage)
             waiting = []
@@ -82,7 +82,9 @@ def order(recurrence: Recurrence, math: Typesetter) -> Paragraph:
     first, last = [math(sympy.S.Zero), math(step.size - 1)][:: recurrence.direction]
     names = [math.name(each.name) for each in recurrence.definitions]
     way = "up" if recurrence.direction > 0 else "down"
-    return Paragraph(say(f"The recurrence for {{}} runs from {{}} {way} to {{}}.", names, math.equality(math(step), first), last))
+    return Paragraph(
+        say(f"The recurrence for {{}} runs from {{}} {way} to {{}}.", names, math.equality(math(step), first), last)
+    )
 
 
 def _labelled(label: str, items: Sequence[Inline]) -> Text:
@@ -130,12 +132,15 @@ def claims(passages: Sequence[Passage], proofs: Sequence[Proof], math: Typesette
     verdicts = enumerate(proofs, 1)
     for passage in passages:
         yield from prose(passage)
+        for let in (item for item in passage.items if isinstance(item, Let)):
+            yield Paragraph(["Let"])
+            yield from _definition(let, math)
         for claim in (item for item in passage.items if isinstance(item, Claim)):
             number, proof = next(verdicts)
-            left, right = map(math.written, claim.written)
+            left, *others = map(math.written, claim.sides)
             yield Paragraph([f"Claim {number}: ", Badge(proof.status, TONES[proof.status]), *assuming(proof.assumes)])
-            yield Equation(left, [Line(right)])
-            yield from _ranges(claim.indices, sympy.Tuple(*claim.written), math)
+            yield Equation(left, [Line(side, f"step {n}" * bool(claim.steps)) for n, side in enumerate(others, 1)])
+            yield from _ranges(claim.indices, sympy.Tuple(*claim.sides), math)
             yield from _objections(proof)
 
 

@@ -21,7 +21,7 @@ def in_parts(formula: Formula) -> Formula:
             groups[definition.name], waiting = tuple(waiting), []
     passages = (
         replace(each, items=groups[each.items[0].name])
-        if each.items and isinstance(each.items[0], Definition)
+        if each.items and isinstance(each.items[0], Definition) and each.items[0].name in groups
         else each
         for each in formula.passages
     )

@@ -9,9 +9,26 @@ import sympy
 from sympy import Expr, S
 
 from ..functions import RULES
-from ..nodes import Compare, Delta, Diff, Element, Expect, Index, Inverse, Literal, LogDet, Mean, Reduction, Where, compare, element
+from ..junctions import Junction, Test, merged
+from ..nodes import (
+    Compare,
+    Delta,
+    Diff,
+    Element,
+    Expect,
+    Index,
+    Inverse,
+    Literal,
+    LogDet,
+    Mean,
+    Reduction,
+    Where,
+    compare,
+    element,
+)
+from ..notation import is_chain
 from ..reducers import reducer_of
-from .arrange import Partial, conjunction, is_divisor, times, unsigned
+from .arrange import Partial, chained, is_divisor, times, unsigned
 from .boxes import (
     LETTER_EM,
     OPERATOR_EM,
@@ -35,6 +52,7 @@ WIDEST_EM = 28
 
 RELATIONS = {"<": "<", "<=": r"\le", ">": ">", ">=": r"\ge", "==": "=", "!=": r"\ne"}
 _OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
+_JUNCTIONS = {"and": r"\land", "or": r"\lor"}
 _ONE_LETTER = re.compile(r"[A-Za-z]'*")
 
 
@@ -90,7 +108,7 @@ class TexPrinter:
             case Reduction():
                 return self._reduction(expr)
             case Compare():
-                return self._tests([expr])
+                return relation(self(expr.left), RELATIONS[expr.operator], self(expr.right))
             case Where():
                 return self._where(expr)
             case Partial() | Diff():
@@ -207,7 +225,11 @@ class TexPrinter:
 
     def _matrix(self, entry: Expr, of: Reduction) -> Box:
         """An array whose last two axes are the matrix goes by its name. Any other is its entry in square brackets."""
-        if isinstance(entry, Element) and entry.subscripts[-2:] == of.indices and entry.name in self.words.formula.arrays:
+        if (
+            isinstance(entry, Element)
+            and entry.subscripts[-2:] == of.indices
+            and entry.name in self.words.formula.arrays
+        ):
             stack = element(entry.name, entry.subscripts[:-2])
             if not stack.has(*of.indices) and all(self.words.is_evident(index, entry) for index in of.indices):
                 return self(stack)
@@ -219,31 +241,36 @@ class TexPrinter:
         return self(index) if evident else relation(self(index), "<", self.script(self.words.arranged(index.size)))
 
     def _where(self, where: Where) -> Box:
-        tests, taken, otherwise = conjunction(where)
-        if S.Zero in (taken, otherwise) and (otherwise is S.Zero or len(tests) == 1):
-            if taken is S.Zero:
-                tests, taken = [compare(tests[0].left, _OPPOSITE[tests[0].operator], tests[0].right)], otherwise
-            indicator = fenced(self._tests(tests), "[", "]").after(r"\mathbb I", LETTER_EM)
+        test, taken, otherwise = merged(where)
+        if taken is S.Zero and isinstance(test, Compare):
+            test, taken, otherwise = compare(test.left, _OPPOSITE[test.operator], test.right), otherwise, taken
+        if otherwise is S.Zero:
+            indicator = fenced(self._test(test), "[", "]").after(r"\mathbb I", LETTER_EM)
             return indicator if taken is S.One else self._beside([indicator, self(taken)])
-        cases = [(self(taken), self._tests(tests))]
+        cases = [(self(taken), self._test(test))]
         while isinstance(otherwise, Where) and len(cases) < 3:
-            tests, taken, otherwise = conjunction(otherwise)
-            cases.append((self(taken), self._tests(tests)))
+            test, taken, otherwise = merged(otherwise)
+            cases.append((self(taken), self._test(test)))
         last = self(otherwise)
         width = max(last.width, *(value.width for value, _ in cases)) + max(4, *(test.width for _, test in cases)) + 3.5
         if self.small or width > WIDEST_EM:
-            return self._call("where", [self(arg) for arg in where.args])
+            test, *branches = merged(where)
+            return self._call("where", [self._test(test), *map(self, branches)])
         rows = "".join(rf"{value.source} & \text{{if }} {test.source} \\ " for value, test in cases)
         source = rf"\begin{{cases}} {rows}{last.source} & \text{{otherwise}} \end{{cases}}"
         return Box(source, width, (), Binding.OPEN, Height.Bigg)
 
-    def _tests(self, tests: Sequence[Compare]) -> Box:
-        """All of them hold. Two that share a side form a chain."""
+    def _test(self, test: Test) -> Box:
+        """Two comparisons that must both hold, and that share a side, form a chain."""
+        if not isinstance(test := chained(test), Junction):
+            return self(test)
         parts: list[Box] = []
-        for before, test in zip([None, *tests], tests, strict=False):
-            if before is None or before.right != test.left:
-                parts.append(self(test.left).after(r"\land", OPERATOR_EM) if parts else self(test.left))
-            parts.append(self(test.right).after(RELATIONS[test.operator], OPERATOR_EM))
+        for before, part in pairwise([None, *test.parts]):
+            if test.word == "and" and isinstance(part, Compare) and is_chain(before, part):
+                parts.append(self(part.right).after(RELATIONS[part.operator], OPERATOR_EM))
+            else:
+                own = fenced(self._test(part)) if isinstance(part, Junction) else self(part)
+                parts.append(own.after(_JUNCTIONS[test.word], OPERATOR_EM) if parts else own)
         return row(parts, Binding.TERMS)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
-from itertools import pairwise
 
 import sympy
 from sympy import Expr
@@ -10,10 +9,11 @@ from sympy import Expr
 from ...document.model import Math
 from ..formula import Argument, Definition, Formula
 from ..indices import symbol_names
-from ..nodes import Element, Index, Literal, Where, element
+from ..junctions import Test
+from ..nodes import Element, Index, Literal, element
 from ..notation import Notation
 from ..reverse import Gradient
-from .arrange import Partial, conjunction, minus
+from .arrange import Partial, chained, minus
 from .boxes import LETTER_EM, OPERATOR_EM, Binding, Box, fenced, row, scripted, tight
 from .symbols import Symbols
 from .tex import TexPrinter, relation
@@ -34,14 +34,10 @@ class _Text(Notation):
     def _print_Partial(self, partial: Partial) -> str:
         return "/".join(f"∂{self._print(entry)}" for entry in partial.args)
 
-    def _print_Where(self, where: Where) -> str:
-        tests, *branches = conjunction(where)
-        if any(before.right != test.left for before, test in pairwise(tests)):
-            return self._call("where", *where.args)
-        chain = "".join(f" {test.operator} {self._print(test.right)}" for test in tests)
-        return f"where({self._print(tests[0].left)}{chain}, {', '.join(map(self._print, branches))})"
+    def _test(self, test: Test) -> str:
+        return super()._test(chained(test))
 
-    def _binder(self, index: Index, body: Expr) -> str:
+    def binder(self, index: Index, body: Expr) -> str:
         size = "" if self._words.is_evident(index, body) else f" in {self._evaluated(index.size)}"
         return self._print(index) + size
 
@@ -51,7 +47,7 @@ class Typesetter:
         self.words = Vocabulary(formula, gradient)
         self.arranged = self.words.arranged
         names = [*formula.arrays, *sorted(formula.names | symbol_names(*(each.head for each in formula.definitions)))]
-        arrays = [name for name, array in formula.arrays.items() if array.sizes]
+        arrays = [each.name for each in (*formula.arrays.values(), *formula.lets) if each.sizes]
         self._tex = TexPrinter(self.words, Symbols(names, arrays, has_pi=self.words.has_pi))
         self._text = _Text(self.words)
 

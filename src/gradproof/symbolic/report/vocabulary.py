@@ -19,16 +19,16 @@ BATCH_LETTERS = "batuvwz"
 class Vocabulary:
     def __init__(self, formula: Formula, gradient: Gradient) -> None:
         self.formula = formula
-        self.arrays = gradient.formula.arrays
+        self.arrays = {**gradient.formula.arrays, **{let.name: let for let in formula.lets}}
         self.gradients = {name: of for of, name in gradient.names.items()}
         """For each gradient, what it is the gradient for."""
         self.totals = {step.cotangent.name: step.result.name for step in gradient.steps}
         self.totals = {name: of for name, of in self.totals.items() if name not in self.gradients}
         """The same for an output that is also read, whose whole gradient is more than its cotangent."""
         self.arranged = Arranger(list(self.arrays), {*self.gradients, *self.totals})
-        bodies = [as_written(each) for each in formula.definitions]
-        heads = [each.head for each in formula.definitions]
-        claims = [side for claim in formula.claims for side in claim.written]
+        bodies = [as_written(each) for each in (*formula.definitions, *formula.lets)]
+        heads = [each.head for each in (*formula.definitions, *formula.lets)]
+        claims = [side for claim in formula.claims for side in claim.sides]
         taken = {*formula.names, *symbol_names(*bodies, *heads, *claims, *formula.assumptions)}
         self.has_pi = any(each.has(sympy.pi, sympy.erf) for each in (*bodies, *claims, *formula.assumptions))
         """Whether the number can appear, so that no array may look like it."""
