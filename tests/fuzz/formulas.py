@@ -214,7 +214,7 @@ class Writer:
         if fitting and self.pick([True] * 6 + [False]):
             return self.recent(fitting)
         length = "sum(..., 1)" if size == "..." else size
-        text = self.computed(length, scope) if self.pick([False] * 11 + [True]) else self.whole(scope)
+        text = self.computed(length, scope) if self.pick([False] * 4 + [True]) else self.whole(scope)
         if text[0] in "tu" and size != {"t": "M", "u": "N"}[text[0]]:
             text += " + 1"
         if self.pick([True] * 7 + [False]):

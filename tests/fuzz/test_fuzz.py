@@ -11,11 +11,13 @@ import hypothesis
 import pytest
 
 import gradproof as gp
-from gradproof.symbolic import functions
+from gradproof.symbolic import functions, reverse, steps
 from gradproof.symbolic.prove import Proof
+from tests.fuzz.claims import claims
 from tests.fuzz.formulas import SMALL, formulas
 from tests.fuzz.numbers import Dual, Number, total
-from tests.fuzz.proofs import check_proofs
+from tests.fuzz.proofs import check_claims, check_proofs
+from tests.fuzz.sequences import sequences
 from tests.fuzz.values import FEATURES, check_values
 
 KEPT = tomllib.loads(Path(__file__).with_name("kept.toml").read_text(encoding="utf-8"))
@@ -38,13 +40,15 @@ def tally_of(check, strategy, examples):
 
 
 def test_generated_code_agrees_with_the_interpreter():
-    tally = tally_of(check_values, formulas(), 200)
+    tally = tally_of(check_values, formulas(), 110) + tally_of(check_values, sequences(), 30)
+    for text in KEPT["rare"]:
+        tally += check_values(text, seed=1)
     assert min(tally[function] for function in ("forward", "backward", "jvp", "double_backward")) > 300
-    assert all(tally[f"with {feature}"] for feature in FEATURES)
+    assert [feature for feature in FEATURES if not tally[f"with {feature}"]] == []
 
 
 def test_what_is_proved_holds_in_the_interpreter():
-    tally = tally_of(check_proofs, formulas(SMALL), 30)
+    tally = tally_of(check_proofs, formulas(SMALL), 20) + tally_of(check_claims, claims(), 10)
     assert min(tally[kind] for kind in ("closed forms", "proofs", "refutations")) > 3
 
 
@@ -75,3 +79,18 @@ def test_a_false_proof_is_found(monkeypatch):
     monkeypatch.setattr(gp.derive("relu").__class__, "prove", lambda self, claim: Proof("proved", claim))
     with pytest.raises(AssertionError, match="but false"):
         check_proofs("input x[N]\noutput y[i] = x[i]^2 + x[i]", seed=0)
+
+
+def test_a_backward_recurrence_that_reads_the_wrong_step_is_found(monkeypatch):
+    monkeypatch.setattr(reverse, "moved", lambda term, to: steps.moved(term, {t: 2 * at - t for t, at in to.items()}))
+    with pytest.raises(AssertionError, match="gives"):
+        check_values("input p[J]\noutput planted[t] = p[t] * where(t > 0, planted[t - 1], 1)", seed=0, points=6)
+
+
+def test_a_proof_of_a_near_miss_is_found(monkeypatch):
+    proved = property(lambda self: [Proof("proved", self.text.rsplit("claim ")[1])])
+    monkeypatch.setattr(gp.derive("relu").__class__, "proofs", proved)
+    text = "input p[J]\nh[t] = p[t] + where(t >= 1, h[t - 1], 0)\noutput y[t] = h[t]\n"
+    with pytest.raises(AssertionError, match="but false") as caught:
+        check_claims(text + "claim dh[t] = dy[t] + where(t < J - 1, dh[t + 1], 0)", seed=0)
+    assert "claim dh[t] = dy[t] + where(t < J - 1, dh[t + 1], 0)" not in caught.value.__notes__[0]

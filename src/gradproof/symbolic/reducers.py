@@ -27,6 +27,7 @@ class Reducer:
     value: "Callable[[Evaluator, list[Any]], Any]"
     law: "Callable[[Algebra, Indices, Poly], Poly]"
     tex: str
+    """Its big operator. A function of a matrix has none."""
     numpy: str = ""
     torch: str = ""
     """Format strings over the array and its `axes`."""

@@ -19,8 +19,9 @@ from ...document.model import (
     say,
 )
 from ..closed import closed_gradient
-from ..formula import Formula
+from ..formula import Definition, Formula
 from ..functions import RULES
+from ..indices import symbol_names, unshadowed
 from ..nodes import Delta, Expect, Index, Where, compare, names_in
 from ..prove import Proof
 from ..reducers import REDUCERS
@@ -85,6 +86,11 @@ class _Writer:
 
     def equation(self, left: Expr, right: Expr) -> Equation:
         return Equation(self.math(left), [Line(self.math(right))])
+
+    def defined(self, definition: Definition) -> Equation:
+        """The engine may bind an index under the name of an array, which on paper would be one letter for both."""
+        taken = self.formula.names | symbol_names(*definition.indices)
+        return self.equation(definition.head, unshadowed(definition.body, taken))
 
     def working(self, working: Working) -> Iterator[Block]:
         math = self.math
@@ -187,13 +193,13 @@ class _Writer:
         needed = derived.needed_by(name for form in forms for name in names_in(form)) - self.formula.arrays.keys()
         if definitions := [each for each in derived.definitions if each.name in needed]:
             yield Paragraph(["where"])
-            yield from (self.equation(each.head, each.body) for each in definitions)
+            yield from map(self.defined, definitions)
             yield from (forward.order(each, self.math) for each in derived.recurrences if needed & each.axes.keys())
 
     def closed_forms(self) -> Iterator[Block]:
         forms = {each.name: closed_gradient(self.formula, each.name) for each in self.formula.inputs}
         for form in forms.values():
-            yield self.equation(form.definition.head, form.definition.body)
+            yield self.defined(form.definition)
         yield from self.gradients_in([form.definition.body for form in forms.values()])
         if unproved := self.names(name for name, form in forms.items() if not form.proved):
             yield Paragraph(say("No closed form was proved for {}, so the chain rule's result is shown.", unproved))
