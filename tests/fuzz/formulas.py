@@ -36,8 +36,8 @@ SHAPES |= {"e": ["...", "N"], "v": ["M", "2"], "r": ["N"]}
 RANGES = [*"NMNMNMNNNNMNM2", "N - 1", "N - 2", "N - M + 1", "N + 1", "2 * N - 1", "floor(N / 2)", "min(M, 2)", "N + P"]
 
 # In a template, each capital stands for a new part: E an expression, L a leaf, I a whole number, T a test.
-# `@` is a new index with its range, and is in scope to its right. `%` is a row `a` and a column `b`, and `$` a subscript
-# for either.
+# `@` is a new index with its range, and is in scope to its right. `%` is a row `a` and a column `b`, and `$` a
+# subscript for either.
 FORMS = [
     *["E * E", "E + E", "E - E", "L * L", "L * L * L", "E / L", "L / L * 3", "2 * L / 3", "L / L / L", "-E"],
     *["sum(@, E)", "sum(@, E)", "sum(@, L * L)", "sum(@, @, E)", "sum(@, E + L)", "mean(@, E)"],

@@ -110,7 +110,7 @@ def judged(text, rng, tally, *, is_true=False):
         if is_true:
             holds(formula, typed, [], points)
         if proof:
-            tally["proofs"] += any([holds(formula, each, proof.assumes, points) for each in (typed, proof.claim)])
+            tally["proofs"] += max(holds(formula, each, proof.assumes, points) for each in (typed, proof.claim))
         elif proof.counterexample:
             tally["refutations"] += fails(formula, typed, proof.counterexample)
         if rng.random() < 0.1:

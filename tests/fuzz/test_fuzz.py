@@ -9,9 +9,10 @@ from pathlib import Path
 
 import hypothesis
 import pytest
+import sympy
 
 import gradproof as gp
-from gradproof.symbolic import functions, reverse, steps
+from gradproof.symbolic import functions, reverse
 from gradproof.symbolic.prove import Proof
 from tests.fuzz.claims import claims
 from tests.fuzz.formulas import SMALL, formulas
@@ -81,9 +82,9 @@ def test_a_false_proof_is_found(monkeypatch):
         check_proofs("input x[N]\noutput y[i] = x[i]^2 + x[i]", seed=0)
 
 
-def test_a_backward_recurrence_that_reads_the_wrong_step_is_found(monkeypatch):
-    monkeypatch.setattr(reverse, "moved", lambda term, to: steps.moved(term, {t: 2 * at - t for t, at in to.items()}))
-    with pytest.raises(AssertionError, match="gives"):
+def test_a_backward_recurrence_that_stops_after_a_step_is_found(monkeypatch):
+    monkeypatch.setattr(reverse, "moved", lambda term, to: sympy.S.Zero if to else term)
+    with pytest.raises(AssertionError, match="jvp gives"):
         check_values("input p[J]\noutput planted[t] = p[t] * where(t > 0, planted[t - 1], 1)", seed=0, points=6)
 
 

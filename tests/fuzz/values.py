@@ -21,9 +21,17 @@ UNITS = {np.float32: 2.0**-24, np.float64: 2.0**-53}
 RANGES = {np.float32: 1e30, np.float64: 1e280}
 """How far apart the values of a run may lie, for floats to hold it and its derivatives."""
 FEATURES = {
-    **{"batch axes": r"\.\.\.", "a split axis": r"\w\[\(", "noise": "noise", "a constant of 0": "P = 0"},
-    **{"a recurrence": "# recurrence", "a window": "# window", "a prefix": "# prefix"},
-    **{"prod": "prod", "logdet": "logdet", "inv": "inv", "and or or": r" (and|or) (?!-1\n)"},
+    "batch axes": r"\.\.\.",
+    "a split axis": r"\w\[\(",
+    "noise": "noise",
+    "a constant of 0": "P = 0",
+    "a recurrence": "# recurrence",
+    "a window": "# window",
+    "a prefix": "# prefix",
+    "prod": "prod",
+    "logdet": "logdet",
+    "inv": "inv",
+    "and or or": r" (and|or) (?!-1\n)",
     "a computed subscript": r"[a-z]\[([^][]*, )?(min\(max\()?(floor|round)\((2 \* abs\()?(where|[a-z]\[|s\))",
 }
 BATCHES = {0: [(0,), (2, 0)], 1: [(), (1,)], 4: [(4,), (2, 2)]}
