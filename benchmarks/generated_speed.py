@@ -7,7 +7,6 @@ import os
 
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
-import importlib
 import statistics
 import sys
 import time
@@ -19,18 +18,52 @@ import numpy as np
 import torch
 
 import gradproof as gp
-from checks.layers import CONSTANTS, LAYERS
+from checks.layers import CONSTANTS as TESTED
+from checks.layers import LAYERS
 
 EPS = 1e-5
 SIZES: dict[str, dict[str, Any]] = {
     "attention": {"...": (1, 16), "T": 256, "S": 256, "D": 64, "E": 64},
     "causal_attention": {"...": (1, 16), "T": 256, "S": 256, "D": 64, "E": 64},
     "batchnorm2d": {"N": 16, "C": 64, "H": 32, "W": 32},
+    "avg_pool2d": {"N": 16, "C": 64, "H": 32, "W": 32},
+    "max_pool2d": {"N": 16, "C": 64, "H": 32, "W": 32},
+    "conv1d": {"N": 16, "C": 64, "L": 1024, "F": 64, "K": 3},
+    "conv2d": {"N": 16, "C": 64, "H": 32, "W": 32, "F": 64, "A": 3, "B": 3},
+    "bilinear_sample": {"N": 16, "C": 16, "H": 64, "W": 64, "P": 64, "Q": 64},
+    "contrastive_loss": {"N": 1024, "D": 128},
+    "multivariate_gaussian_nll": {"N": 4096, "D": 256, "R": 64},
+    "volume_rendering": {"...": 4096, "S": 128, "C": 3},
+    "rnn": {"T": 256, "N": 32, "D": 128, "H": 128},
+    "gru": {"T": 256, "N": 32, "D": 128, "H": 128},
+    "lstm": {"T": 256, "N": 32, "D": 128, "H": 128},
+    "selective_scan": {"N": 2, "T": 256, "D": 256, "S": 16},
+    "gated_linear_attention": {"...": 8, "T": 256, "K": 32, "V": 32},
+    "delta_rule": {"...": 8, "T": 256, "K": 32, "V": 32},
     "groupnorm": {"N": 16, "K": 32, "...": (32, 32)},
     "instancenorm": {"N": 16, "C": 64, "...": (32, 32)},
     "rotary": {"...": 16, "T": 512, "D": 64},
 }
 """About a million elements in the largest array. Any other formula has two axes of 1024."""
+CONSTANTS = TESTED | {
+    "avg_pool2d": {"kernel_size": 2, "stride": 2},
+    "max_pool2d": {"kernel_size": 2, "stride": 2},
+    "conv1d": {"padding": 1},
+    "conv2d": {"padding": 1},
+}
+"""Windows as networks commonly have them."""
+RANGES = {
+    "bilinear_sample": {"grid": (-1, 1)},
+    "contrastive_loss": dict.fromkeys("ab", (-0.15, 0.15)),
+    "cumprod": {"x": (0.9, 1.1)},
+    "delta_rule": {"k": (-0.3, 0.3), "beta": (0, 1)},
+    "gated_linear_attention": {"g": (-1, 0)},
+    "gaussian_nll": {"var": (0.5, 2)},
+    "multivariate_gaussian_nll": {"diagonal": (0.5, 2)},
+    "selective_scan": {"A": (-1, 0), "step": (0, 1)},
+    **{name: dict.fromkeys(["weight_ih", "weight_hh"], (-0.09, 0.09)) for name in ("rnn", "gru", "lstm")},
+}
+"""Uniform, where normal values would overflow, be chaotic or miss the image."""
 
 
 def closed_form(dy: Any, x: Any, gamma: Any, beta: Any) -> Any:
@@ -76,6 +109,8 @@ def example(name: str, sizes: dict[str, Any]) -> tuple[list[Any], list[Any]]:
         shape = shapes[argument.name]
         if argument.kind == "index":
             arguments.append(random.integers(derivation.choices(argument.name, sizes)[0], size=shape))
+        elif argument.name in RANGES.get(name, {}):
+            arguments.append(random.uniform(*RANGES[name][argument.name], shape))
         elif derivation.domain(argument.name).low == 0:
             arguments.append(random.random(shape))
         else:
@@ -92,7 +127,7 @@ def through_torch(name: str, cotangents: list[Any], arguments: list[Any]) -> Cal
 def compare(name: str, sizes: dict[str, Any], peer: Callable[..., Callable[[], Any]], rounds: int) -> float:
     """Print and return the peer's time over ours. Both sides must first agree; then they take turns."""
     cotangents, arguments = example(name, sizes)
-    backward = importlib.import_module(f"gradproof.reference.{name}").backward
+    backward = gp.derive(name).backward
     sides = partial(backward, *cotangents, *arguments, **CONSTANTS.get(name, {})), peer(cotangents, arguments)
     for ours, theirs in zip(*(side() for side in sides), strict=True):
         np.testing.assert_allclose(ours, np.asarray(theirs), rtol=1e-7, atol=1e-9)
@@ -122,8 +157,8 @@ def against_torch(names: list[str]) -> None:
         free = gp.derive(name).size_names
         sizes = SIZES.get(name) or dict.fromkeys(free, 1024 if free[1:] else (1024, 1024))
         ratios[name] = compare(name, sizes, partial(through_torch, name), rounds=5)
-    worst = ", ".join(f"{name} {ratios[name]:.2f}x" for name in sorted(ratios, key=ratios.__getitem__)[:3])
-    print(f"Geometric mean {statistics.geometric_mean(ratios.values()):.2f}x. Worst: {worst}.")
+    slower = [f"{name} {ratio:.2f}x" for name, ratio in sorted(ratios.items(), key=lambda item: item[1]) if ratio < 1]
+    print(f"Geometric mean {statistics.geometric_mean(ratios.values()):.2f}x. Slower: {', '.join(slower) or 'none'}.")
 
 
 if __name__ == "__main__":

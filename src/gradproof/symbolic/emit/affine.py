@@ -7,6 +7,7 @@ from typing import NamedTuple
 import sympy
 from sympy import Expr, S
 
+from .. import steps
 from ..functions import Floor
 from ..indices import extent, free_indices, is_integral, is_never_negative, limits, substitute
 from ..nodes import Element, Index, Node, Where, parts_of
@@ -42,31 +43,25 @@ def line(expr: Expr) -> Line | None:
     if parts_of(expr, Element) or not is_integral(expr) or may_be_undefined:
         return None
     indices = sorted(free_indices(expr), key=Index.sort_key)
-    steps = {index: sympy.expand(substitute(expr, {index: index + 1}) - expr) for index in indices}
-    if any(map(free_indices, steps.values())):
+    strides = {index: sympy.expand(substitute(expr, {index: index + 1}) - expr) for index in indices}
+    if any(map(free_indices, strides.values())):
         return None
-    return Line(substitute(expr, dict.fromkeys(indices, S.Zero)), steps)
+    return Line(substitute(expr, dict.fromkeys(indices, S.Zero)), strides)
 
 
 @lru_cache(maxsize=4096)
 def slack(guard: Guard) -> Expr | None:
     """A linear expression in indices that is negative exactly where the guard fails."""
-    test, holds = guard
-    if not (line(test.left) and line(test.right) and free_indices(gap := sympy.expand(test.left - test.right))):
-        return None
-    if test.operator in ("==", "!="):
-        side = next((each for each in (gap, -gap) if is_certain(each)), None)
-        return side - 1 if side is not None and holds == (test.operator == "!=") else None
-    gap = (gap if test.operator[0] == ">" else -gap) - int(test.operator in "<>")
-    return gap if holds else -gap - 1
-
-
-def is_certain(slack: Expr | None) -> bool:
-    bounds = None if slack is None else extent(slack)
-    return bounds is not None and is_never_negative(bounds[0], slack)
+    gap = steps.slack(guard)
+    return gap if gap is not None and free_indices(gap) and line(gap) else None
 
 
 def doubtful(guards: Iterable[Guard]) -> list[Guard]:
+    """Those that can fail."""
+
+    def is_certain(gap: Expr | None) -> bool:
+        return gap is not None and (bounds := extent(gap)) is not None and is_never_negative(bounds[0], gap)
+
     return [guard for guard in guards if not is_certain(slack(guard))]
 
 

@@ -24,8 +24,9 @@ class Bound(NamedTuple):
 
 def bounds(indices: Sequence[Index], guards: Sequence[Guard]) -> Iterator[Bound]:
     for guard in guards:
-        for index in indices if (gap := slack(guard)) is not None else ():
-            if abs(sign := gap.coeff(index)) == 1:
+        gap = slack(guard)
+        for index in indices:
+            if gap is not None and abs(sign := gap.coeff(index)) == 1:
                 yield Bound(guard, index, sympy.expand(index - sign * gap), sign == 1)
 
 

@@ -8,7 +8,7 @@ from sympy import Expr
 
 from ..formula import Array, Definition, Formula
 from ..indices import canonical, fresh_name, is_integral, ordered_indices, substitute
-from ..nodes import Chain, Compare, Element, Index, rebuilt
+from ..nodes import Chain, Compare, Element, Index, parts_of, rebuilt
 from ..recurrence import in_order
 
 MAX_OPERATIONS = 12
@@ -66,7 +66,10 @@ class Rewriter:
 
     def short(self, expr: Expr) -> Expr:
         """`expr`, or an entry that holds it if it is long."""
-        is_long = operations(expr) > MAX_OPERATIONS and not isinstance(expr, Compare) and not is_integral(expr)
+        # Tests of indices have no slope, and must stay beside the read that they keep on its axis.
+        tests = (test for test in parts_of(expr, Compare) if is_integral(test.left) and is_integral(test.right))
+        bounds = sum(operations(test) + 2 for test in tests if not parts_of(test, Element))
+        is_long = operations(expr) - bounds > MAX_OPERATIONS and not isinstance(expr, Compare) and not is_integral(expr)
         return self.hoist("part", expr) if is_long and not expr.is_number else expr
 
     def hoist(self, role: str, body: Expr) -> Expr:

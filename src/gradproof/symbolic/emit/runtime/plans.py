@@ -38,15 +38,15 @@ def _in_pairs(einsum: Any, path: str, *operands: Any) -> Any:
     return pending[0]
 
 
-def _forwards(shape: Any, places: Any) -> tuple[list[Any], list[int], list[int]]:
+def _forwards(shape: Any, places: Any) -> tuple[list[Any], list[int], tuple[int, ...]]:
     """The places as `(start, runs)` with no negative step, the shape of the window, and the axes that this reverses."""
-    found, every = [], []
+    found, every = [], list[Any]()
     for size, place in zip(shape, places, strict=True):
         start, *runs = place or (0, (1, size))
         start += sum(step * (length - 1) for step, length in runs if step < 0)
         found.append((start, [(abs(step) * (length > 1), length) for step, length in runs]))
         every += runs
-    return found, [length for _, length in every], [axis for axis, (step, _) in enumerate(every) if step < 0]
+    return found, [length for _, length in every], tuple(n for n, (step, _) in enumerate(every) if step < 0)
 
 
 def _span(runs: Any) -> int:

@@ -38,7 +38,7 @@ def _window(array: Any, fill: Any, *places: Any) -> Any:
 
     for axis, (start, runs) in enumerate(lines):
         if listed := _listed(array.shape[axis], start, runs):
-            array = torch.cat([array, margin(axis, 1)], axis)[(*[slice(None)] * axis, listed)]
+            array = torch.cat([array, margin(axis, 1)], axis).movedim(axis, 0)[listed].movedim(0, axis)
             lines[axis] = 0, [(math.prod(n for _, n in runs[k + 1 :]), run[1]) for k, run in enumerate(runs)]
             continue
         span, size = _span(runs), array.shape[axis]
