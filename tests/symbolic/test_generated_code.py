@@ -1,16 +1,19 @@
+import itertools
 import os
 import re
 import subprocess
 import sys
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from gradproof.reference import attention, batchnorm, cross_entropy, embedding, groupnorm, layernorm, linear
+from torch.utils.flop_counter import FlopCounterMode
 
 import gradproof as gp
-from tests.symbolic.oracle import example
+from tests.symbolic.oracle import as_tuple, example
 
 ONES = np.ones((4, 3)), np.ones(3), np.ones(3)
 
@@ -161,3 +164,39 @@ def test_a_formula_may_use_the_names_that_generated_code_has_for_itself():
     derivation, x = gp.derive(text), torch.ones(2, 2)
     assert derivation.forward(x.numpy(), 3.0, 1.0, dtype=4).tolist() == derivation.apply(x, 3.0, 1.0, dtype=4).tolist()
     assert derivation.forward(x.numpy(), 3.0, 1.0).tolist() == [[4, 4], [4, 4]]
+
+
+@pytest.mark.parametrize("name", ["layernorm", "attention", "gru", "selective_scan", "learned_step_size"])
+def test_backward_gives_just_the_gradients_that_are_wanted(name):
+    derivation = gp.derive(name)
+    arguments, inputs = (
+        [each.numpy() for each in example(derivation)],
+        [each.name for each in derivation.formula.inputs],
+    )
+    cotangents = as_tuple(derivation.forward(*arguments))
+    every = derivation.backward(*cotangents, *arguments)
+    for wanted in (each for count in range(3) for each in itertools.combinations(inputs, count)):
+        expected = [gradient if name in wanted else None for name, gradient in zip(inputs, every, strict=True)]
+        np.testing.assert_equal(derivation.backward(*cotangents, *arguments, wanted=wanted), expected)
+
+
+def test_a_gradient_that_is_not_wanted_is_not_computed():
+    derivation, x, w = gp.derive("linear"), np.ones((2000, 50)), np.ones((2, 50))
+    arguments = np.ones((2000, 2)), x, w, np.ones(2)
+    derivation.backward(*arguments)
+    assert peak_bytes(partial(derivation.backward, wanted="weight"), *arguments) < x.nbytes / 10
+    with pytest.raises(ValueError, match="'w' has no gradient: the inputs are x, weight, bias"):
+        derivation.backward(*arguments, wanted=["w"])
+    weight = torch.tensor(w, requires_grad=True)
+    loss = derivation.apply(torch.tensor(x), weight, torch.ones(2)).square().sum()
+    with FlopCounterMode(display=False) as counter:
+        (gradient,) = torch.autograd.grad(loss, weight, create_graph=True)
+    assert counter.get_total_flops() == 2 * 2000 * 50 * 2
+    assert torch.autograd.grad(gradient.sum(), weight)[0].unique().tolist() == [2 * 2000 * 50]
+
+
+def test_a_constant_keeps_the_keyword_wanted():
+    derivation = gp.derive("input a, b\nconst wanted = 2\noutput y = wanted * a * b")
+    assert derivation.backward(1.0, 3.0, 5.0, wanted=10, wanted_2="b") == (None, 30)
+    a = torch.tensor(3.0, requires_grad=True)
+    assert torch.autograd.grad(derivation.apply(a, 5.0, wanted=10), a) == (50,)

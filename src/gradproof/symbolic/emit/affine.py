@@ -42,7 +42,7 @@ def line(expr: Expr) -> Line | None:
     may_be_undefined = any(not part.args[0].as_numer_denom()[1].is_number for part in parts_of(expr, Floor))
     if parts_of(expr, Element) or not is_integral(expr) or may_be_undefined:
         return None
-    indices = sorted(free_indices(expr), key=Index.sort_key)
+    indices = sorted(free_indices(expr), key=lambda index: (index.size.sort_key(), index.name))
     strides = {index: sympy.expand(substitute(expr, {index: index + 1}) - expr) for index in indices}
     if any(map(free_indices, strides.values())):
         return None

@@ -2,6 +2,7 @@
 
 from ..formula import Formula
 from .function import python_names, signature
+from .naming import WANTED
 
 _TEMPLATE = '''\
 class Function(torch.autograd.Function):
@@ -21,7 +22,9 @@ class Function(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
-        gradients = Backward.apply(*cotangents, *ctx.saved_tensors, *ctx.constants)  # type: ignore[no-untyped-call]
+        wanted = frozenset(name for n, name in {inputs}.items() if ctx.needs_input_grad[n])
+        given = *cotangents, *ctx.saved_tensors, *ctx.constants, wanted
+        gradients = Backward.apply(*given)  # type: ignore[no-untyped-call]
         return {gradients}
 
     @staticmethod
@@ -30,24 +33,27 @@ class Function(torch.autograd.Function):
 
 
 class Backward(torch.autograd.Function):
-    """`backward`, made differentiable. Takes the cotangents, the arguments, then the constants."""
+    """`backward`, made differentiable. Takes the cotangents, the arguments, the constants, then what is wanted."""
 
     generate_vmap_rule = True
 
     @staticmethod
     def forward(*given: Any) -> Any:
-        return _detached(backward(*given[:{tensors}], **_constants(given[{tensors}:])))
+        return _detached(backward(*given[:{tensors}], **_constants(given[{tensors}:-1]), {wanted}=given[-1]))
 
     @staticmethod
     def setup_context(ctx: Any, given: Any, output: Any) -> None:
         ctx.save_for_backward(*given[:{tensors}])
-        ctx.constants = given[{tensors}:]
+        ctx.constants = given[{tensors}:-1]
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
-        found = _last(double_backward, _constants(ctx.constants), *cotangents, *ctx.saved_tensors)
+        saved = ctx.saved_tensors
+        pairs = zip(cotangents, {positions}, strict=True)
+        seeds = [torch.zeros_like(saved[n]) if seed is None else seed for seed, n in pairs]
+        found = _last(double_backward, _constants(ctx.constants), *seeds, *saved)
         gradients = found[{outputs}:]
-        return *found[:{outputs}], {gradients}
+        return *found[:{outputs}], {gradients}, None
 
 
 def _constants(values: Any) -> dict[str, Any]:
@@ -71,6 +77,9 @@ def autograd_source(formula: Formula) -> str:
         gradients=", ".join(slots + ["None"] * len(keywords)),
         tangents=", ".join(f"tangents[{formula.arguments.index(each)}]" for each in inputs),
         keywords=keywords,
+        wanted=names[WANTED],
+        inputs={formula.arguments.index(each): each.name for each in inputs},
+        positions=[len(formula.outputs) + formula.arguments.index(each) for each in inputs],
         signature=signature("apply", formula, names, "Any"),
         passed=", ".join([f"*_tensors({', '.join(names[each.name] for each in formula.arguments)})", *keywords]),
     )

@@ -168,7 +168,7 @@ def _summed_together(program: Program, operands: list[Value], summed: Collection
             return program.value("@", views, "real", [*batch, *rows, *columns])
     if is_pair and all(value.axes == (*axes, *summed) for value in operands):
         return program.value("vecdot", [value.op for value in operands], "real", axes)
-    kind = "contract" if len(operands) > 2 or all(own) else "einsum"
+    kind = "contract" if len(operands) > 2 or any(own) else "einsum"
     operands = list(map(_unpacked, operands)) if all(own) else operands
     return program.value(kind, [value.op for value in operands], "real", axes, path=_Path.of(operands, axes))
 

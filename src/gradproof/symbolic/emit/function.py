@@ -1,6 +1,7 @@
 """One formula as one Python function: its signature, the checks on its arguments, its body and its results."""
 
 import textwrap
+from collections.abc import Iterable, Sequence
 
 from ..formula import Constant, Formula
 from ..nodes import names_in
@@ -9,18 +10,20 @@ from .interface import Interface, wrapped
 from .loops.source import LoopSource
 from .loops.split import Loop, split
 from .lower import Lowering
-from .naming import Names, comment
+from .naming import WANTED, Names, comment, quoted
 from .optimise import optimised
 from .program import Op
 from .schedule import Schedule
+from .selection import is_wanted, needs, selected
 from .spellings import LOCALS, Target
 
 
 class Function:
     """The operations of a function, which both targets share."""
 
-    def __init__(self, formula: Formula, name: str, forward: Arrays) -> None:
-        """`forward` holds the arguments and definitions of the forward pass."""
+    def __init__(self, formula: Formula, name: str, forward: Arrays, selectable: Sequence[str] = ()) -> None:
+        """`forward` holds the arrays of the forward pass. `selectable` has a name by which to ask for each result."""
+        self.selectable = selectable
         count = sum(each.name in forward for each in formula.inputs) * (name in ("jvp", "double_backward"))
         tangents = [each.name for each in formula.arguments[:count]]
         # At second order, inlining would gather products of four and more arguments, which leave the range of floats.
@@ -61,44 +64,64 @@ class Function:
         """Gradients are always returned as a tuple. Otherwise a single result is returned bare."""
         interface, count = Interface(self.formula, self.names.copy(), target), len(self.formula.outputs)
         body = "\n".join([f'"""{doc}"""', *self.body(interface)])
-        returns = f"tuple[{', '.join(['Array'] * count)}]" if count > 1 or self.is_gradient else "Array"
+        kind = "Any" if self.selectable else "Array"
+        returns = f"tuple[{', '.join([kind] * count)}]" if count > 1 or self.is_gradient else "Array"
         decorator = '@np.errstate(all="ignore")\n' if target == "numpy" else ""
-        head = signature(self.name, self.formula, interface.names, returns)
+        head = signature(self.name, self.formula, interface.names, returns, selects=bool(self.selectable))
         return f"{decorator}{head}\n{textwrap.indent(body, '    ')}"
 
     def body(self, interface: Interface) -> list[str]:
-        formula, local_names = self.formula, {name: interface.locals[name] for name in LOCALS}
+        formula, names, inputs = self.formula, interface.names, self.selectable
+        local_names = {name: interface.locals[name] for name in LOCALS}
+        needed = needs(dict(zip(inputs, map(self._maker, formula.outputs), strict=False)), self._reads)
         schedule = Schedule(
             self.sections,
             list(self.arrays.values()),
             interface.target,
             lambda op: formula.is_large(op.sizes),
-            interface.names.fresh,
+            names.fresh,
             local_names,
+            is_there=lambda buffer, op: needed[op] <= needed[buffer],
         )
-        steps, names = list[str](), interface.names
 
         def text(name: str) -> str:
             return schedule.text(self.arrays[name]) if name in self.arrays else names[self.aliases.get(name) or name]
 
-        for line in schedule.lines():
+        lines: list[tuple[str, set[str] | None]] = []
+        for line, op in schedule.lines():
             if (loop := self.loops.get(line)) is None:
-                steps.append(line)
+                lines.append((line, None if op is None else needed[op]))
             else:
-                steps += (
+                given = (
                     f"{names[name]} = {text(name)}" for name in sorted(loop.loop.reads) if text(name) != names[name]
                 )
-                steps += loop.lines(interface.target, names, local_names)
+                lines += ((each, needed[loop]) for each in (*given, *loop.lines(interface.target, names, local_names)))
+        steps, wanted = list(selected(lines, inputs, names[WANTED])), names[WANTED]
         returned = [interface.returned(formula.defined[name], text(name), self.is_gradient) for name in formula.outputs]
+        for n, name in enumerate(inputs):
+            returned[n] += f" if {is_wanted([name], wanted)} else None"
         ending = wrapped("(", returned, ")")
         if len(returned) == 1:
             ending = f"({returned[0]},)" if self.is_gradient else returned[0]
         requirements = [
             *self.lowering.requirements,
-            *(test for loop in self.loops.values() for test in loop.requirements),
+            *(test for each in self.loops.values() for test in each.requirements),
         ]
         opening = interface.opening("\n".join([*steps, ending]), dict.fromkeys(requirements))
+        opening += [wrapped(f"{wanted} = _wanted(", [wanted, *map(quoted, inputs)], ")")] * bool(inputs)
         return [*opening, "", *steps, f"return {ending}"]
+
+    def _maker(self, name: str) -> Op | LoopSource:
+        """What computes an array that is returned, or that a loop reads."""
+        name = self.aliases.get(name) or name
+        looping = (loop for loop in self.loops.values() if name in loop.stored)
+        return self.arrays.get(name) or next(looping, None) or self.lowering.program.number(name).op
+
+    def _reads(self, step: Op | LoopSource) -> Iterable[Op | LoopSource]:
+        if isinstance(step, LoopSource):
+            return map(self._maker, step.loop.reads)
+        text = dict(step.details).get("text")
+        return step.operands or (loop for loop in self.loops.values() if text in map(self.names.get, loop.stored))
 
 
 def _renamed(formula: Formula, name: str) -> str | None:
@@ -114,14 +137,15 @@ def _renamed(formula: Formula, name: str) -> str | None:
 def python_names(formula: Formula) -> Names:
     """Constants are named first, so that each is the same keyword in every function."""
     names = Names()
-    for name in (*(constant.name for constant in formula.constants), *formula.arrays, *sorted(formula.names)):
+    for name in (*(constant.name for constant in formula.constants), WANTED, *formula.arrays, *sorted(formula.names)):
         names[name]
     return names
 
 
-def signature(name: str, formula: Formula, names: Names, returns: str) -> str:
+def signature(name: str, formula: Formula, names: Names, returns: str, *, selects: bool = False) -> str:
     parameters = [f"{names[each.name]}: {'Array' if each.sizes else 'Any'}" for each in formula.arguments]
     keywords = [f"{names[each.name]}: {_annotation(each)} = {default_of(each)!r}" for each in formula.constants]
+    keywords += [f"{names[WANTED]}: Any = None"] * selects
     return wrapped(f"def {name}(", [*parameters, *["*"] * bool(keywords), *keywords], f") -> {returns}:")
 
 

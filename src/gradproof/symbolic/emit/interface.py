@@ -1,6 +1,5 @@
 """The lines of a generated function that face its caller: checking the arguments, naming sizes, shaping results."""
 
-import json
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from types import SimpleNamespace
@@ -13,7 +12,7 @@ from sympy import Expr
 from ..formula import Argument, Array, Constant, Formula, axis_sizes, size_sources
 from ..nodes import BATCH, Compare
 from ..notation import show
-from .naming import Names, names_used
+from .naming import Names, names_used, quoted
 from .runtime import shapes
 from .spellings import LOCALS, Target
 
@@ -31,7 +30,7 @@ class Interface:
         tests = (*formula.size_tests, *requirements)
         checks = [
             *_length_checks(formula.arguments, formula.constants, names, sizes),
-            *(f"_require({names.of_sizes(test)}, {_quoted(show(test))}, {sizes})" for test in tests),
+            *(f"_require({names.of_sizes(test)}, {quoted(show(test))}, {sizes})" for test in tests),
             *(self._range_check(each) for each in formula.arguments if each.choices),
             *(f"{names[each.name]} = {self._inside(each)}" for each in formula.arguments if _is_reshaped(each)),
         ]
@@ -60,7 +59,7 @@ class Interface:
         yield wrapped(f"{targets} = _floats(", [f"{name}={name}" for name in floats], ")")
         device = f"{floats[0]}.device"
         for name in indices:
-            yield f"{name} = _integers({_quoted(name)}, {name}{f', {device}' * (self.target == 'torch')})"
+            yield f"{name} = _integers({quoted(name)}, {name}{f', {device}' * (self.target == 'torch')})"
         makers = {"real": f"{floats[0]}.dtype.type"}
         if self.target == "torch":
             makers = {"real": f"_maker({floats[0]}.dtype, {device})", "integer": f"_maker(torch.int64, {device})"}
@@ -71,7 +70,7 @@ class Interface:
             name = names[constant.name]
             if constant.symbol.is_integer:
                 least = "" if constant.symbol.is_positive else ", least=0"
-                yield f"{name} = _count({_quoted(constant.name)}, {name}{least})"
+                yield f"{name} = _count({quoted(constant.name)}, {name}{least})"
             elif name in used:
                 yield f"{name} = float({name})"
 
@@ -86,7 +85,7 @@ class Interface:
         assert argument.choices is not None
         name, sentinel = self.names[argument.name], argument.choices.sentinel
         limits = [self.names.of_sizes(argument.choices.size), *[str(sentinel)] * (sentinel is not None)]
-        return f"_require_range({_quoted(name)}, {name}, {', '.join(limits)})"
+        return f"_require_range({quoted(name)}, {name}, {', '.join(limits)})"
 
 
 def read_sizes(given: Sequence[tuple[Argument, Any]], constants: Sequence[Constant]) -> dict[str, Any]:
@@ -108,7 +107,7 @@ def _measurements(
     """Lines that match the shapes, and name the sizes that are used."""
     sizes, lines, plain = local["sizes"], list[str](), list[tuple[str, str]]()
     for size, parts in reversed(size_sources(arguments, constants).items()):
-        name, label = names[size.name], _quoted(_label(parts))
+        name, label = names[size.name], quoted(_label(parts))
         if size == BATCH:
             lines[:0] = [f"{name} = math.prod({local['batch']})"] * (name in used)
             plain[:0] = [(local["batch"], f"{sizes}[{label}]")] * (name in used or local["batch"] in used)
@@ -119,7 +118,7 @@ def _measurements(
             plain[:0] = [(name, f"{sizes}[{label}]")]
     if plain:
         lines[:0] = [" = ".join(", ".join(side) for side in zip(*plain, strict=True))]
-    table = [f"{_quoted(_declaration(each, names))}: {names[each.name]}" for each in arguments]
+    table = [f"{quoted(_declaration(each, names))}: {names[each.name]}" for each in arguments]
     return [wrapped(f"{sizes} = _sizes({{" if lines or sizes in used else "_sizes({", table, "})"), *lines]
 
 
@@ -132,8 +131,8 @@ def _length_checks(
     for parts in dict.fromkeys(parts for argument in arguments for parts in axis_sizes(argument)):
         length = sympy.Mul(*parts)
         if parts not in sources.values() and not (length.is_Integer and not parts[1:]) and length.free_symbols <= known:
-            what = _quoted(f"the axis {_label(parts)} to have the length that the other sizes give it")
-            yield f"_require({sizes}[{_quoted(_label(parts))}] == {names.of_sizes(length)}, {what}, {sizes})"
+            what = quoted(f"the axis {_label(parts)} to have the length that the other sizes give it")
+            yield f"_require({sizes}[{quoted(_label(parts))}] == {names.of_sizes(length)}, {what}, {sizes})"
 
 
 def _label(parts: Sequence[Expr]) -> str:
@@ -149,10 +148,6 @@ def _declaration(argument: Argument, names: Names) -> str:
 
 def _is_reshaped(array: Array) -> bool:
     return BATCH in array.sizes or len(array.axes) != len(array.sizes)
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
 
 
 def wrapped(opening: str, items: list[str], closing: str) -> str:

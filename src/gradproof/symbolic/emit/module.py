@@ -22,7 +22,7 @@ from .spellings import Target
 
 FUNCTIONS = {
     "forward": "The outputs.",
-    "backward": "The gradient for each input, given a cotangent for each output.",
+    "backward": "The gradient for each input, given a cotangent for each output. None if its name is not wanted.",
     "jvp": "The change of the outputs, given a tangent for each input.",
     "double_backward": "The backward of `backward`: the gradient for each cotangent, then for each input.",
 }
@@ -71,7 +71,8 @@ class Emitter:
             "double_backward": lambda: second_order(self._gradient),
         }
         if name not in self._functions:
-            self._functions[name] = Function(derive[name](), name, self._stable.arrays)
+            selectable = [each.name for each in self.formula.inputs] * (name == "backward")
+            self._functions[name] = Function(derive[name](), name, self._stable.arrays, selectable)
         return self._functions[name].source(target, FUNCTIONS[name])
 
     def source(self, target: Target) -> str:
@@ -97,7 +98,7 @@ class Emitter:
         def deferred(name: str) -> Callable[..., Any]:
             compiled = cache(lambda: run(self.function(name, target), target)[name])
 
-            def function(*args: Any, **constants: float) -> Any:
+            def function(*args: Any, **constants: Any) -> Any:
                 return compiled()(*args, **constants)
 
             function.__name__, function.__doc__, function.__module__ = name, FUNCTIONS[name], self.formula.name

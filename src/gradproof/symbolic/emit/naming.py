@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import json
 import keyword
 import textwrap
 import unicodedata
@@ -17,6 +18,8 @@ from ..notation import Notation
 _TAKEN = frozenset([*keyword.kwlist, "np", "scipy", "torch", "math", "ctx", "Array", "Function", "Backward"])
 _TAKEN |= {"forward", "backward", "jvp", "double_backward", "min", "max", "abs", "float"}
 COMMENT_WIDTH = 114
+WANTED = "wanted gradients"
+"""The key of the keyword that selects them. No name of a formula has a space."""
 
 
 class Names(dict[str, str]):
@@ -27,7 +30,7 @@ class Names(dict[str, str]):
         self.taken: set[str] = set()
 
     def __missing__(self, name: str) -> str:
-        self[name] = self.fresh("batch_size" if name == BATCH.name else name)
+        self[name] = self.fresh({BATCH.name: "batch_size", WANTED: "wanted"}.get(name, name))
         return self[name]
 
     def fresh(self, wanted: str) -> str:
@@ -73,3 +76,7 @@ def names_used(source: str) -> set[str]:
 def comment(text: str) -> str:
     lines = textwrap.wrap(text, COMMENT_WIDTH, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
     return "\n".join(f"# {line}" for line in lines)
+
+
+def quoted(*texts: str) -> str:
+    return ", ".join(json.dumps(text, ensure_ascii=False) for text in texts)

@@ -4,17 +4,28 @@ Small gradients and rescaled copies are inlined. Their factors then leave the su
 terms. Tests and the arguments of functions stay as they are: a rounding there could flip a branch.
 """
 
+import itertools
+import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from itertools import islice
 
 import sympy
 from sympy import Expr, S
 
 from ..formula import Definition, Formula
-from ..indices import Vacant, canonical, free_indices, is_covered, ordered_indices, substitute, unshadowed, within
-from ..nodes import Delta, Element, Reduction, Sum, Where, rebuilt
+from ..indices import (
+    Vacant,
+    canonical,
+    entry_limits,
+    free_indices,
+    is_covered,
+    ordered_indices,
+    substitute,
+    unshadowed,
+    within,
+)
+from ..nodes import Delta, Element, Reduction, Sum, Where, compare, names_in, rebuilt
 from ..notation import Arrays
 from ..numerics.hoisting import Rewriter, shape_of
 from ..recurrence import in_order
@@ -28,7 +39,7 @@ MAX_INLINED_NODES = 150
 
 def optimised(formula: Formula, forward: Arrays, tangents: Collection[str], *, inline: bool) -> Formula:
     """The definitions named in `forward` are kept as written, so that every function computes them alike."""
-    formula = formula.pruned()
+    formula = _without_idle_counts(formula).pruned()
     vacancies, degrees = vacant_sizes(formula), Degrees(formula, forward, tangents)
     inlined: dict[str, Definition] = {}
 
@@ -66,6 +77,28 @@ def optimised(formula: Formula, forward: Arrays, tangents: Collection[str], *, i
     return _SumNamer(replace(formula, definitions=in_order(definitions)).pruned(), forward).run().pruned()
 
 
+def _without_idle_counts(formula: Formula) -> Formula:
+    """Drop the tests of whether an entry is read, where a few fixed subscripts such as 0 and 1 read them all."""
+    certain: set[str] = set()
+
+    def settle(expr: Expr) -> Expr:
+        if certain.isdisjoint(names_in(expr)):
+            return expr
+        if isinstance(expr, Where) and isinstance(count := expr.args[0].left, Element) and count.name in certain:
+            is_on_axes = not entry_limits(count, formula.defined[count.name].sizes)
+            if is_on_axes and expr.args[0] == compare(count, ">", 0):
+                return settle(expr.args[1])
+        return rebuilt(expr, settle)
+
+    definitions = []
+    for each in formula.definitions:
+        definitions.append(each := each.with_body(settle(each.body)))
+        if not names_in(each.body) and all(size.is_Integer for size in each.sizes) and math.prod(each.sizes) <= 64:
+            entries = (each.body_at(sympy.Tuple(*at).args) for at in itertools.product(*map(range, each.sizes)))
+            certain |= {each.name} if all(entry.is_Integer and entry > 0 for entry in entries) else set()
+    return replace(formula, definitions=tuple(definitions))
+
+
 class _SumNamer(Rewriter):
     """Gives a name to each sum inside a derived definition, so that it reads as short steps."""
 
@@ -96,7 +129,7 @@ class _SumNamer(Rewriter):
             return substitute(twin.head, dict(zip(ordered_indices(twin.body), ordered_indices(expr), strict=True)))
         entries = sorted(body.atoms(Element), key=lambda entry: (-len(entry.subscripts), entry.name))
         names = dict.fromkeys(entry.name for entry in entries if len(entry.subscripts) == len(entries[0].subscripts))
-        return self.hoist_as("_".join(["sum", *islice(names, 3)]), body)
+        return self.hoist_as("_".join(["sum", *itertools.islice(names, 3)]), body)
 
 
 def _sums(expr: Expr) -> list[Sum]:

@@ -83,12 +83,9 @@ class Program:
             for value in values
         ]
 
-    def listed(self, items: Sequence[Op]) -> Op:
-        return self.op("list", items, "number")
-
     def filled(self, value: Op, shape: Sequence[Value], sizes: Sequence[Expr], **details: object) -> Op:
         """A new array, of the value broadcast to the shape."""
-        lengths = self.listed([length.op for length in shape])
+        lengths = self.op("list", [length.op for length in shape], "number")
         return self.op("copy", [value, lengths], "real", sizes, **details)
 
     def cast(self, value: Value, type: Literal["real", "integer"] = "real") -> Value:
@@ -197,8 +194,6 @@ class Program:
             return value
         if _literal(value.op) == 1:
             return self.cast(mask)
-        if not mask.axes and len(value.axes) > 1:
-            return self.elementwise("keep whole", "real", mask, self.cast(value))
         is_scattered = mask.axes and set(value.axes) <= set(mask.axes) and _tests_values(mask.op)
         return self.elementwise("keep scattered" if is_scattered else "keep", "real", mask, self.cast(value))
 

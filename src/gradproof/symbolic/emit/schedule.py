@@ -21,8 +21,14 @@ class Schedule:
         is_large: Callable[[Op], bool],
         fresh: Callable[[str], str],
         local_names: Mapping[str, str],
+        is_there: Callable[[Op, Op], bool] = lambda buffer, op: True,
+        homes: Mapping[Op, str] | None = None,
     ) -> None:
-        """A section is a comment, a variable name, and the operation that ends it."""
+        """A section is a comment, a variable name, and the operation that ends it.
+
+        `is_there` says whether an array is computed whenever an operation is. `homes` has arrays to write results to.
+        """
+        self.is_there, self.homes = is_there, homes or {}
         self.sections, self.results, self.target, self.is_large, self.fresh = sections, results, target, is_large, fresh
         self.local_names = local_names
         self.names: dict[Op, str] = {}
@@ -35,11 +41,12 @@ class Schedule:
         self.groups = self._grouped()
         self.reused = self._reused() if target == "numpy" else {}
 
-    def lines(self) -> Iterator[str]:
+    def lines(self) -> Iterator[tuple[str, Op | None]]:
+        """Each with the operation that it computes, unless it is a comment."""
         self._name_the_rest()
         for (comment, _, _), group in zip(self.sections, self.groups, strict=True):
-            yield from comment.splitlines()
-            yield from map(self._assignment, group)
+            yield from ((line, None) for line in comment.splitlines())
+            yield from ((self._assignment(op), op) for op in group)
 
     def text(self, op: Op, needs: int = 0) -> str:
         """The operation as an expression."""
@@ -61,6 +68,8 @@ class Schedule:
 
     def _assignment(self, op: Op) -> str:
         name, spelling, buffer = self.names[op], SPELLINGS[op.kind], self.reused.get(op)
+        if op in self.homes:
+            return f"{name} = {self._spelled(op, self.homes[op])}"
         if buffer is None:
             return f"{name} = {self._spelled(op)}"
         if self.names[buffer] == name and spelling.augmented and buffer in op.operands[: 1 + spelling.commutes]:
@@ -118,6 +127,7 @@ class Schedule:
             is_scatter = op.kind in ("scatter", "overlay")
             own = [each for each in op.operands[: 1 if is_scatter else None] if each in dying]
             fitting = [each for each in own + free * (not is_scatter) if each.sizes == op.sizes]
+            fitting = [each for each in fitting if self.is_there(each, op) and op not in self.homes]
             if fitting and SPELLINGS[op.kind].into and op.type == "real" and self.is_large(op):
                 reused[op] = fitting[0]
             free = [each for each in dying + free if each is not reused.get(op)]

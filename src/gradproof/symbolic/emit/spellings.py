@@ -40,6 +40,11 @@ class Spelling:
     """It may share memory with its first operand, and is not to be written to."""
     scaling: Scaling = "same"
 
+    @property
+    def fills_out(self) -> bool:
+        """Whether `into` always writes to `{out}`. To a helper that array may be a mere offer."""
+        return self.into.startswith(("np.", "scipy.", "_sigmoid"))
+
 
 def _arithmetic(symbol: str, ufunc: str, noun: str, binds: int, scaling: Scaling = "same") -> Spelling:
     text, into = f"{{0}} {symbol} {{1}}", f"np.{ufunc}({{0}}, {{1}}, out={{out}})"
@@ -88,6 +93,7 @@ SPELLINGS: dict[str, Spelling] = {
     "real operand": Spelling("{0}", "{real}({0})", is_view=True),
     "integer operand": Spelling("{0}", "{integer}({0})", is_view=True),
     "list": Spelling("[{all}]", is_view=True),
+    "tuple": Spelling("({all})", is_view=True),
     "copy": Spelling("np.full({1}, {0}, {real})", "_filled({1}, {real}({0}))", "filled"),
     "+": _arithmetic("+", "add", "{0}_plus_{1}", SUM),
     "-": _arithmetic("-", "subtract", "{0}_minus_{1}", SUM),
@@ -104,8 +110,7 @@ SPELLINGS: dict[str, Spelling] = {
     "and": Spelling("{0} & {1}", "", "mask", CONJUNCTION, (CONJUNCTION, SUM), commutes=True),
     "not": Spelling("~{0}", "", "mask", UNARY, (ATOM,)),
     "where": Spelling("np.where({all})", "torch.where({all})", "masked_{1}"),
-    "keep": Spelling("np.where({all}, 0)", "torch.where({all}, 0)", "masked_{1}"),
-    "keep whole": Spelling("np.where({all}, 0)", "torch.where({all}, 0)", "masked_{1}", into="_keep_if({all}, {out})"),
+    "keep": Spelling("np.where({all}, 0)", "torch.where({all}, 0)", "masked_{1}", into="_keep_if({all}, {out})"),
     "keep scattered": Spelling("_keep({all})", "torch.where({all}, 0)", "masked_{1}", into="_keep({all}, out={out})"),
     **{
         each.name: Spelling(

@@ -139,7 +139,8 @@ class Subscripts:
 
         def place(along: Line) -> Op:
             runs = ([number(step), lowering.length(index).op] for index, step in along.steps.items())
-            return program.listed([number(along.start), *map(program.listed, runs)])
+            items = [number(along.start), *(program.op("tuple", run, "number") for run in runs)]
+            return program.op("tuple", items, "number") if along.steps else items[0]
 
         return [program.number("None").op if each is None else place(each) for each in lines]
 

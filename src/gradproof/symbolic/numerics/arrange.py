@@ -12,7 +12,7 @@ import sympy
 from sympy import Expr, S
 
 from ..formula import Definition, Formula
-from ..functions import RULES, Floor, Max, MovingPower, Power, in_simpler_terms
+from ..functions import RULES, Floor, Max, MovingPower, Power, Sigmoid, Tanh, in_simpler_terms
 from ..indices import canonical, entry_limits, free_indices, is_covered, is_integral, may_be_empty, substitute
 from ..nodes import (
     Chain,
@@ -66,7 +66,12 @@ class _Arranger(Rewriter):
         whole = self._unfolded(definition.body)
         if not _needs_entries(definition.written) and as_fraction(whole) and operations(whole) <= MAX_OPERATIONS:
             self.fractions[definition.name] = definition.with_body(whole)
-        return replace(definition, body=self._with_named_candidates(self._as_typed(definition.written)))
+        body = self._with_named_candidates(self._as_typed(definition.written))
+        if recurrence and not isinstance(body, (Tanh, Sigmoid)):
+            # What has a name in a loop is kept for the gradient. Anything else is computed again.
+            calls = [each for each in (*parts_of(body, Tanh), *parts_of(body, Sigmoid)) if _is_whole(each, definition)]
+            body = body.xreplace({each: self.hoist(RULES[type(each)].name, each) for each in sorted(calls, key=str)})
+        return replace(definition, body=body)
 
     def _moves(self, expr: Expr) -> bool:
         if isinstance(expr, Element):
@@ -184,6 +189,11 @@ class _Arranger(Rewriter):
 
     def hoist(self, role: str, body: Expr) -> Expr:
         return super().hoist(role, self._with_named_candidates(body) if role == "part" else body)
+
+
+def _is_whole(call: Expr, definition: Definition) -> bool:
+    """Whether the function is applied to a plain entry at the indices of the definition."""
+    return isinstance(call.args[0], Element) and call.args[0].subscripts == definition.indices
 
 
 def _may_jump_on_a_choice(written: Expr) -> bool:

@@ -1,5 +1,6 @@
 """Giving a part of a definition a definition of its own."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 
@@ -8,7 +9,7 @@ from sympy import Expr
 
 from ..formula import Array, Definition, Formula
 from ..indices import canonical, fresh_name, is_integral, ordered_indices, substitute
-from ..nodes import Chain, Compare, Element, Index, parts_of, rebuilt
+from ..nodes import Chain, Compare, Element, Index, element, parts_of, rebuilt
 from ..recurrence import in_order
 
 MAX_OPERATIONS = 12
@@ -36,7 +37,7 @@ class Rewriter:
     def __init__(self, formula: Formula) -> None:
         self.formula = formula
         self._definitions: dict[str, Definition] = {}
-        self._hoisted: dict[Expr, str] = {}
+        self._hoisted: dict[Expr, tuple[str, list[int]]] = {}
         self._taken = set(formula.names)
         self._owner = ""
 
@@ -75,10 +76,17 @@ class Rewriter:
     def hoist(self, role: str, body: Expr) -> Expr:
         return self.hoist_as(f"{self._owner}_{role}", body)
 
-    def hoist_as(self, name: str, body: Expr) -> Expr:
-        """An entry that holds `body`: of a new definition, or of the one that it already has."""
+    def hoist_as(self, name: str, body: Expr, order: Sequence[Index] = ()) -> Expr:
+        """An entry that holds `body`: of a new definition, or of the one that it already has.
+
+        Its indices come in the given order, if that has them all.
+        """
         indices, key = ordered_indices(body), shape_of(body)
         if key not in self._hoisted:
-            self._hoisted[key] = self.fresh(name)
-            self.place(Definition(self._hoisted[key], indices, body))
-        return Definition(self._hoisted[key], indices, body).head
+            axes = [
+                indices.index(index) for index in (order if set(indices) <= set(order) else indices) if index in indices
+            ]
+            self._hoisted[key] = self.fresh(name), axes
+            self.place(Definition(self._hoisted[key][0], tuple(indices[n] for n in axes), body))
+        name, axes = self._hoisted[key]
+        return element(name, tuple(indices[n] for n in axes))

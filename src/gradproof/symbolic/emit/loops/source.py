@@ -14,7 +14,7 @@ from ..lower import Lowering
 from ..naming import Names, comment
 from ..program import Op
 from ..schedule import Schedule
-from ..spellings import Target
+from ..spellings import SPELLINGS, Target
 from .split import Loop, Row
 
 
@@ -46,8 +46,11 @@ class LoopSource:
         )
         self.lowering = Lowering(step, names, forward, tangents)
         self.results: dict[str, Op] = {}
-        for name in [*self.stored, *(row.array for row in self.handed_on)]:
-            self.results[name] = self.lowering.result(step.defined[loop.computed[name]], [])
+        for name in [*self.stored, *(handed := [row.array for row in self.handed_on])]:
+            definition = step.defined[loop.computed[name]]
+            value = self.lowering.defined[definition.name]
+            is_row = value.op.kind == "name" and value.axes == definition.indices and value.op.type == "real"
+            self.results[name] = value.op if is_row and name not in handed else self.lowering.result(definition, [])
         shown = {each.name: comment(show_definition(each, formula.arrays)) for each in loop.recurrence.definitions}
         self.sections = [
             (shown.get(name, ""), names[row], self.results.get(name) or self.lowering.defined[row].op)
@@ -70,6 +73,14 @@ class LoopSource:
     def lines(self, target: Target, names: Names, local_names: Mapping[str, str]) -> Iterator[str]:
         loop, real = self.loop, local_names["real"]
         t, count = names[loop.counter.name], _length(loop.count, names)
+        # Under vmap, torch cannot write a row into an array.
+        stores = {name: names.fresh(f"{name}_rows") for name in self.stored}
+        sources = {(row.array, row.axis) for row in loop.rows if row.array not in loop.computed}
+        rows = {each: names.fresh(f"{each[0]}_rows") if each[1] else names[each[0]] for each in sorted(sources)}
+        rows |= {(name, axis): stores[name] for name, axis in self.stored.items()}
+        written = {
+            self.results[name]: name for name in self.stored if target == "numpy" and _has_out(self.results[name])
+        }
         schedule = Schedule(
             self.sections,
             list(self.results.values()),
@@ -77,42 +88,48 @@ class LoopSource:
             lambda op: self._rows_alone.is_large(op.sizes),
             names.fresh,
             local_names,
+            homes={op: f"{stores[name]}[{t}]" for op, name in written.items()},
         )
-        # Under vmap, torch cannot write a row into an array.
-        stores = {name: names[name] if target == "numpy" else names.fresh(f"{name}_rows") for name in self.stored}
 
-        def shape(name: str) -> str:
+        def shape(name: str, axis: int) -> str:
             lengths = [_length(size, names) for size in loop.step.defined[loop.computed[name]].sizes]
-            lengths.insert(self.stored[name], count)
-            return f"[{', '.join(lengths)}]"
-
-        def at(array: str, axis: int, place: str) -> str:
-            return (
-                f"{stores.get(array, names[array])}[{':, ' * axis * (target == 'numpy' or array not in stores)}{place}]"
-            )
+            return f"[{', '.join([*lengths[:axis], count, *lengths[axis:]])}]"
 
         def fetched(row: Row) -> str:
             if not row.offset:
-                return at(row.array, row.axis, t)
+                return f"{rows[row.array, row.axis]}[{t}]"
             place = f"{t} {'+' if row.offset > 0 else '-'} {abs(row.offset)}"
             exists = f"{place} < {count}" if row.offset > 0 else f"{place} >= 0"
-            return f"{at(row.array, row.axis, place)} if {exists} else {names[row.otherwise]}"
+            return f"{rows[row.array, row.axis]}[{place}] if {exists} else {names[row.otherwise]}"
 
         yield self.heading
+        yield from (f"{rows[name, axis]} = _rows({names[name]}, {axis})" for name, axis in sorted(sources) if axis)
         for name, store in stores.items():
             yield (
-                f"{store} = np.empty({shape(name)}, {real})" if target == "numpy" else f"{store}: dict[int, Any] = {{}}"
+                f"{store} = np.empty({shape(name, 0)}, {real})"
+                if target == "numpy"
+                else f"{store}: dict[int, Any] = {{}}"
             )
         yield from (f"{names[loop.rows[row].name]} = {names[row.otherwise]}" for row in self.handed_on)
         yield f"for {t} in {f'range({count})' if loop.recurrence.direction > 0 else f'reversed(range({count}))'}:"
         body = [f"{names[each.name]} = {fetched(row)}" for row, each in loop.rows.items() if row not in self.handed_on]
-        body += schedule.lines()
-        body += (f"{at(name, axis, t)} = {schedule.text(self.results[name])}" for name, axis in self.stored.items())
+        body += (line for line, _ in schedule.lines())
+        copied = [name for name in stores if name not in written.values()]
+        body += (f"{stores[name]}[{t}] = {schedule.text(self.results[name])}" for name in copied)
         body += (f"{names[loop.rows[row].name]} = {schedule.text(self.results[row.array])}" for row in self.handed_on)
         yield from (f"    {line}" for line in body)
-        for name, store in stores.items() if target == "torch" else ():
-            stacked = f"torch.stack([{store}[{t}] for {t} in range({count})], {self.stored[name]})"
-            yield f"{names[name]} = {stacked} if {store} else {real}(0).new_zeros({shape(name)})"
+        for name, store in stores.items():
+            axis = self.stored[name]
+            if target == "numpy":
+                yield f"{names[name]} = np.moveaxis({store}, 0, {axis})" if axis else f"{names[name]} = {store}"
+            else:
+                stacked = f"torch.stack([{store}[{t}] for {t} in range({count})], {axis})"
+                yield f"{names[name]} = {stacked} if {store} else {real}(0).new_zeros({shape(name, axis)})"
+
+
+def _has_out(op: Op) -> bool:
+    """Whether NumPy can write it straight into a row."""
+    return bool(op.sizes) and SPELLINGS[op.kind].fills_out
 
 
 def _length(size: Expr, names: Names) -> str:

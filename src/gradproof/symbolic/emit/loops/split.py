@@ -12,6 +12,7 @@ from sympy import Expr, S
 from ...formula import Argument, Array, Definition, Formula
 from ...indices import free_indices, fresh_name, is_subscript, ordered_indices, substitute, symbol_names, unshadowed
 from ...nodes import (
+    Chain,
     Choices,
     Compare,
     Delta,
@@ -105,7 +106,7 @@ class _Step:
         self.counter = sympy.Symbol(
             fresh_name(first.name if first.name.isidentifier() else "t", taken), integer=True, nonnegative=True
         )
-        self.count, self.t = first.size, first
+        self.count, self.t, self.indices = first.size, first, tuple[Index, ...]()
         self.axes = dict(recurrence.axes)
         self.members = {each.name: each for each in recurrence.definitions}
         self.computed = {name: self._named(name, 0) for name in self.members}
@@ -115,7 +116,7 @@ class _Step:
     def loop(self) -> Loop:
         definitions = []
         for definition in self._members():
-            self.t = definition.indices[self.axes[definition.name]]
+            self.t, self.indices = definition.indices[self.axes[definition.name]], definition.indices
             body = self._inside(unshadowed(definition.body, [self.t.name]))
             indices = tuple(index for index in definition.indices if index != self.t)
             definitions.append(Definition(self.computed[definition.name], indices, body))
@@ -155,7 +156,7 @@ class _Step:
         if isinstance(expr, Stop | Surrogate):
             return self._inside(expr.args[0], is_summed)
         if self._is_given(expr) and not (is_summed and isinstance(expr, Where)):  # A mask may spare a sum its terms.
-            return self._entry(self.outside.hoist("given", expr))
+            return self._entry(self._hoisted(expr))
         if isinstance(expr, Where) and (shifted := self._shifted(expr)) is not None:
             return shifted
         is_summed = isinstance(expr, Sum) or (is_summed and (expr.is_Mul or isinstance(expr, Where)))
@@ -167,7 +168,7 @@ class _Step:
         together = [each for each in given if free_indices(each) <= max(stepping, key=len, default=frozenset())]
         if len(together) > 1 and self._is_given(part := join(*together)):
             rest = [self._inside(each, is_summed) for each in expr.args if each not in together]
-            return join(self._entry(self.outside.hoist("given", part)), *rest)
+            return join(self._entry(self._hoisted(part)), *rest)
         return join(*(self._inside(each, is_summed) for each in expr.args))
 
     def _is_fixed(self, expr: Expr) -> bool:
@@ -176,7 +177,15 @@ class _Step:
     def _is_given(self, expr: Expr) -> bool:
         """Whether it is a real value that can be computed for all steps at once, and is worth it."""
         is_value = not isinstance(expr, Element | Compare | Delta | Picked) and not is_subscript(expr)
-        return is_value and self._is_fixed(expr) and any(not entry.choices for entry in parts_of(expr, Element))
+        if not (is_value and self._is_fixed(expr) and any(not entry.choices for entry in parts_of(expr, Element))):
+            return False
+        # Arithmetic on whole rows is cheaper in the cache than in one more array of all the steps.
+        is_arithmetic = isinstance(expr, (sympy.Add, sympy.Mul, sympy.Pow, Chain, Where))
+        rank = min(len(each.indices) for each in self.recurrence.definitions)
+        return not (is_arithmetic and self.t in free_indices(expr) and len(free_indices(expr)) >= rank > 1)
+
+    def _hoisted(self, expr: Expr) -> Expr:
+        return self.outside.hoist_as(f"{self.recurrence.definitions[0].name}_given", expr, self.indices)
 
     def _place(self, entry: Element) -> tuple[int, int] | None:
         """The axis along which the entry follows the steps, and its offset from the present one."""
@@ -241,7 +250,7 @@ class _Step:
         if is_whole:
             return expr
         if self._is_fixed(there):
-            return substitute(self.outside.hoist("given", there), {t: t + offset})
+            return substitute(self._hoisted(there), {t: t + offset})
         indices = (t, *(index for index in ordered_indices(there) if index != t))
         left = Definition(self.outside.fresh("carry"), indices, there)
         self.members[left.name], self.axes[left.name] = left, 0

@@ -40,8 +40,12 @@ def _keep(mask: Any, values: Any, out: Any = None) -> Any:
 
 
 def _keep_if(holds: Any, values: Any, spare: Any) -> Any:
-    """`np.where(holds, values, 0)` for a single test, with no copy if `values` is the array that can be spared."""
-    return values if holds and values is spare else np.where(holds, values, 0)
+    """`np.where(holds, values, 0)` for a regular mask, with no copy if `values` is the array that can be spared."""
+    if values is not spare:
+        return np.where(holds, values, 0)
+    if not holds.all():
+        np.copyto(values, 0, where=~holds)
+    return values
 
 
 def _sigmoid(x: Any, out: Any = None) -> Any:

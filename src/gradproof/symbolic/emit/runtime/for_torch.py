@@ -53,7 +53,9 @@ def _filled(shape: Any, value: Any) -> Any:
 
 def _detached(results: Any) -> Any:
     """Autograd forbids writing to a view that a Function has made."""
-    return tuple(each.detach() for each in results) if isinstance(results, tuple) else results.detach()
+    if isinstance(results, tuple):
+        return tuple(None if each is None else each.detach() for each in results)
+    return results.detach()
 
 
 class _Last(torch.autograd.Function):

@@ -1,5 +1,6 @@
 """The helpers of generated NumPy code that move entries along axes: products, windows, scans, gathers and scatters."""
 
+import functools
 import math
 from typing import Any
 
@@ -8,38 +9,63 @@ import numpy as np
 from .plans import _forwards, _in_pairs, _layers, _listed, _span
 
 
-def _matrices(x: Any, axes: str, batch: str, rows: str, columns: str) -> Any:
-    """`x` as a stack of matrices that BLAS can read. If that takes a copy, its inner loop is long and dense."""
-    length = dict(zip(axes, x.shape, strict=True))
-    densest = min(rows + columns, key=lambda axis: (length[axis] < 8, abs(x.strides[axes.index(axis)])))
+def _stack(axes: str, shape: Any, strides: Any, batch: str, rows: str, columns: str) -> tuple[Any, Any, bool]:
+    """How to transpose and reshape an array to a stack of matrices, and whether these are then transposed.
+
+    If that takes a copy, its inner loop is long and dense.
+    """
+    length = dict(zip(axes, shape, strict=True))
+    densest = min(
+        rows + columns, key=lambda axis: (length.get(axis, 1) < 8, abs(strides[axes.index(axis)])), default=""
+    )
     groups = (columns, rows) if densest in rows else (rows, columns)
-    x = x.transpose([axes.index(axis) for axis in batch + "".join(groups) if axis in axes])
-    x = x.reshape([math.prod(length.get(axis, 1) for axis in group) for group in (*batch, *groups)])
-    x = x if x.mT.flags.c_contiguous else np.ascontiguousarray(x)
-    return x.mT if densest in rows else x
+    order = [axes.index(axis) for axis in batch + "".join(groups) if axis in axes]
+    return order, [math.prod(length.get(axis, 1) for axis in group) for group in (*batch, *groups)], densest in rows
+
+
+@functools.lru_cache(maxsize=256)
+def _as_matrices(path: str, *layouts: Any) -> Any:
+    """How to do an einsum of two arrays of these shapes and strides by `matmul`. None if that gains nothing."""
+    left, right, result = path.replace("->", ",").split(",")
+    length = dict(zip(left + right, layouts[0][0] + layouts[1][0], strict=True))
+
+    def size(axes: str) -> int:
+        return int(math.prod(length[axis] for axis in axes))
+
+    rows, columns = ("".join(axis for axis in result if axis not in other) for other in (right, left))
+    inner = "".join(axis for axis in max(left, right, key=size) if axis not in result)
+    if not inner or set(left) - set(rows) != set(right) - set(columns) or size(rows + columns) < 2:
+        return None
+    is_swapped = bool(rows and columns) and result.index(rows[-1]) > result.index(columns[-1])
+    if is_swapped:
+        left, right, rows, columns, layouts = right, left, columns, rows, layouts[::-1]
+    # Columns that come before the rows are a batch, if the matrices stay wide: the result then needs no transposing.
+    late = "".join(axis for axis in columns if not rows or result.index(axis) > result.index(rows[0]))
+    columns = late if size(late) >= 128 else columns
+    batch = "".join(axis for axis in result if axis not in rows + columns)
+    if not (rows and columns) and size(rows + inner + columns) < 256:
+        return None
+    stacks = _stack(left, *layouts[0], batch, rows, inner), _stack(right, *layouts[1], batch, inner, columns)
+    axes = batch + rows + columns
+    return is_swapped, stacks, [length[axis] for axis in axes], [axes.index(axis) for axis in result]
 
 
 def _product(path: str, a: Any, b: Any) -> Any:
-    """An einsum of two arrays, through BLAS if it is a product of matrices."""
-    left, right, result = path.replace("->", ",").split(",")
-    rows, columns = ("".join(axis for axis in result if axis not in other) for other in (right, left))
-    inner = "".join(axis for axis in (left if a.size > b.size else right) if axis not in result)
-    if not (rows and columns and inner) or set(left) - set(rows) != set(right) - set(columns):
+    """An einsum of two arrays, through BLAS where it is a product of matrices."""
+    if (plan := _as_matrices(path, (a.shape, a.strides), (b.shape, b.strides))) is None:
         return np.einsum(path, a, b)
-    if result.index(rows[-1]) > result.index(columns[-1]):
-        a, b, left, right, rows, columns = b, a, right, left, columns, rows
-    length = dict(zip(left + right, a.shape + b.shape, strict=True))
-    # Columns that come before the rows are a batch, if the matrices stay wide: the result then needs no transposing.
-    late = "".join(axis for axis in columns if result.index(axis) > result.index(rows[0]))
-    columns = late if math.prod(length[axis] for axis in late) >= 128 else columns
-    batch = "".join(axis for axis in result if axis not in rows + columns)
-    found = _matrices(a, left, batch, rows, inner) @ _matrices(b, right, batch, inner, columns)
-    axes = batch + rows + columns
-    return found.reshape([length[axis] for axis in axes]).transpose([axes.index(axis) for axis in result])
+    is_swapped, stacks, shape, order = plan
+    matrices = []
+    for x, (axes, lengths, is_transposed) in zip((b, a) if is_swapped else (a, b), stacks, strict=True):
+        x = x.transpose(axes).reshape(lengths)
+        is_dense = x.mT.flags.c_contiguous or x.strides[-2] >= x.strides[-1] * lengths[-1] == x.itemsize * lengths[-1]
+        x = x if is_dense else np.ascontiguousarray(x)
+        matrices.append(x.mT if is_transposed else x)
+    return (matrices[0] @ matrices[1]).reshape(shape).transpose(order)
 
 
 def _contract(path: str, *operands: Any) -> Any:
-    return _in_pairs(_product, path, *operands)
+    return _in_pairs(_product, path, *operands) if operands[2:] else _product(path, *operands)
 
 
 def _unleaked(total: Any, path: str, *operands: Any) -> Any:
@@ -61,10 +87,11 @@ def _unleaked(total: Any, path: str, *operands: Any) -> Any:
 
 
 def _window(array: Any, fill: Any, *places: Any) -> Any:
-    """A view of the entries at `start + step * i + ...` for each place `[start, (step, length), ...]`, padded."""
+    """A view of the entries at `start + step * i + ...` for each place `(start, (step, length), ...)`, padded."""
     lines, shape, reversed_axes = _forwards(array.shape, places)
     if 0 in shape:
         return np.empty(shape, array.dtype)
+    lines = list(lines)
     for axis, (start, runs) in enumerate(lines):
         if listed := _listed(array.shape[axis], start, runs):
             edge = np.full((*array.shape[:axis], 1, *array.shape[axis + 1 :]), fill, array.dtype)
@@ -96,7 +123,8 @@ def _overlay(base: Any, values: Any, *places: Any, out: Any = None) -> Any:
     """`base`, with each value added where `_window` would read it. What is off the array is dropped."""
     total = base if out is base and not np.may_share_memory(base, values) else base.copy()
     lines, shape, reversed_axes = _forwards(base.shape, places)
-    values = np.flip(np.broadcast_to(values, shape), reversed_axes)
+    values = values if np.shape(values) == shape else np.broadcast_to(values, shape)
+    values = np.flip(values, reversed_axes) if reversed_axes else values
     for target, source in _layers(base.shape, lines):
         total[target] += values[source]
     return total
@@ -148,3 +176,14 @@ def _scatter(base: Any, values: Any, *subscripts: Any, out: Any = None, how: Any
         places = row[first : first + count] * width + np.arange(width)
         how.at(total.reshape(-1), places.reshape(-1), values[first : first + count].reshape(-1))
     return total
+
+
+def _rows(x: Any, axis: int) -> Any:
+    """`x` with the axis of the steps first. It is copied, tile by tile, if the entries of a step lie far apart."""
+    rows = np.moveaxis(x, axis, 0)
+    if rows.ndim < 2 or abs(rows.strides[0]) > x.itemsize:
+        return rows
+    packed = np.empty(rows.shape, x.dtype)
+    for first in range(0, rows.shape[-1], 16):
+        packed[..., first : first + 16] = rows[..., first : first + 16]
+    return packed

@@ -1,7 +1,7 @@
 """Plans that depend on the lengths of axes, for both targets: the order of a contraction, and the parts of a window.
 
-A place says how one axis is read: None for all of it, or `[start, (step, length), ...]` for the entries at
-`start + step * i + ...`, with an axis for each `i`.
+A place says how one axis is read: None for all of it, a number for one entry, or `(start, (step, length), ...)` for the
+entries at `start + step * i + ...`, with an axis for each `i`.
 """
 
 import functools
@@ -38,15 +38,16 @@ def _in_pairs(einsum: Any, path: str, *operands: Any) -> Any:
     return pending[0]
 
 
-def _forwards(shape: Any, places: Any) -> tuple[list[Any], list[int], tuple[int, ...]]:
+@functools.lru_cache(maxsize=256)
+def _forwards(shape: Any, places: Any) -> tuple[Any, tuple[int, ...], tuple[int, ...]]:
     """The places as `(start, runs)` with no negative step, the shape of the window, and the axes that this reverses."""
     found, every = [], list[Any]()
     for size, place in zip(shape, places, strict=True):
-        start, *runs = place or (0, (1, size))
+        start, *runs = (0, (1, size)) if place is None else place if isinstance(place, tuple) else (place,)
         start += sum(step * (length - 1) for step, length in runs if step < 0)
-        found.append((start, [(abs(step) * (length > 1), length) for step, length in runs]))
+        found.append((start, tuple((abs(step) * (length > 1), length) for step, length in runs)))
         every += runs
-    return found, [length for _, length in every], tuple(n for n, (step, _) in enumerate(every) if step < 0)
+    return tuple(found), tuple(n for _, n in every), tuple(n for n, (step, _) in enumerate(every) if step < 0)
 
 
 def _span(runs: Any) -> int:
@@ -61,6 +62,7 @@ def _listed(size: int, start: int, runs: Any) -> list[int] | None:
     return [at if 0 <= (at := start + sum(each)) < size else -1 for each in offsets]
 
 
+@functools.lru_cache(maxsize=64)
 def _layers(shape: Any, places: Any) -> Any:
     """Pairs of slices, of an array and of a window on it. They cover the window, and none has an entry twice."""
 
@@ -77,5 +79,5 @@ def _layers(shape: Any, places: Any) -> Any:
                 target = slice(first + step * low, first + step * (high - 1) + 1, min(step, size))
                 yield target, (*at[:longest], slice(low, high), *at[longest + 1 :])
 
-    for parts in itertools.product(*(along(size, *place) for size, place in zip(shape, places, strict=True))):
-        yield tuple(target for target, _ in parts), tuple(each for _, source in parts for each in source)
+    layers = itertools.product(*(along(size, *place) for size, place in zip(shape, places, strict=True)))
+    return [(tuple(to for to, _ in parts), tuple(each for _, source in parts for each in source)) for parts in layers]

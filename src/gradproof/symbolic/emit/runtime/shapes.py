@@ -34,6 +34,14 @@ def _count(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
+def _wanted(names: Any, *inputs: str) -> set[str]:
+    """The inputs whose gradients are asked for: all, one name, or several."""
+    wanted = set(inputs if names is None else [names] if isinstance(names, str) else names)
+    if unknown := wanted.difference(inputs):
+        raise ValueError(f"{unknown.pop()!r} has no gradient: the inputs are {', '.join(inputs)}")
+    return wanted
+
+
 def _split(sizes: dict[str, Any], axis: str, others: int) -> int:
     """The last unknown size of a split axis, given the product of the others."""
     if not others or sizes[axis] % others:

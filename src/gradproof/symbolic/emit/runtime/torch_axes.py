@@ -28,7 +28,7 @@ def _unleaked(total: Any, path: str, *operands: Any) -> Any:
 
 
 def _window(array: Any, fill: Any, *places: Any) -> Any:
-    """The entries at `start + step * i + ...` for each place `[start, (step, length), ...]`, padded."""
+    """The entries at `start + step * i + ...` for each place `(start, (step, length), ...)`, padded."""
     lines, shape, reversed_axes = _forwards(array.shape, places)
     if 0 in shape:
         return array.new_zeros(shape)
@@ -36,6 +36,7 @@ def _window(array: Any, fill: Any, *places: Any) -> Any:
     def margin(axis: int, width: int) -> Any:
         return array.new_full((*array.shape[:axis], width, *array.shape[axis + 1 :]), fill)
 
+    lines = list(lines)
     for axis, (start, runs) in enumerate(lines):
         if listed := _listed(array.shape[axis], start, runs):
             array = torch.cat([array, margin(axis, 1)], axis).movedim(axis, 0)[listed].movedim(0, axis)
@@ -96,3 +97,7 @@ def _scatter_max(base: Any, values: Any, *subscripts: Any) -> Any:
     places = torch.arange(base.numel(), device=base.device).view(base.shape)[safe]
     values = torch.where(inside, values, -torch.inf).expand(places.shape)
     return base.flatten().scatter_reduce(0, places.flatten(), values.flatten(), "amax").view(base.shape)
+
+
+def _rows(x: Any, dim: int) -> Any:
+    return x.movedim(dim, 0)
