@@ -1,5 +1,7 @@
 """Holds every generated function of a derivation against autograd through an independent torch function."""
 
+import tracemalloc
+
 import numpy as np
 import torch
 
@@ -71,3 +73,14 @@ def example(derivation, **given):
         return sample(shapes[argument.name], dtype=torch.float64, generator=generator)
 
     return [draw(argument) for argument in derivation.arguments]
+
+
+def peak_bytes(function, *arguments):
+    tracemalloc.start()
+    try:
+        function(*arguments)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+

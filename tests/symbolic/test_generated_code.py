@@ -3,7 +3,6 @@ import os
 import re
 import subprocess
 import sys
-import tracemalloc
 from functools import partial
 
 import numpy as np
@@ -13,7 +12,7 @@ from gradproof.reference import attention, batchnorm, cross_entropy, embedding, 
 from torch.utils.flop_counter import FlopCounterMode
 
 import gradproof as gp
-from tests.symbolic.oracle import as_tuple, example
+from tests.symbolic.oracle import as_tuple, example, peak_bytes
 
 ONES = np.ones((4, 3)), np.ones(3), np.ones(3)
 
@@ -65,15 +64,6 @@ def test_backward_holds_few_arrays(module, shapes, most_arrays):
 
 def test_the_gradient_of_a_gather_builds_no_one_hot_matrix():
     assert peak_bytes(embedding.backward, np.ones((2000, 4)), np.arange(2000), np.ones((2000, 4))) < 5 * 2000 * 4 * 8
-
-
-def peak_bytes(function, *arguments):
-    tracemalloc.start()
-    try:
-        function(*arguments)
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 def test_numpy_settings_are_left_as_they_were():

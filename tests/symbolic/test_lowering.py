@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import gradproof as gp
-from tests.symbolic.oracle import as_tuple
+from tests.symbolic.oracle import as_tuple, peak_bytes
 
 
 def assert_same(text, plain, *arguments, **constants):
@@ -145,3 +145,42 @@ def test_a_convolution_is_torchs(S, P, D):
         return torch.conv2d(x, w, None, S, P, D)
 
     assert_same(text, plain, normal(2, 3, 12, 13), normal(4, 3, 3, 2), S=S, P=P, D=D)
+
+
+@pytest.mark.parametrize("test", ["s <= t", "s > t", "s < 2 * t - 1"])
+@pytest.mark.parametrize(("name", "filler"), [("prod", 1), ("amax", 0), ("amin", 9)])
+def test_a_running_product_or_extreme_is_right_at_zeros_and_ties(name, filler, test):
+    x = np.random.default_rng(0).integers(-2, 3, (6, 5)).astype(float)
+    shown = eval(test, {"s": torch.arange(5), "t": torch.arange(5)[:, None]})
+    text = f"input x[N, T]\noutput y[n, t in T] = {name}(s, where({test}, x[n, s], {filler}))^2"
+    assert_same(text, lambda x: getattr(torch.where(shown, x[:, None], filler), name)(-1) ** 2, x)
+
+
+@pytest.mark.parametrize(("name", "filler"), [("sum", 0), ("prod", 1), ("amax", -9)])
+def test_a_prefix_hides_the_nan_after_it(name, filler):
+    derivation = gp.derive(f"input x[T]\noutput y[t in T] = {name}(s, where(s < t, x[s], {filler}))")
+    clean, spoilt = (derivation.backward(np.ones(3), np.array([2, 3, last]))[0] for last in (1, np.nan))
+    assert clean.tolist() == spoilt.tolist()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "sum(s, where(s < t, x[s] * x[t], 0))",
+        "sum(s, where(t - 3 < s <= t, x[s], 0))",
+        "sum(k in 3, where(t >= k, x[k] * x[t - k], 0))",
+        "prod(s, where(s >= t, x[s], 1))",
+        "amax(s, where(s <= t, x[s], -1e30))",
+        "x[t] * prod(s, x[s])",
+    ],
+)
+def test_memory_is_linear_in_the_length(body):
+    derivation, x = gp.derive(f"input x[T]\noutput y[t in T] = {body}"), np.ones(1000)
+    for function, arguments in (derivation.forward, [x]), (derivation.backward, [x, x]):
+        function(*arguments)
+        assert peak_bytes(function, *arguments) < 40 * x.nbytes
+
+
+def test_a_long_prefix_sum_keeps_its_digits_in_float32():
+    y = gp.derive("cumsum").forward(np.full(10**6, 0.1, np.float32))
+    assert y[-1] == pytest.approx(1e5, rel=1e-6)

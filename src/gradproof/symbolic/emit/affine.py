@@ -9,7 +9,7 @@ from sympy import Expr, S
 
 from .. import steps
 from ..functions import Floor
-from ..indices import extent, free_indices, is_integral, is_never_negative, limits, substitute
+from ..indices import extent, free_indices, is_integral, is_never_negative, is_subscript, limits, substitute
 from ..nodes import Element, Index, Node, Where, parts_of
 from ..notation import Arrays
 from ..sums import Guard, is_finite, product
@@ -33,8 +33,8 @@ class Edge(NamedTuple):
     size: Expr
 
     @property
-    def slacks(self) -> set[Expr | None]:
-        return {slack(Guard(test, True)) for test in limits(*self)}
+    def margins(self) -> set[Expr | None]:
+        return {margin(Guard(test, True)) for test in limits(*self)}
 
 
 @lru_cache(maxsize=4096)
@@ -54,6 +54,16 @@ def slack(guard: Guard) -> Expr | None:
     """A linear expression in indices that is negative exactly where the guard fails."""
     gap = steps.slack(guard)
     return gap if gap is not None and free_indices(gap) and line(gap) else None
+
+
+def margin(guard: Guard) -> Expr | None:
+    """As `slack`, also for subscripts that are read or computed. Where one is undefined, the guard fails."""
+    test = guard.test
+    if guard.holds and test.operator[0] in "<>" and is_subscript(test.left) and is_subscript(test.right):
+        gap = sympy.expand(test.left - test.right, deep=False) if parts_of(test, Element) else None
+        if gap is not None and parts_of(gap, Element) == parts_of(test, Element):
+            return (gap if test.operator[0] == ">" else -gap) - int(test.operator in "<>")
+    return slack(guard)
 
 
 def doubtful(guards: Iterable[Guard]) -> list[Guard]:
@@ -88,22 +98,23 @@ def padded(
 
     Returns the other guards, the value, and for each padded edge whether a factor that may be infinite meets its zeros.
     """
-    slacks = set(map(slack, guards)) - {None}
+    margins = set(map(margin, guards)) - {None}
     factors = sympy.Mul.make_args(value) if filler is S.Zero else [value]
-    own = {factor: _guarded_edges(factor, slacks, arrays) for factor in factors}
+    own = {factor: _guarded_edges(factor, margins, arrays) for factor in factors}
     edges = {}
     for edge in (edge for each in own.values() for edge in each):
         others = [factor for factor in factors if edge not in own[factor] and not is_finite(factor, frozenset())]
-        if not any(free_indices(edge.subscript) <= free_indices(factor) for factor in others):
+        is_spanned = any(free_indices(edge.subscript) <= free_indices(factor) for factor in others)
+        if not others or (line(edge.subscript) and not is_spanned):
             edges[edge] = bool(others)
-    traded = {each for edge in edges for each in edge.slacks}
+    traded = {each for edge in edges for each in edge.margins}
     value = product(*(Padded(factor, filler) if own[factor] else factor for factor in factors))
-    return [guard for guard in guards if slack(guard) not in traded], value, edges
+    return [guard for guard in guards if margin(guard) not in traded], value, edges
 
 
-def _guarded_edges(factor: Expr, slacks: set[Expr | None], arrays: Arrays) -> list[Edge]:
+def _guarded_edges(factor: Expr, margins: set[Expr | None], arrays: Arrays) -> list[Edge]:
     """The edges of an entry, if the guards keep it within all of them."""
     if not isinstance(factor, Element) or factor.choices:
         return []
-    edges = [edge for edge in map(Edge, factor.subscripts, arrays[factor.name].sizes) if edge.slacks]
-    return edges if all(edge.slacks <= slacks for edge in edges) else []
+    edges = [edge for edge in map(Edge, factor.subscripts, arrays[factor.name].sizes) if edge.margins]
+    return edges if all(edge.margins <= margins for edge in edges) else []

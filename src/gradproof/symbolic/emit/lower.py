@@ -62,7 +62,9 @@ class Lowering:
         """`names` gives the Python name of each argument, constant and size. `forward` names the author's arrays."""
         self.formula, self.names = formula, names
         self.sources = dict.fromkeys(forward, OF_ARGUMENTS) | dict.fromkeys(tangents, OF_TANGENTS)
-        self.program = Program(array.sizes for array in formula.arrays.values())
+        self.program = Program(
+            *([each.sizes for each in group] for group in (formula.arrays.values(), formula.interface))
+        )
         self.subscripts = Subscripts(self)
         self.defined: dict[str, Value] = {}
         self.lengths: dict[Expr, Value] = {}
@@ -71,7 +73,7 @@ class Lowering:
         """Tests on sizes without which whole-number arithmetic would overflow, or a size would divide by zero."""
         vacancies = vacant_sizes(formula)
         for definition in formula.definitions:
-            self.vacant = vacancies[definition.name]
+            self.vacant, self.program.head = vacancies[definition.name], definition.indices
             self.defined[definition.name] = self.real(definition.body)
 
     def result(self, definition: Definition, returned: Sequence[Op]) -> Op:

@@ -12,11 +12,13 @@ from typing import Any
 from ...generated import MARK
 from ..formula import Formula
 from ..numerics.arrange import arranged
+from ..numerics.picks import with_picks_inlined
 from ..numerics.stabilise import stabilised
 from ..reverse import Gradient, forward_mode, reverse, second_order
 from .autograd import autograd_source
 from .function import Function, python_names
 from .naming import names_used
+from .running import with_running_reductions
 from .sketch import sketch
 from .spellings import Target
 
@@ -53,7 +55,7 @@ class Emitter:
 
     @cached_property
     def _stable(self) -> Formula:
-        return stabilised(arranged(self.formula))
+        return with_picks_inlined(stabilised(with_running_reductions(arranged(self.formula))))
 
     @cached_property
     def _gradient(self) -> Gradient:

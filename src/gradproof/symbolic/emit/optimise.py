@@ -25,7 +25,7 @@ from ..indices import (
     unshadowed,
     within,
 )
-from ..nodes import Delta, Element, Reduction, Sum, Where, compare, names_in, rebuilt
+from ..nodes import Delta, Element, Reduction, Sum, Surrogate, Where, compare, names_in, parts_of, rebuilt
 from ..notation import Arrays
 from ..numerics.hoisting import Rewriter, shape_of
 from ..recurrence import in_order
@@ -39,7 +39,7 @@ MAX_INLINED_NODES = 150
 
 def optimised(formula: Formula, forward: Arrays, tangents: Collection[str], *, inline: bool) -> Formula:
     """The definitions named in `forward` are kept as written, so that every function computes them alike."""
-    formula = _without_idle_counts(formula).pruned()
+    formula = _without_idle_counts(_without_idle_loops(formula)).pruned()
     vacancies, degrees = vacant_sizes(formula), Degrees(formula, forward, tangents)
     inlined: dict[str, Definition] = {}
 
@@ -75,6 +75,18 @@ def optimised(formula: Formula, forward: Arrays, tangents: Collection[str], *, i
             inlined[definition.name] = definition
         definitions.append(definition)
     return _SumNamer(replace(formula, definitions=in_order(definitions)).pruned(), forward).run().pruned()
+
+
+def _without_idle_loops(formula: Formula) -> Formula:
+    """A stand-in has done its work once the formula is differentiated, and no loop is to be run for it."""
+    stepped = {name for each in formula.recurrences for name in each.axes}
+
+    def valued(expr: Expr) -> Expr:
+        if isinstance(expr, Surrogate) and not stepped.isdisjoint(names_in(expr.args[1])):
+            return valued(expr.args[0])
+        return rebuilt(expr, valued) if parts_of(expr, Surrogate) else expr
+
+    return replace(formula, definitions=tuple(each.with_body(valued(each.body)) for each in formula.definitions))
 
 
 def _without_idle_counts(formula: Formula) -> Formula:

@@ -45,8 +45,11 @@ class Signed(NamedTuple):
 class Program:
     """Makes operations. Asking twice for the same gives the same `Op`, whatever its indices are called."""
 
-    def __init__(self, layouts: Iterable[tuple[Expr, ...]]) -> None:
-        self.layouts = list(dict.fromkeys(layouts))
+    def __init__(self, layouts: Iterable[tuple[Expr, ...]], fixed: Iterable[tuple[Expr, ...]]) -> None:
+        """`layouts` are the sizes of the formula's arrays. The caller sees those that are `fixed`."""
+        self.layouts, self.fixed = list(dict.fromkeys(layouts)), set(fixed)
+        self.head: tuple[Index, ...] = ()
+        """The indices of the definition at hand, whose order settles that of axes of one size."""
         self.ops: dict[object, Op] = {}
 
     def op(self, kind: str, operands: Sequence[Op], type: Type, sizes: Sequence[Expr] = (), **details: object) -> Op:
@@ -93,15 +96,20 @@ class Program:
 
     def laid_out(self, axes: Iterable[Index]) -> tuple[Index, ...]:
         """The indices in the order that an array of the formula has their sizes, so that memory is read in order."""
-        remaining = list(dict.fromkeys(axes))
+        given = list(dict.fromkeys(axes))
+        remaining = [*(index for index in self.head if index in given), *(i for i in given if i not in self.head)]
         wanted = Counter(index.size for index in remaining)
+        ordered = given
         for layout in self.layouts:
             if wanted <= Counter(layout):
                 ordered = []
                 for size in layout:
                     ordered += [index for index in remaining if index.size == size and index not in ordered][:1]
-                return tuple(ordered)
-        return tuple(remaining)
+                break
+        # NumPy's inner loop is over the last axis, and must not be short, unless an argument or a result has it so.
+        if ordered and _is_short(ordered[-1]) and tuple(index.size for index in ordered) not in self.fixed:
+            ordered.sort(key=lambda index: not _is_short(index))
+        return tuple(ordered)
 
     def joint_axes(self, values: Sequence[Value]) -> tuple[Index, ...]:
         widest = max(values, key=lambda value: len(value.axes)).axes
@@ -196,6 +204,10 @@ class Program:
             return self.cast(mask)
         is_scattered = mask.axes and set(value.axes) <= set(mask.axes) and _tests_values(mask.op)
         return self.elementwise("keep scattered" if is_scattered else "keep", "real", mask, self.cast(value))
+
+
+def _is_short(index: Index) -> bool:
+    return bool(index.size.is_Integer and index.size <= 4)
 
 
 def _cheapest_pairs(items: Sequence[Signed]) -> Iterator[tuple[int, int]]:

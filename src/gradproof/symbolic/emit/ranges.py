@@ -21,6 +21,13 @@ class Bound(NamedTuple):
     end: Expr
     is_lower: bool
 
+    @property
+    def last(self) -> Expr:
+        """The end, or that of the axis if the bound is past all the terms."""
+        if not any((test.operator == ">=") == self.is_lower for test in limits(self.end, self.index.size)):
+            return self.end
+        return Max(self.end, 0) if self.is_lower else Min(self.end, self.index.size - 1)
+
 
 def bounds(indices: Sequence[Index], guards: Sequence[Guard]) -> Iterator[Bound]:
     for guard in guards:

@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING
 import sympy
 from sympy import Expr, S
 
-from ..functions import Max, Min
 from ..indices import free_indices, is_integral, limits
 from ..nodes import Amax, Index, Reduction, Sum
 from ..sums import Guard, guarded, is_match, unguarded
-from .affine import Edge, Line, line, slack
+from .affine import Edge, Line, line, margin
 from .program import Op, Value
 from .ranges import Bound
 
@@ -33,14 +32,13 @@ class Subscripts:
         if not computed:
             return Value(op, tuple(subscripts))
         tests = [test for n in computed for test in limits(subscripts[n], op.sizes[n])]
+        fill = self.lowering.real(filler if op.type == "real" else S.Zero).op
         if (lines := _separate_lines(subscripts)) is None:
-            gathered = self._gathered(op, subscripts, computed, is_inside=not tests)
-            return gathered if filler is S.NaN else self.lowering.or_else(tests, gathered, filler)
+            return self._gathered(op, subscripts, computed, fill, is_inside=not tests)
         axes = [index for each in lines for index in each.steps]
         if not tests and all(map(_is_slice, lines)):
             slots = (self._slice(each) if n in computed else ":" for n, each in enumerate(lines[: computed[-1] + 1]))
             return self.program.value("slice", [op], op.type, axes, slots=", ".join(slots))
-        fill = self.lowering.real(filler if op.type == "real" else S.Zero).op
         places = self._places([each if n in computed else None for n, each in enumerate(lines)])
         window = self.program.value("window", [op, fill, *places], op.type, axes)
         is_sliding = any(len(each.steps) > 1 for each in lines) and op.type != "boolean"
@@ -53,11 +51,9 @@ class Subscripts:
 
     def running(self, name: str, terms: Value, bound: Bound, empty: Expr) -> Value:
         """The reduction called `name` of the terms that are within the bound."""
-        index, end, axis = bound.index, bound.end, terms.axes.index(bound.index)
+        axis = terms.axes.index(bound.index)
         op = self.program.value(f"running {name}", [terms.op], "real", terms.axes, axis=axis, back=bound.is_lower).op
-        if any((test.operator == ">=") == bound.is_lower for test in limits(end, index.size)):  # Past all the terms
-            end = Max(end, 0) if bound.is_lower else Min(end, index.size - 1)
-        return self.read(op, [end if each == index else each for each in terms.axes], empty)
+        return self.read(op, [bound.last if each == bound.index else each for each in terms.axes], empty)
 
     def scattered(
         self,
@@ -71,8 +67,8 @@ class Subscripts:
         program, lowering = self.program, self.lowering
         guards, value = unguarded(term) if how is Sum else ([], term)
         # What lands off the array is dropped anyway.
-        needless = {each for target, source in targets.items() for each in Edge(source, target.size).slacks} - {None}
-        term = guarded([guard for guard in guards if slack(guard) not in needless], value)
+        needless = {each for target, source in targets.items() for each in Edge(source, target.size).margins} - {None}
+        term = guarded([guard for guard in guards if margin(guard) not in needless], value)
         lines = _separate_lines(list(targets.values()))
         if how is Sum and lines and all(index in summed for each in lines for index in each.steps):
             return self._overlaid(dict(zip(targets, lines, strict=True)), summed, term, onto)
@@ -110,7 +106,9 @@ class Subscripts:
             return self.program.aligned(onto, axes), None
         return self.lowering.filled(self.lowering.real(empty).op, axes), onto
 
-    def _gathered(self, op: Op, subscripts: Sequence[Expr], computed: Sequence[int], is_inside: bool) -> Value:
+    def _gathered(
+        self, op: Op, subscripts: Sequence[Expr], computed: Sequence[int], fill: Op, is_inside: bool
+    ) -> Value:
         program, places, n = self.program, [self.lowering.subscript(subscripts[n]) for n in computed], computed[0]
         is_inside = is_inside and is_integral(subscripts[n]) and not self.lowering.defined_if(subscripts[n])
         if len(computed) == 1 and is_inside and places[0].axes:
@@ -120,7 +118,7 @@ class Subscripts:
         plain = [n for n in range(len(subscripts)) if n not in computed]
         view = program.aligned(Value(op, tuple(slots)), [slots[n] for n in (*computed, *plain)])
         sources = program.joint_axes(places)
-        operands = [view, *(program.aligned(place, sources) for place in places)]
+        operands = [view, fill, *(program.aligned(place, sources) for place in places)]
         return program.value("gather", operands, op.type, [*sources, *(subscripts[n] for n in plain)])
 
     def _slice(self, along: Line) -> str:

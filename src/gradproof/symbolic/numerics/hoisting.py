@@ -8,7 +8,7 @@ import sympy
 from sympy import Expr
 
 from ..formula import Array, Definition, Formula
-from ..indices import canonical, fresh_name, is_integral, ordered_indices, substitute
+from ..indices import canonical, fresh_name, is_subscript, ordered_indices, substitute
 from ..nodes import Chain, Compare, Element, Index, element, parts_of, rebuilt
 from ..recurrence import in_order
 
@@ -67,10 +67,12 @@ class Rewriter:
 
     def short(self, expr: Expr) -> Expr:
         """`expr`, or an entry that holds it if it is long."""
-        # Tests of indices have no slope, and must stay beside the read that they keep on its axis.
-        tests = (test for test in parts_of(expr, Compare) if is_integral(test.left) and is_integral(test.right))
-        bounds = sum(operations(test) + 2 for test in tests if not parts_of(test, Element))
-        is_long = operations(expr) - bounds > MAX_OPERATIONS and not isinstance(expr, Compare) and not is_integral(expr)
+        # Tests of subscripts have no slope, and must stay beside the read that they keep on its axis.
+        tests = (test for test in parts_of(expr, Compare) if is_subscript(test.left) and is_subscript(test.right))
+        bounds = sum(operations(test) + 2 for test in tests)
+        is_long = (
+            operations(expr) - bounds > MAX_OPERATIONS and not isinstance(expr, Compare) and not is_subscript(expr)
+        )
         return self.hoist("part", expr) if is_long and not expr.is_number else expr
 
     def hoist(self, role: str, body: Expr) -> Expr:

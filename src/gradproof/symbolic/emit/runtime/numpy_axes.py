@@ -151,14 +151,18 @@ def _inside(array: Any, subscripts: tuple[Any, ...]) -> tuple[Any, Any]:
     return np.asarray(row * inside), np.asarray(inside)
 
 
-def _gather(array: Any, *subscripts: Any) -> Any:
-    """`array[subscripts]`. An entry off the array is NaN; among integers, 0."""
-    _, inside = _inside(array, subscripts)
-    if array.size:
-        picked = np.asarray(array[tuple(np.asarray(subscript * inside) for subscript in subscripts)])
+def _gather(array: Any, fill: Any, *subscripts: Any) -> Any:
+    """`array[subscripts]`, and `fill` for an entry off the array."""
+    row, inside = _inside(array, subscripts)
+    rest = array.shape[len(subscripts) :]
+    if not array.size:
+        return np.full(row.shape + rest, fill, array.dtype)
+    if array.flags.c_contiguous or row.size * math.prod(rest) >= array.size:  # The faster way may copy the array.
+        picked = np.asarray(array.reshape(-1, *rest).take(row, 0))
     else:
-        picked = np.empty(inside.shape + array.shape[len(subscripts) :], array.dtype)
-    picked[~inside] = np.nan if array.dtype.kind == "f" else 0
+        picked = np.asarray(array[tuple(np.asarray(subscript * inside) for subscript in subscripts)])
+    if not inside.all():
+        picked[~inside] = fill
     return picked
 
 

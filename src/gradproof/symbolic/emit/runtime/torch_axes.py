@@ -77,11 +77,11 @@ def _inside(array: Any, subscripts: tuple[Any, ...]) -> tuple[tuple[Any, ...], A
     return tuple(each * inside for each in subscripts), inside[(..., *[None] * (array.ndim - len(subscripts)))]
 
 
-def _gather(array: Any, *subscripts: Any) -> Any:
-    """`array[subscripts]`. An entry off the array is NaN; among integers, 0."""
+def _gather(array: Any, fill: Any, *subscripts: Any) -> Any:
+    """`array[subscripts]`, and `fill` for an entry off the array."""
     safe, inside = _inside(array, subscripts)
     picked = array[safe] if array.numel() else array.new_zeros(safe[0].shape + array.shape[len(safe) :])
-    return torch.where(inside, picked, torch.nan if array.is_floating_point() else 0)
+    return torch.where(inside, picked, fill)
 
 
 def _scatter(base: Any, values: Any, *subscripts: Any) -> Any:
