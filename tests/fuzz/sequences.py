@@ -31,11 +31,14 @@ PREFIXES = [
     *["log(sum(k in J, where({0}, exp({1}), 0)))", "sum(k in J, where({0}, exp({1} - {2}) * p[k], 0))"],
     *["sum(k in J, where({0}, sqrt({1}), 0))", "sum(k in J, where({0}, c^(i - k) * {1}, 0))"],
     *["sum(k in J, where({0} and p[k] > 0, {1}, 0))", "sum(k in J, l in M, where({0}, q[k, l] * z[l] * {2}, 0))"],
+    *["sum(k in J, where({0}, {2}, 0))", "sum(k in J, where({0}, {1} / {2}, 0))", "prod(k in J, where({0}, 1, {1}))"],
     "sum(k in J, l in J, where({0} and l <= k, p[l] * {1}, 0))",
 ]
 BOUNDS = [
     *["k <= i", "k < i", "k >= i", "k > i", "i >= k", "i - k > 0", "k <= i - 2", "k <= i + 1", "k + i < J", "k != i"],
     *["i - 2 <= k <= i", "k <= i and k > i - 3", "k <= 2 * i", "2 * k <= i", "k < i - P", "k < i or k > i + 1"],
+    *["1 <= k <= i", "i < k < J - 1", "i - M < k <= i", "i - P <= k <= i + P", "2 * i <= k < 2 * i + 2", "k > 1"],
+    *["k <= floor(i / 2)", "abs(k - i) <= 1", "i + 1 < k < i + M - 1", "k + i > J - 3 and k + i <= J", "k <= i - J"],
 ]
 # `{0}` binds the offsets. `{1}` and `{2}` open and close the test for the padding, `{3}` is read, and `{4}` weighs it.
 WINDOWS = [
@@ -54,7 +57,7 @@ class SequenceWriter(Writer):
         """The scope of each definition on the circle that is being written."""
 
     def formula(self, kind):
-        lines = [f"# {kind}", *getattr(self, kind)("fg")]
+        lines = [f"# {kind}", *getattr(self, kind)("fgn")]
         if self.pick([False] * 4 + [True]):
             lines += self.recurrence("h")
         if self.pick([True, False]) or "output" not in lines[-1]:
@@ -78,7 +81,7 @@ class SequenceWriter(Writer):
     def recurrence(self, names):
         self.sign, size = self.pick("--+"), self.pick([*"JJJJJ", "J + 1", "J - 1"])
         scopes = [{"i": size}, {"i": size, "j": "M"}, {"j": "M", "i": size}]
-        self.members = {name: self.pick(scopes) for name in names[: self.pick([1, 1, 2])]}
+        self.members = {name: self.pick(scopes) for name in names[: self.pick([1, 1, 1, 2, 2, 3])]}
         bodies = {}
         for name, scope in self.members.items():
             self.complete, self.unread = list(bodies), [other for other in self.members if other != name]
