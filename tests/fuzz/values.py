@@ -179,6 +179,10 @@ class Trial:
             assert [(each.shape, each.dtype) for each in found[name]] == [
                 (each.shape, dtype) for each in shapes[name]
             ], name
+        for name, whole in zip(self.formula.inputs, found["backward"], strict=True):
+            alone = self.derivation.backward(*cotangents, *arguments, **self.constants, wanted={name})
+            (only,) = (each for each in alone if each is not None)
+            np.testing.assert_array_equal(only, whole, f"d{name} alone", strict=True)
         return found
 
     def in_torch(self, dtype, has_slopes):
