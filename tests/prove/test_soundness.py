@@ -5,8 +5,9 @@ import re
 
 from gradproof.errors import FormulaError
 from gradproof.symbolic.algebra.budget import budget
+from gradproof.symbolic.algebra.derivatives import Derivatives
 from gradproof.symbolic.algebra.identities import attempt
-from gradproof.symbolic.algebra.theory import Derivatives, theory_of
+from gradproof.symbolic.algebra.theory import theory_of
 from gradproof.symbolic.parse import parse_claim
 from gradproof.symbolic.prove.search import Search
 from tests.prove.cases import CORPUS, FURTHER, formula

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import sympy
 from sympy import Expr, S
 
-from .algebra.budget import Unsupported
 from .algebra.linear import ANY, NEGATIVE, NONNEGATIVE, POSITIVE, Signs, sign_power
 from .nodes import Compare, MissingRule, Node, Where, compare, evaluated
 
@@ -133,8 +132,8 @@ def _polygamma(order: Expr, u: Expr) -> Expr:
     return (-1) ** (n + 1) * sympy.factorial(n) * Zeta(n + 1, u) if n else Digamma(u)
 
 
-def _undecided(*args: Any) -> Any:
-    raise Unsupported("there is no law for this function")
+def _special(name: str) -> Callable[..., "Poly"]:
+    return lambda algebra, *args: algebra.special(name, *args)
 
 
 # fmt: off
@@ -176,35 +175,35 @@ Tan: Any = _row(
 )
 Asin = _row(
     "asin", lambda u: (1 / sympy.sqrt(1 - u**2),), "np.arcsin", "torch.asin", value="asin",
-    law=_undecided, signs=lambda u: u, domain=_within_one, is_odd=True, tex=r"\arcsin",
+    law=_special("asin"), signs=lambda u: u, domain=_within_one, is_odd=True, tex=r"\arcsin",
 )
 Acos = _row(
     "acos", lambda u: (-1 / sympy.sqrt(1 - u**2),), "np.arccos", "torch.acos", value="acos",
-    law=_undecided, signs=lambda u: NONNEGATIVE, domain=_within_one, tex=r"\arccos",
+    law=lambda algebra, u: algebra.arccos(u), signs=lambda u: NONNEGATIVE, domain=_within_one, tex=r"\arccos",
 )
 Atan = _row(
     "atan", lambda u: (1 / (1 + u**2),), "np.arctan", "torch.atan", value="atan",
-    law=_undecided, signs=lambda u: u, is_odd=True, tex=r"\arctan",
+    law=_special("atan"), signs=lambda u: u, is_odd=True, tex=r"\arctan",
 )
 Atan2 = _row(  # It jumps where y is 0 and x is negative. At the origin it is 0, and flat.
     "atan2", _atan2_slopes, "np.arctan2", "torch.atan2", value="atan2",
-    law=_undecided, kinks=_itself,
+    law=_special("atan2"), kinks=_itself,
 )
 # Generated code computes these left of zero too, between their poles. Proofs keep to the right.
 Lgamma = _row(
     "lgamma", lambda u: (Digamma(u),), "scipy.special.gammaln", "torch.lgamma", value="loggamma",
-    law=_undecided, domain=_positive,
+    law=_special("lgamma"), domain=_positive,
 )
 Digamma: Any = _row(
     "digamma", lambda u: (Polygamma(1, u),), "scipy.special.digamma", "torch.digamma", value="digamma",
-    law=_undecided, domain=_positive,
+    law=_special("digamma"), domain=_positive,
 )
 Polygamma: Any = _row(  # Its order is a numeral.
     "polygamma", lambda n, u: (S.Zero, Polygamma(n + 1, u)), value=_polygamma, domain=_positive,
 )
 Zeta: Any = _row(  # Hurwitz's. Unlike their polygamma, NumPy's and torch's take arrays and keep the dtype.
     "zeta", lambda n, u: (S.Zero, -n * Zeta(n + 1, u)), "scipy.special.zeta", "torch.special.zeta", value="zeta",
-    law=_undecided, signs=lambda n, u: POSITIVE if u == POSITIVE else ANY, domain=_positive, is_internal=True,
+    law=_special("zeta"), signs=lambda n, u: POSITIVE if u == POSITIVE else ANY, domain=_positive, is_internal=True,
 )
 Sign = _row(
     "sign", _flat, "np.sign", "_sign", value=lambda u: _if(u, ">", 0, 1, _if(u, "<", 0, -1)),

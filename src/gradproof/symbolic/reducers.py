@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import sympy
 from sympy import Expr, S
 
-from .algebra.budget import Unsupported
+from .algebra import matrices
 from .algebra.linear import ANY, NONNEGATIVE, POSITIVE, Signs, sign_sum
 from .algebra.polynomials import Poly, multiply
 from .indices import inverse
@@ -16,7 +16,6 @@ from .nodes import Amax, Amin, Inverse, LogDet, Mean, MissingRule, Prod, Reducti
 
 if TYPE_CHECKING:
     from .algebra.reductions import Algebra, Indices
-    from .prove.evaluate import Evaluator
 
 
 @dataclass(frozen=True)
@@ -24,8 +23,10 @@ class Reducer:
     name: str
     slope: Callable[[Any, Any], Expr]
     """In the term at its own indices, from the reduction and a copy of it under other index names."""
-    value: "Callable[[Evaluator, list[Any]], Any]"
-    law: "Callable[[Algebra, Indices, Poly], Poly]"
+    value: Callable[..., Any]
+    """From the evaluator and the terms. For a matrix, from the solved matrix and any subscripts."""
+    law: Callable[..., Poly]
+    """From the algebra, the indices, the term and any subscripts."""
     tex: str
     """Its big operator. A function of a matrix has none."""
     numpy: str = ""
@@ -65,10 +66,6 @@ def _inverse_slope(own: Inverse, whole: Inverse) -> Expr:
     return -inverse(whole.entry, whole.indices, (i, row)) * inverse(whole.entry, whole.indices, (column, j))
 
 
-def _undecided(*args: Any) -> Any:
-    raise Unsupported("there is no law for this reduction")
-
-
 def _total(algebra: "Algebra", indices: "Indices", body: Poly, *weights: Poly) -> Poly:
     # The algebra's rules for sums hold for sizes that are not negative. Over any other there are no terms.
     return multiply([*(algebra.test(i.arg, NONNEGATIVE) for i in indices), *weights, algebra.total(indices, body)])
@@ -99,20 +96,17 @@ REDUCERS: dict[type, Reducer] = {
     Prod: Reducer(
         "prod", _product_of_others,
         lambda at, terms: reduce(at.arithmetic.product, terms, at.mp.one),
-        _undecided,
+        lambda algebra, indices, body: algebra.product(indices, body),
         r"\prod", "{0}.prod(axis={axes})", "_prod({0}, {axes})", empty=1,
         signs=lambda terms: terms | POSITIVE if -1 in terms else terms,
     ),
     LogDet: Reducer(
-        "logdet", _transposed_inverse,
-        _undecided,
-        _undecided,
+        "logdet", _transposed_inverse, lambda at, solved: at.logarithm(abs(solved.determinant)),
+        lambda algebra, indices, entry: algebra.log(matrices.determinant(algebra, indices, entry)),
         "", empty=0, signs=lambda terms: ANY,
     ),
     Inverse: Reducer(
-        "inv", _inverse_slope,
-        _undecided,
-        _undecided,
+        "inv", _inverse_slope, lambda at, solved, i, j: solved.inverse[i][j], matrices.inverse,
         "", signs=lambda terms: ANY,
     ),
 }

@@ -15,6 +15,8 @@ from ..nodes import (
     Element,
     Expect,
     Index,
+    Inverse,
+    LogDet,
     Reduction,
     Sum,
     Surrogate,
@@ -27,8 +29,9 @@ from ..notation import Arrays, show
 from ..numerics.hoisting import operations
 from ..reducers import reducer_of, ties
 from .budget import spend
+from .derivatives import Derivatives
 from .linear import ANY, NONNEGATIVE, NONZERO, POSITIVE, SIGNS_OF, Signs
-from .theory import Derivatives
+from .matrices import Det
 
 STEPS_PER_OPERATION = 4
 """What SymPy takes to put other indices into an expression."""
@@ -50,10 +53,17 @@ class Condition:
     averaged: bool = False
     """It is about the noise inside an `expect`, and must hold for every draw."""
 
+    @property
+    def is_general(self) -> bool:
+        """Whether it says nothing of the claim's own indices."""
+        return free_indices(sympy.Tuple(self.expr, *self.guards)) <= self.indices
+
     def text(self, arrays: Arrays) -> str:
         # Conditions that contradict each other leave no sign.
         operators = [_OPERATORS[self.signs]] if self.signs else ["<", ">="]
-        text = ", ".join(f"{show(self.expr, arrays)} {operator} 0" for operator in operators)
+        is_det = isinstance(self.expr, Det)
+        shown = show(LogDet(*self.expr.args), arrays).removeprefix("log") if is_det else show(self.expr, arrays)
+        text = ", ".join(f"{shown} {operator} 0" for operator in operators)
         return f"{text} where {' and '.join(show(guard, arrays) for guard in self.guards)}" if self.guards else text
 
 
@@ -173,9 +183,17 @@ class Conditions:
     def _visit_entry(self, entry: Element, place: _Place) -> None:
         for test in nonzero_divisors(*entry.subscripts):
             self._require(test, place)
+        for subscript in entry.subscripts:
+            if not is_integral(subscript) or subscript.has(Element):
+                self._visit(subscript, place)
         definition = self.theory.formula.defined.get(entry.name)
         if definition is None:
             return
+        if entry.name in self.theory.states:  # A step rests on the earlier ones, so the conditions are of every step.
+            entry = definition.head
+            place = self._binding(definition.indices, _Place({}, averaged=place.averaged), definition.body)
+            if entry.name in self.theory.forward.defined:
+                self._need(entry, ANY, place)
         entry = place.of(entry)
         if (entry, place.guards, place.averaged) not in self._visited:
             spend(20)
@@ -191,6 +209,8 @@ class Conditions:
             if not index.size.is_positive and reducer.empty is None:
                 self._need(index.size, POSITIVE, place)
         self._visit(reduction.body, self._binding(reduction.indices, place, reduction))
+        if isinstance(reduction, LogDet | Inverse):
+            self._need(Det.of(reduction), NONZERO, place)
         # These hold in every branch, since the algebra's atoms have values everywhere. A point need not meet them.
         if reducer.side and not self.exact:
             extreme = evaluated(self.derivatives.expanded(reduction))
@@ -229,7 +249,7 @@ class Conditions:
         if isinstance(expr, Sum):
             return [expr] if expr.has(sympy.Pow, Where, *RULES) else []
         if isinstance(expr, Element) and (definition := self.theory.formula.defined.get(expr.name)):
-            return self._sums_in(definition.body_at(expr.subscripts))
+            return [] if expr.name in self.theory.states else self._sums_in(definition.body_at(expr.subscripts))
         return [part for arg in expr.args for part in self._sums_in(arg)] if expr.is_Add or expr.is_Mul else []
 
     def _visit_power(self, base: Expr, exponent: Expr, place: _Place) -> None:

@@ -10,6 +10,7 @@ from .factors import factored, reduced, without_content
 from .knowledge import Contradiction, Law
 from .linear import NEGATIVE, NONZERO, NULL, POSITIVE, Fact, Signs
 from .polynomials import TESTS, Atom, Kind, Poly, add, monomial, ratio, single
+from .products import Stretches
 from .reductions import Algebra, Indices
 
 MAX_ENUMERATED = 8
@@ -43,6 +44,11 @@ class Case:
             return self._in_each(cases, poly)
         if algebra.signs(poly) == NULL:
             return True
+        if (stretches := Stretches(algebra, poly)).products:
+            if (gap := next(stretches.open_orders(), None)) is not None:
+                return self._in_each([Fact(gap, sign) for sign in (NULL, POSITIVE, NEGATIVE)], poly)
+            cut = stretches.cut()
+            return replace(self, algebra=cut).vanishes(cut.rebuild(poly))
         if self.depth < MAX_DEPTH:
             deeper = replace(self, depth=self.depth + 1)
             if deeper._by_tactics(poly):
@@ -235,7 +241,18 @@ def _arrays(poly: Poly) -> set[str]:
 
 def _piecewise(indices: Indices, body: Poly) -> list[Atom]:
     """The indices under a test or in a denominator, where the normal form of a summand is not unique."""
-    kinds = (*TESTS, Kind.GROUP, Kind.RECIPROCAL, Kind.POWER, Kind.LOG, Kind.FLOOR, Kind.ROUND, Kind.SIN, Kind.COS)
+    kinds: tuple[Kind, ...] = (
+        *TESTS,
+        Kind.GROUP,
+        Kind.RECIPROCAL,
+        Kind.POWER,
+        Kind.LOG,
+        Kind.FLOOR,
+        Kind.ROUND,
+        Kind.SIN,
+        Kind.COS,
+    )
+    kinds += (Kind.PRODUCT, Kind.SPECIAL)
     return [index for index in indices if any(index in a.free and a.kind in kinds for a in body.inside)]
 
 

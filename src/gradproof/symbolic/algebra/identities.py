@@ -7,17 +7,19 @@ from typing import NamedTuple
 import sympy
 from sympy import Expr
 
-from ..indices import free_indices, substitute
+from ..indices import canonical, free_indices, substitute
 from ..nodes import Compare, Index
 from ..notation import Arrays
 from .budget import OutOfSteps, Unsupported, budget
 from .conditions import Condition, Conditions
 from .decide import MAX_DEPTH, STEPS_PER_LEMMA, Case
+from .derivatives import Derivatives
+from .induction import Steps
 from .knowledge import Contradiction, Law
 from .linear import ANY, NONZERO, NULL, POSITIVE, Fact, Signs
 from .polynomials import TESTS, Kind, Poly, Table, multiply
 from .reductions import Algebra
-from .theory import NEAR_LEVELS, Derivatives, Theory
+from .theory import NEAR_LEVELS, Theory
 from .translate import Translator, Values
 
 MAX_RELATED_TESTS = 3
@@ -35,14 +37,30 @@ class Setting:
         self.assumed: list[Condition] = []
         """Those that are neither evident nor stated in the formula."""
         self._taken: set[Condition] = set()
-        self._fixed = self._variables(indices, "")
+        self._fixed = self.translator.variables(indices, "")
         for constant in derivatives.theory.formula.constants:
             if constant.default > 0 and not constant.symbol.is_integer:
                 self._learn(Fact(self.translator.poly(constant.symbol, {}), POSITIVE))
 
     def equal(self, left: Expr, right: Expr) -> bool:
-        values = {index: self.case.algebra.rebuild(value) for index, value in self._fixed.items()}
-        return self.case.vanishes(self.translator.poly(left, values) - self.translator.poly(right, values))
+        return Steps(self.case, self.translator).vanishes(self._gap(left, right))
+
+    def equal_by_induction(self, left: Expr, right: Expr, conditions: Sequence[Condition]) -> bool:
+        """The claim is used at other values of its indices, where a condition on its own values need not hold."""
+        if not Steps(self.case, self.translator).may_need_induction(self._gap(left, right)):
+            return False
+        general = self
+        if not all(each.is_general for each in self._taken):
+            general = Setting(self.derivatives, self._fixed)
+            general.take(each for each in conditions if each.is_general)
+        return Steps(general.case, general.translator).by_induction(general._gap(left, right))
+
+    @property
+    def _values(self) -> Values:
+        return {index: self.case.algebra.rebuild(value) for index, value in self._fixed.items()}
+
+    def _gap(self, left: Expr, right: Expr) -> Poly:
+        return self.translator.poly(left, self._values) - self.translator.poly(right, self._values)
 
     def take(self, conditions: Iterable[Condition]) -> None:
         for condition in conditions:
@@ -50,17 +68,9 @@ class Setting:
                 self._taken.add(condition)
                 self._take(condition)
 
-    def _variables(self, indices: Iterable[Index], prefix: str) -> Values:
-        table = self.case.algebra.table
-        return {
-            index: table.atom(Kind.INDEX, self.translator.poly(index.size, {}), name=prefix + index.name).poly
-            for index in sorted(indices, key=Index.sort_key)
-        }
-
     def _take(self, condition: Condition) -> None:
-        values = {index: self.case.algebra.rebuild(value) for index, value in self._fixed.items()}
-        bound = self._variables(condition.indices, "@")
-        values |= bound
+        bound = self.translator.variables(condition.indices, "@")
+        values = {**self._values, **bound}
         if condition.averaged:
             self._take_averaged(condition, values)
             return
@@ -186,7 +196,8 @@ def _given_sizes(
             if not setting.equal(left, right):
                 before = setting.case
                 setting.take(conditions.of_outputs() if outputs else ())
-                if setting.case is before or not setting.equal(left, right):
+                is_equal = setting.case is not before and setting.equal(left, right)
+                if not is_equal and not setting.equal_by_induction(left, right, conditions.found):
                     return Outcome(False, reason="the two sides were not brought to the same form")
             return Outcome(True, listed(setting.assumed, theory.formula.arrays))
     except (OutOfSteps, RecursionError):
@@ -233,8 +244,8 @@ def listed(assumed: Sequence[Condition], arrays: Arrays) -> tuple[str, ...]:
     def pattern(condition: Condition) -> object:
         free = free_indices(condition.expr)
         order = dict.fromkeys(part for part in sympy.preorder_traversal(condition.expr) if part in free)
-        blank = {index: Index(f"#{n}", index.size) for n, index in enumerate(order)}
-        return substitute(condition.expr, blank), len(blank)
+        blank = {index: Index(f"@{n}", index.size) for n, index in enumerate(order)}
+        return canonical(substitute(condition.expr, blank)), len(blank)
 
     def covers(a: Condition, b: Condition) -> bool:
         general = free_indices(a.expr) <= a.indices and pattern(a) == pattern(b)

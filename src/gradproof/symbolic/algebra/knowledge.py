@@ -110,7 +110,7 @@ class Knowledge(ABC):
             if parts and len(parts[0].terms) == 1 and self.signs(parts[0]) <= NONZERO:
                 ((slope, c),) = parts[0].terms.items()
                 value = parts[1] * monomial({each: -exponent for each, exponent in slope}) * ratio(-1, c)
-                if not atom.whole or (value.whole and not (atom.kind is Kind.SIZE and value.free)):
+                if not atom.whole or (value.whole and not (atom.kind in (Kind.SIZE, Kind.COUNT) and value.free)):
                     return atom, value
         return None
 
@@ -174,12 +174,17 @@ class Knowledge(ABC):
         match atom.kind:
             case Kind.SIZE | Kind.EXP:
                 return POSITIVE
-            case Kind.INDEX | Kind.POSITIVE | Kind.ZERO:
+            case Kind.COUNT | Kind.INDEX | Kind.POSITIVE | Kind.ZERO:
                 return NONNEGATIVE
             case Kind.GROUP | Kind.RECIPROCAL | Kind.ERF:
                 return self.signs(atom.arg)
             case Kind.LOG if self.signs(atom.arg) == POSITIVE:
                 return self.signs(atom.arg - 1)
+            case Kind.SPECIAL if atom.name in ("asin", "atan"):
+                return self.signs(atom.arg)
+            case Kind.PRODUCT:
+                body = self.signs(atom.arg)
+                return sign_product([body, body]) | body | POSITIVE
             case Kind.SUM | Kind.AMAX:
                 body = self.signs(atom.arg)
                 filled = all(self.signs(index.arg) == POSITIVE for index in atom.bound)

@@ -20,6 +20,8 @@ FACTORS_PER_STEP = 6
 
 class Kind(Enum):
     SIZE = auto()
+    COUNT = auto()
+    """A size that may be zero."""
     INTEGER = auto()
     """Any whole number."""
     REAL = auto()
@@ -46,12 +48,22 @@ class Kind(Enum):
     ERF = auto()
     FLOOR = auto()
     ROUND = auto()
+    SPECIAL = auto()
+    """A function that `special` knows by its name."""
     SUM = auto()
     AMAX = auto()
+    PRODUCT = auto()
+    """Over one index."""
+    MATRIX = auto()
+    """A number that stands for a square matrix: its indices are the row and the column."""
+    DET = auto()
+    """Of a matrix."""
+    INVERSE = auto()
+    """Of a matrix, at two subscripts. Zero if the matrix is singular, and off its axes."""
 
 
 TESTS = (Kind.POSITIVE, Kind.ZERO)
-_WHOLE = (Kind.SIZE, Kind.INTEGER, Kind.INDEX, Kind.FLOOR, Kind.ROUND, *TESTS)
+_WHOLE = (Kind.SIZE, Kind.COUNT, Kind.INTEGER, Kind.INDEX, Kind.FLOOR, Kind.ROUND, *TESTS)
 
 
 class Atom(int):
@@ -290,12 +302,15 @@ class Table:
         self.ranges: dict[str, Poly | None] = {}
         """For an array of whole numbers, the size of the range that they are in, if there is one."""
         self.noise: set[str] = set()
-        self.tests: dict[object, int] = {}
-        """A number for each test that may read off an axis."""
+        self._numbers: dict[object, int] = {}
         self.factored: dict[Poly, tuple[Number, list[tuple[Poly, Number]]]] = {}
 
     def __len__(self) -> int:
         return len(self._atoms)
+
+    def number_of(self, thing: object) -> int:
+        """For the name of an unknown that belongs to it."""
+        return self._numbers.setdefault(thing, len(self._numbers))
 
     def atom(self, kind: Kind, *args: Poly, name: str = "", bound: tuple[Atom, ...] = ()) -> Atom:
         key = kind, name, args, bound

@@ -1,14 +1,16 @@
-"""Sums and maxima in normal form, and substitution.
+"""Sums, maxima and products in normal form, and substitution.
 
 A sum holds one product, all of whose factors depend on its indices and hang together through them. Sums within
 it are merged into it, and its indices are named canonically, so the order of summation leaves no trace.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from itertools import combinations, count, groupby, islice, permutations, product
 
 import sympy
 
+from . import matrices
 from .budget import spend
 from .factors import reduced, without_content
 from .linear import NONNEGATIVE, NULL, POSITIVE
@@ -66,10 +68,22 @@ class Algebra(Scalars):
         if atom.kind is Kind.INDEX:
             return values[atom] if atom in values else self.atom(Kind.INDEX, atom.arg, name=atom.name)
         if atom.bound:
-            indices, body = self.opened(atom, values)
-            return self.total(indices, body) if atom.kind is Kind.SUM else self.largest(indices, body)
-        args = [self.rebuild(arg, values) for arg in atom.args]
+            return self.bound_like(atom, *self.opened(atom, values))
+        return self.applied(atom, [self.rebuild(arg, values) for arg in atom.args])
+
+    def bound_like(self, atom: Atom, indices: Indices, body: Poly) -> Poly:
+        """A reduction of the same kind."""
+        if atom.kind is Kind.MATRIX:
+            return matrices.matrix(self, indices, body)
+        return {Kind.SUM: self.total, Kind.AMAX: self.largest, Kind.PRODUCT: self.product}[atom.kind](indices, body)
+
+    def applied(self, atom: Atom, args: Sequence[Poly]) -> Poly:
+        """The same function of other arguments."""
         match atom.kind:
+            case Kind.DET | Kind.INVERSE:
+                return matrices.applied(self, *args)
+            case Kind.SPECIAL:
+                return self.special(atom.name, *args)
             case Kind.GROUP:
                 return args[0]
             case Kind.POSITIVE | Kind.ZERO:
@@ -131,7 +145,8 @@ class Algebra(Scalars):
         spend(10)
         if not term:
             return indices[0].arg
-        for step in (self._unrolled, self._contracted, self._merged, self._cancelled, self._counted):
+        steps = self._unrolled, self._contracted, self._merged, self._cancelled, self._counted
+        for step in (*steps, self._one_sided, self._inverted):
             if (result := step(indices, term)) is not None:
                 return result
         return self._closed(indices, term)
@@ -208,6 +223,23 @@ class Algebra(Scalars):
             return self.total(tuple(each for each in indices if each != index), rest * value)
         return None
 
+    def _one_sided(self, indices: Indices, term: Monomial) -> Poly | None:
+        """Of two bounds on one index, only one binds at a time. A sum between them is a difference of two."""
+        (index, *others), tests = indices, [atom for atom, _ in term if atom.kind is Kind.POSITIVE and atom.arg.whole]
+        lines = [line for test in tests if (line := test.arg.linear_in(index)) and line[0].number in (1, -1)]
+        if others or len(tests) != 2 or len(lines) != 2:
+            return None
+        rest = single(factor for factor in term if factor[0] not in tests)
+        (a, b), same_way = tests, lines[0][0] == lines[1][0]
+        if same_way:
+            is_looser = self.test(a.arg - b.arg, POSITIVE)
+            return self.total(indices, rest * (a.poly + is_looser * (b.poly - a.poly)))
+        # If the arguments add up to more than zero, one of them is positive. Otherwise, not both are.
+        return self.test(a.arg + b.arg, POSITIVE) * self.total(indices, rest * (a.poly + b.poly - 1))
+
+    def _inverted(self, indices: Indices, term: Monomial) -> Poly | None:
+        return matrices.times_inverse(self, indices, term)
+
     def _closed(self, indices: Indices, term: Monomial) -> Poly:
         def tests(term: Monomial) -> int:
             return sum(atom.kind is Kind.POSITIVE for atom, _ in term)
@@ -238,9 +270,7 @@ class Algebra(Scalars):
             return sorted(index.arg.terms.items()), sorted(uses)
 
         ordered = sorted(indices, key=role)
-        taken = {index.name.partition(".")[0] for index in body.free}
-        level = next(n for n in count(max(atom.level for atom in body.atoms)) if f"#{n}" not in taken)
-        bound = tuple(self.table.atom(Kind.INDEX, old.arg, name=f"#{level}.{n}") for n, old in enumerate(ordered))
+        bound = self.binders(ordered, body)
         alike = [permutations(list(group)) for _, group in groupby(ordered, key=role)]
         namings = []
         for choice in islice(product(*(islice(each, MAX_NAMINGS) for each in alike)), MAX_NAMINGS):
@@ -248,6 +278,31 @@ class Algebra(Scalars):
             namings.append((order, self.rebuild(body, {old: new.poly for old, new in zip(order, bound, strict=True)})))
         order, renamed = min(namings, key=lambda naming: (len(naming[1].terms), sorted(naming[1].terms.items())))
         return bound, order, renamed
+
+    def binders(self, indices: Sequence[Atom], body: Poly) -> Indices:
+        """The canonical indices for a reduction of `body`."""
+        taken = {index.name.partition(".")[0] for index in body.free}
+        level = next(n for n in count(max((atom.level for atom in body.atoms), default=0)) if f"#{n}" not in taken)
+        return tuple(self.table.atom(Kind.INDEX, old.arg, name=f"#{level}.{n}") for n, old in enumerate(indices))
+
+    def product(self, indices: Indices, body: Poly) -> Poly:
+        """The product of `body`: one if a size is not positive."""
+        for index in sorted(indices, key=lambda index: sorted(index.arg.terms.items()), reverse=True):
+            body = by_cases(body, partial(self._product, index), (index,))
+        return body
+
+    def _product(self, index: Atom, body: Poly) -> Poly:
+        size, body = index.arg, reduced(body, frozenset([index]))
+        if body == ONE:
+            return ONE
+        if size.number is not None and size.number <= MAX_UNROLLED:
+            return multiply(self.rebuild(body, {index: constant(n)}) for n in range(int(size.number)))
+        if self.test(body, POSITIVE) == ONE:
+            return self.exp(self.test(size, NONNEGATIVE) * self.total((index,), self.log(body)))
+        if index not in body.free:
+            return self.raised(body, self.maximum(size, ZERO))
+        bound, _, body = self._named((index,), body)
+        return self.atom(Kind.PRODUCT, body, bound=bound)
 
     def largest(self, indices: Indices, body: Poly) -> Poly:
         """The maximum of `body`. The sizes must be positive."""

@@ -14,6 +14,7 @@ from .polynomials import (
     ONE,
     TESTS,
     ZERO,
+    Atom,
     Kind,
     Monomial,
     Number,
@@ -31,6 +32,8 @@ from .polynomials import (
 MAX_PRIME = 1000
 """Larger factors of a number stay together."""
 MAX_MULTIPLE_ANGLE = 12
+MAX_SHIFT = 8
+"""The largest whole number that is taken out of the argument of a gamma function."""
 MAX_RAISED = 4
 """The highest power to which the sides of a test are raised, to rid it of roots or logarithms."""
 HALF = Fraction(1, 2)
@@ -48,13 +51,13 @@ def _composed(turns: list[Turn]) -> Turn:
     return cos, sin
 
 
-def by_cases(poly: Poly, function: Callable[[Poly], Poly]) -> Poly:
-    """`function(poly)`, with the tests in `poly` moved outside it."""
-    test = min((atom for atom in poly.atoms if atom.kind in TESTS), default=None)
+def by_cases(poly: Poly, function: Callable[[Poly], Poly], bound: tuple[Atom, ...] = ()) -> Poly:
+    """`function(poly)`, with the tests in `poly` moved outside it, but for those on the indices that it binds."""
+    test = min((atom for atom in poly.atoms if atom.kind in TESTS and atom.free.isdisjoint(bound)), default=None)
     if test is None:
         return function(poly)
     excluded = {atom: 0 for atom in poly.atoms if atom.kind in TESTS and atom.arg == test.arg}
-    taken, otherwise = (by_cases(poly.fixing(values), function) for values in (excluded | {test: 1}, {test: 0}))
+    taken, otherwise = (by_cases(poly.fixing(each), function, bound) for each in (excluded | {test: 1}, {test: 0}))
     return otherwise + test.poly * (taken - otherwise)
 
 
@@ -254,20 +257,56 @@ class Scalars(Knowledge):
             if single(term) == self.table.atom(Kind.REAL, name="pi").poly and (12 * c).denominator == 1:
                 two, six = (self.power(constant(n), HALF) * Fraction(1, 4) for n in (2, 6))
                 turns += [(six + two, six - two)] * (int(12 * c) % 24)
+            elif c in (1, -1) and (undone := self._undone(term)):
+                turns.append((undone[0], undone[1] * c))
             else:
                 times = c.numerator if abs(c.numerator) <= MAX_MULTIPLE_ANGLE else (c > 0) - (c < 0)
                 turns.append(self.multiple_angle(single(term) * ratio(c, times), times))
         return _composed(turns)
+
+    def _undone(self, angle: Monomial) -> Turn | None:
+        """The cosine and sine of an arcsine or an arctangent."""
+        atom = single(angle).atom
+        if atom is None or atom.kind is not Kind.SPECIAL:
+            return None
+        u = atom.arg
+        if atom.name == "asin" and self.signs(1 - u) | self.signs(1 + u) <= NONNEGATIVE:
+            return self.power(1 - u * u, HALF), u
+        x = atom.args[1] if atom.name == "atan2" else ONE
+        if atom.name in ("atan", "atan2") and 0 not in self.signs(x * x + u * u):
+            scale = self.power(x * x + u * u, -HALF)
+            return x * scale, u * scale
+        return None
+
+    def special(self, name: str, *args: Poly, done: tuple[Poly, ...] = ()) -> Poly:
+        """A function with few laws. Outside its domain it has some arbitrary value, of the right sign if it is odd."""
+        if args:
+            return by_cases(args[0], lambda first: self.special(name, *args[1:], done=(*done, reduced(first))))
+        *others, u = done
+        if name in ("asin", "atan"):
+            return self._odd(Kind.SPECIAL, u, name)
+        lower = u - 1
+        if name != "atan2" and 1 <= u.terms.get((), 0) <= MAX_SHIFT and self.signs(lower) == POSITIVE:
+            # All three follow from Gamma(u + 1) = u * Gamma(u).
+            if name == "zeta":
+                step = -self.raised(lower, -others[0])
+            else:
+                step = self.log(lower) if name == "lgamma" else self.power(lower, -1)
+            return self.special(name, *others, lower) + step
+        return ZERO if name == "lgamma" and u == ONE else self.atom(Kind.SPECIAL, *done, name=name)
+
+    def arccos(self, poly: Poly) -> Poly:
+        return self.atom(Kind.REAL, name="pi") * HALF - self.special("asin", poly)
 
     def multiple_angle(self, angle: Poly, times: int) -> Turn:
         spend(abs(times))
         turn = self.atom(Kind.COS, angle), self.atom(Kind.SIN, angle) * (1 if times > 0 else -1)
         return _composed([turn] * abs(times))
 
-    def _odd(self, kind: Kind, poly: Poly) -> Poly:
+    def _odd(self, kind: Kind, poly: Poly, name: str = "") -> Poly:
         poly = reduced(poly)
         side = 1 if poly and primitive(poly)[0] > 0 else -1
-        return self.atom(kind, poly * side) * side if poly else ZERO
+        return self.atom(kind, poly * side, name=name) * side if poly else ZERO
 
     def erf(self, poly: Poly) -> Poly:
         return by_cases(poly, lambda poly: self._odd(Kind.ERF, poly))

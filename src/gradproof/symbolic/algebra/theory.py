@@ -1,23 +1,21 @@
-"""A formula with all that a claim may name: its gradients, and the derivatives that `diff` stands for."""
+"""A formula with all that a claim may name: its own arrays, and their gradients."""
 
+from collections.abc import Iterable
+from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from functools import lru_cache
+from graphlib import CycleError, TopologicalSorter
 
 import sympy
 from sympy import Expr
 
 from ..formula import Argument, Formula, as_written
-from ..indices import entry_limits, free_indices, unshadowed
-from ..nodes import Diff, Element, Expect, Index, evaluated, names_in
+from ..nodes import Diff, Element, Expect, Index, names_in
+from ..recurrence import Recurrence
 from ..reverse import reverse
-from ..slopes import paths
-from ..sums import Guard, guarded, product, total
 from ..workload import workload
-from .budget import Unsupported, spend
 
-STEPS_PER_SYMPY_TERM = 150
-"""Building a term with SymPy takes about as long as this many steps of the algebra."""
 MAX_WRITTEN_OUT = 20
 """An expression that rests on more definitions than this is first tried with only the nearest levels of them."""
 NEAR_LEVELS = 2
@@ -31,12 +29,31 @@ class Theory:
         self.formula = self.gradient.formula
         """The forward definitions, then the gradients."""
         self.noise = frozenset(argument.name for argument in formula.arguments if argument.kind == "noise")
+        self.definitions = dict(self.formula.defined)
+        """All of them, also those that `near` takes as unknown arrays."""
+        self.states: dict[str, Recurrence] = {}
+        """Definitions through which every circle passes. They are unknown arrays until a step is unfolded."""
         self._sources: dict[str, frozenset[str]] = {}
         self._straying: set[str] = set()
         for definition in self.formula.definitions:
-            self._sources[definition.name] = self.sources(as_written(definition))
-            if self.may_stray(as_written(definition)):
-                self._straying.add(definition.name)
+            if (recurrence := self.formula.recurrence_of(definition.name)) is None:
+                self._sources[definition.name] = self.sources(as_written(definition))
+                if self.may_stray(as_written(definition)):
+                    self._straying.add(definition.name)
+            elif definition.name not in self._sources:
+                self._note(recurrence, _states(recurrence, is_gradient=definition.name not in formula.defined))
+
+    def _note(self, recurrence: Recurrence, states: Iterable[str]) -> None:
+        sources = self.sources(sympy.Tuple(*map(as_written, recurrence.definitions)))
+        # New tables, since a copy of the theory shares the old ones.
+        self._sources = self._sources | dict.fromkeys(recurrence.axes, sources)
+        self._straying = self._straying | recurrence.axes.keys()
+        self.states = self.states | dict.fromkeys(states, recurrence)
+
+    def add(self, recurrence: Recurrence) -> None:
+        self.formula = replace(self.formula, definitions=(*self.formula.definitions, *recurrence.definitions))
+        self.definitions = self.definitions | {each.name: each for each in recurrence.definitions}
+        self._note(recurrence, recurrence.axes)
 
     def sources(self, expr: Expr) -> frozenset[str]:
         """The arrays that `expr` reads, directly or through definitions."""
@@ -80,6 +97,17 @@ class Theory:
         return near
 
 
+def _states(recurrence: Recurrence, is_gradient: bool) -> list[str]:
+    """Few definitions that break every circle: what a step hands on, such as h and c, or the gradients of those."""
+    reads = {each.name: names_in(as_written(each)) | names_in(each.body) for each in recurrence.definitions}
+    others: dict[str, frozenset[str]] = {}
+    for name in reversed(reads) if is_gradient else reads:
+        with suppress(CycleError):
+            TopologicalSorter(others | {name: reads[name]}).prepare()
+            others[name] = reads[name]
+    return [name for name in reads if name not in others]
+
+
 def theory_of(formula: Formula) -> Theory:
     # Formulas compare by their evaluated definitions, in which x / x is 1.
     return _theory(formula, tuple(map(as_written, formula.definitions)))
@@ -88,45 +116,3 @@ def theory_of(formula: Formula) -> Theory:
 @lru_cache(maxsize=16)
 def _theory(formula: Formula, written: tuple[Expr, ...]) -> Theory:
     return Theory(formula)
-
-
-class Derivatives:
-    """Writes out `diff`. Each proof has its own, so that the steps it is charged do not depend on earlier proofs."""
-
-    def __init__(self, theory: Theory) -> None:
-        self.theory = theory
-        self._found: dict[tuple[Expr, Element], Expr] = {}
-
-    def expanded(self, expr: Expr) -> Expr:
-        """`expr` with no `diff` in it."""
-        if not expr.has(Diff):
-            return expr
-        args = [self.expanded(arg) for arg in expr.args]
-        return self.total(*map(evaluated, args)) if isinstance(expr, Diff) else expr.func(*args)
-
-    def total(self, expr: Expr, target: Element) -> Expr:
-        """The declared derivative in one entry, through every definition that depends on it."""
-        if (expr, target) not in self._found:
-            self._found[expr, target] = self._chained(expr, target)
-        return self._found[expr, target]
-
-    def _chained(self, expr: Expr, target: Element) -> Expr:
-        theory = self.theory
-        if any(target.name in theory.sources(each) for each in expr.atoms(Expect)):
-            raise Unsupported("diff of an expectation is ambiguous: write expect(diff(...)), or the closed form")
-        names = {entry.name for entry in expr.atoms(Element) if target.name in theory.sources(entry)}
-        scope = {index.name for index in free_indices(expr) | free_indices(target)}
-        terms = []
-        for path in paths(expr, names, scope):
-            if path.entry.name == target.name:
-                inner, limits = path.deltas(target), entry_limits(target, theory.formula.arrays[target.name].sizes)
-            else:
-                definition = theory.formula.defined[path.entry.name]
-                inner = self.total(definition.body_at(path.entry.subscripts), target)
-                limits = entry_limits(path.entry, definition.sizes)
-            # Off its axis an entry has no gradient, and passes none.
-            guards = (*path.guards, *(Guard(test, True) for test in limits))
-            for term in sympy.Add.make_args(inner):
-                spend(STEPS_PER_SYMPY_TERM)
-                terms.append(unshadowed(total(path.bound, guarded(guards, product(path.slope, term))), scope))
-        return sympy.Add(*terms)

@@ -1,11 +1,11 @@
 """Expressions to normal form, with every definition written out."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 
 from sympy import Expr, S
 
-from ..formula import Array, as_written
+from ..formula import Array, Definition, as_written
 from ..functions import RULES, in_simpler_terms
 from ..indices import free_indices
 from ..nodes import (
@@ -16,6 +16,7 @@ from ..nodes import (
     Element,
     Expect,
     Index,
+    Inverse,
     Literal,
     Reduction,
     Stop,
@@ -26,11 +27,13 @@ from ..nodes import (
 )
 from ..reducers import REDUCERS, reducer_of
 from .budget import Unsupported, spend
+from .decide import STEPS_PER_LEMMA, Case
+from .derivatives import Derivatives
 from .linear import ANY, NONNEGATIVE, NULL, POSITIVE, SIGNS_OF, Signs, sign_of, sign_power, sign_product, sign_sum
+from .matrices import Det, determinant
 from .noise import expected
-from .polynomials import ONE, Kind, Poly, add, constant, multiply, plain
+from .polynomials import ONE, Kind, Poly, Table, add, constant, multiply, plain
 from .reductions import Algebra, Indices
-from .theory import Derivatives
 
 Values = Mapping[Index, Poly]
 
@@ -43,6 +46,8 @@ class Translator:
         self._polys: dict[tuple[Expr, frozenset[tuple[Index, Poly]]], Poly] = {}
         self._signs: dict[tuple[Expr, frozenset[tuple[Index, Poly]]], Signs] = {}
         self._stays: dict[tuple[Expr, frozenset[tuple[Index, Poly]]], Poly] = {}
+        self._kept: dict[str, Signs] = {}
+        self._supposed: Mapping[str, Signs] = {}
 
     def poly(self, expr: Expr, values: Values) -> Poly:
         values = {index: values[index] for index in free_indices(expr)}
@@ -94,9 +99,12 @@ class Translator:
         if not strays:
             return holds
         # The read may cancel before code is generated, so whether the NaN reaches this test is an unknown of its own.
-        number = algebra.table.tests.setdefault(test, len(algebra.table.tests))
-        unknown = algebra.entry(f"?{number}", [values[index] for index in sorted(values, key=Index.sort_key)])
-        return holds + strays * algebra.test(unknown, NULL) * (int(operator == "!=") - holds)
+        return holds + strays * algebra.test(self._unknown(test, values), NULL) * (int(operator == "!=") - holds)
+
+    def _unknown(self, expr: Expr, values: Values) -> Poly:
+        """An entry of an array that belongs to `expr` alone."""
+        name = f"?{self.algebra.table.number_of(expr)}"
+        return self.algebra.entry(name, [values[index] for index in sorted(values, key=Index.sort_key)])
 
     def _on_axes(self, expr: Expr, values: Values) -> Poly:
         """One where no read off an axis can make `expr` NaN, else zero."""
@@ -113,7 +121,10 @@ class Translator:
             subscripts = [self.poly(subscript, values) for subscript in expr.subscripts]
             parts = [self._on_axes(subscript, values) for subscript in expr.subscripts]
             # A definition that the theory takes as an unknown array may hold a NaN all the same.
-            if definition := self.theory.gradient.formula.defined.get(expr.name):
+            if expr.name in self.theory.states:
+                if not self._stays_on_axes(expr.name):
+                    parts.append(algebra.test(algebra.entry(f"{expr.name}?", subscripts), NULL))
+            elif definition := self.theory.definitions.get(expr.name):
                 inner = dict(zip(definition.indices, subscripts, strict=True))
                 parts.append(self._on_axes(as_written(definition), inner))
             return multiply([self._in_range(self.theory.formula.arrays[expr.name], subscripts), *parts])
@@ -122,7 +133,8 @@ class Translator:
             return taken if taken == otherwise else otherwise + self.poly(expr.args[0], values) * (taken - otherwise)
         if isinstance(expr, Reduction):
             indices, values = self._bind(expr, values)
-            if not (strays := 1 - self._on_axes(expr.body, values)):
+            inside = self._picked(expr, values) if isinstance(expr, Inverse) else ONE
+            if not (strays := 1 - inside * self._on_axes(expr.body, values)):
                 return ONE
             # A factor that is NaN spoils even a sum of no terms.
             filled = [algebra.test(index.arg, POSITIVE) for index in indices]
@@ -135,6 +147,26 @@ class Translator:
             return self._on_axes(self.derivatives.expanded(expr), values)
         return multiply(self._on_axes(arg, values) for arg in expr.args[: 1 if isinstance(expr, Surrogate) else None])
 
+    def _stays_on_axes(self, state: str) -> bool:
+        """Whether no step of a recurrence reads off an axis. By induction: each may take that of the earlier ones."""
+        known, recurrence = self.derivatives.stays, self.theory.states[state]
+        if state not in known:
+            bare, stays = Translator(self.derivatives, Algebra(Table())), False
+            states = [each for each in recurrence.definitions if each.name in self.theory.states]
+            known |= dict.fromkeys(recurrence.axes, True)
+            try:
+                strays = (1 - bare._on_axes(as_written(each), bare.variables(each.indices, "")) for each in states)
+                stays = all(Case(bare.algebra).within(STEPS_PER_LEMMA, each) for each in strays)
+            finally:
+                known |= dict.fromkeys(recurrence.axes, stays)
+        return known[state]
+
+    def variables(self, indices: Iterable[Index], prefix: str) -> Values:
+        return {
+            index: self.algebra.table.atom(Kind.INDEX, self.poly(index.size, {}), name=prefix + index.name).poly
+            for index in sorted(indices, key=Index.sort_key)
+        }
+
     def _leaf(self, expr: Expr) -> Poly:
         expr = evaluated(expr) if isinstance(expr, Literal) else expr
         if expr.is_Rational:
@@ -143,7 +175,8 @@ class Translator:
             return self.algebra.exp(ONE)
         if expr is not S.Pi and not expr.is_Symbol:
             raise Unsupported("a part of the claim is not a real number")
-        return self.algebra.atom(Kind.SIZE if expr.is_integer else Kind.REAL, name=str(expr))
+        whole = Kind.SIZE if expr.is_positive else Kind.COUNT if expr.is_nonnegative else Kind.INTEGER
+        return self.algebra.atom(whole if expr.is_integer else Kind.REAL, name=str(expr))
 
     def _drawn(self, name: str) -> str:
         self.algebra.table.noise.add(name + "'" * self.draw)
@@ -151,18 +184,32 @@ class Translator:
 
     def _entry(self, entry: Element, values: Values) -> Poly:
         algebra, subscripts = self.algebra, [self.poly(subscript, values) for subscript in entry.subscripts]
-        formula, off_axis = self.theory.formula, f"{entry.name}!"
+        formula = self.theory.formula
+        if entry.name in self.theory.states:
+            if self.draw and self.theory.is_noisy(entry):
+                raise Unsupported("there is no rule for expect through a recurrence")
+            return algebra.entry(entry.name, subscripts)
         if definition := formula.defined.get(entry.name):
-            value = self.poly(as_written(definition), dict(zip(definition.indices, subscripts, strict=True)))
-        elif entry.choices:
+            return self.unfolded(definition, subscripts)
+        if entry.choices:
             value = self._choice(entry.choices, subscripts)
-            algebra.table.ranges[off_axis] = None
+            algebra.table.ranges[f"{entry.name}!"] = None
         elif entry.name in self.theory.noise:
             value = algebra.entry(self._drawn(entry.name), subscripts)
         else:
             return algebra.entry(entry.name, subscripts)
-        inside = self._in_range(formula.arrays[entry.name], subscripts)
-        return value if inside == ONE else inside * value + (1 - inside) * algebra.entry(off_axis, subscripts)
+        return self._or_arbitrary(formula.arrays[entry.name], subscripts, value)
+
+    def unfolded(self, definition: Definition, subscripts: Sequence[Poly]) -> Poly:
+        """An entry in terms of what its definition reads."""
+        value = self.poly(as_written(definition), dict(zip(definition.indices, subscripts, strict=True)))
+        return self._or_arbitrary(definition, subscripts, value)
+
+    def _or_arbitrary(self, array: Array, subscripts: Sequence[Poly], value: Poly) -> Poly:
+        inside = self._in_range(array, subscripts)
+        return (
+            value if inside == ONE else inside * value + (1 - inside) * self.algebra.entry(f"{array.name}!", subscripts)
+        )
 
     def _choice(self, choices: Choices, subscripts: list[Poly]) -> Poly:
         """An entry of an `index` argument, on its axes."""
@@ -181,7 +228,7 @@ class Translator:
         is_sentinel = 1 - is_chosen * algebra.test(self.poly(choices.size, {}), POSITIVE)
         return value + is_sentinel * (constant(choices.sentinel or 0) - value)
 
-    def _in_range(self, array: Array, subscripts: list[Poly]) -> Poly:
+    def _in_range(self, array: Array, subscripts: Sequence[Poly]) -> Poly:
         """Elsewhere the entry is arbitrary, whatever its body or its declaration says."""
         pairs = zip(subscripts, (self.poly(size, {}) for size in array.sizes), strict=True)
         return multiply(self.algebra.within(at, size) for at, size in pairs if not self.algebra.is_within(at, size))
@@ -192,8 +239,18 @@ class Translator:
         return indices, {**values, **{old: new.poly for old, new in zip(reduction.indices, indices, strict=True)}}
 
     def _reduction(self, reduction: Reduction, values: Values) -> Poly:
-        indices, values = self._bind(reduction, values)
-        return reducer_of(reduction).law(self.algebra, indices, self.poly(reduction.body, values))
+        algebra, (indices, inner) = self.algebra, self._bind(reduction, values)
+        law = determinant if isinstance(reduction, Det) else reducer_of(reduction).law
+        if not isinstance(reduction, Inverse):
+            return law(algebra, indices, self.poly(reduction.body, inner))
+        value = law(algebra, indices, *(self.poly(part, inner) for part in reduction.body.args))
+        outside = 1 - self._picked(reduction, values)
+        return value + outside * self._unknown(reduction, values) if outside else value
+
+    def _picked(self, inverse: Inverse, values: Values) -> Poly:
+        """One where the subscripts of an inverse are on its axes."""
+        size = self.poly(inverse.indices[0].size, {})
+        return multiply(self.algebra.within(self.poly(subscript, values), size) for subscript in inverse.subscripts)
 
     def evident_signs(self, expr: Expr, values: Values) -> Signs:
         """The signs that the way `expr` is written allows. Multiplied out, a variance is not evidently positive."""
@@ -204,14 +261,35 @@ class Translator:
             self._signs[key] = self._written_signs(expr, values)
         return self._signs[key]
 
+    def _signs_of_state(self, state: str) -> Signs:
+        """By induction: the fewest signs that a step keeps to if the earlier ones do, and it reads none off an axis."""
+        recurrence = self.theory.states[state]
+        if state not in self._kept:
+            signs, before = dict.fromkeys(recurrence.axes, Signs()), {}
+            while signs != before:
+                before = dict(signs)
+                for each in recurrence.definitions:
+                    step = Translator(self.derivatives, self.algebra, self.draw)
+                    step._supposed, step._kept = signs, self._kept
+                    signs[each.name] |= step.evident_signs(as_written(each), step.variables(each.indices, "@step "))
+            is_sure = any(each != ANY for each in signs.values()) and self._stays_on_axes(state)
+            self._kept |= {name: each if is_sure and each else ANY for name, each in signs.items()}
+        return self._kept[state]
+
     def _written_signs(self, expr: Expr, values: Values) -> Signs:
         def each(args: Iterable[Expr]) -> list[Signs]:
             return [self.evident_signs(arg, values) for arg in args]
 
+        if isinstance(expr, Element) and expr.name in self._supposed:
+            return self._supposed[expr.name]
+        if isinstance(expr, Det):
+            return ANY
         if isinstance(expr, Element) and (definition := self.theory.formula.defined.get(expr.name)):
             subscripts = [self.poly(subscript, values) for subscript in expr.subscripts]
             if self._in_range(definition, subscripts) != ONE:
                 return ANY
+            if expr.name in self.theory.states:
+                return self._signs_of_state(expr.name)
             return self.evident_signs(as_written(definition), dict(zip(definition.indices, subscripts, strict=True)))
         if expr.is_Atom or isinstance(expr, Element):
             return self.algebra.signs(self.poly(expr, values))

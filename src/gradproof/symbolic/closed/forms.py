@@ -7,9 +7,10 @@ from functools import lru_cache
 from sympy import Expr, Tuple
 
 from ..algebra.budget import OutOfSteps, Unsupported, budget
+from ..algebra.derivatives import Derivatives
 from ..algebra.identities import attempt, conditions_of_each
 from ..algebra.knowledge import Contradiction
-from ..algebra.theory import Derivatives, Theory, theory_of
+from ..algebra.theory import Theory, theory_of
 from ..builder.formulas import NOWHERE
 from ..formula import Claim, Definition, Formula
 from ..indices import unshadowed
@@ -83,7 +84,13 @@ def total_derivative(formula: Formula, expr: Expr, element: Element) -> Expr:
     """What `diff(expr, element)` stands for: the declared derivative through every definition, in forward names."""
     derivatives = Derivatives(theory_of(formula))
     with budget(STEPS_PER_FORM):
-        return derivatives.total(derivatives.expanded(expr), element)
+        return _in_own_names(formula, derivatives.total(derivatives.expanded(expr), element))
+
+
+def _in_own_names(formula: Formula, derivative: Expr) -> Expr:
+    if not names_in(derivative) <= theory_of(formula).formula.arrays.keys():
+        raise Unsupported("a derivative through a recurrence is a recurrence")
+    return derivative
 
 
 def expectation(formula: Formula, expr: Expr) -> Expr | None:
@@ -101,7 +108,7 @@ def difference(formula: Formula, left: Expr, right: Expr) -> Expr | None:
     theory = theory_of(formula)
     try:
         with budget(STEPS_PER_FORM):
-            gap = without_expect(theory, Derivatives(theory).expanded(left - right))
+            gap = without_expect(theory, _in_own_names(formula, Derivatives(theory).expanded(left - right)))
     except (OutOfSteps, Unsupported):
         return None
     # A gradient that the right side names may be best left as it is.
@@ -152,7 +159,7 @@ def _used(shortener: Shortener, form: Expr) -> tuple[Identity, ...]:
 def _written_out(theory: Theory, expr: Expr, kept: Collection[str] = ()) -> Expr | None:
     """With the gradients of intermediates replaced by their definitions, or None if that is too long."""
     for definition in reversed(theory.formula.definitions[len(theory.forward.definitions) :]):
-        if definition.name in names_in(expr) and definition.name not in kept:
+        if definition.name in names_in(expr) and definition.name not in kept and definition.name not in theory.states:
             expr = _replaced(expr, definition)
             if length(expr) > MAX_WRITTEN_OUT:
                 return None

@@ -12,17 +12,34 @@ import sympy
 from sympy import Expr, S
 
 from ..algebra.budget import Unsupported, spend
+from ..algebra.derivatives import Derivatives
 from ..algebra.linear import ANY, NONZERO, POSITIVE, SIGNS_OF, Signs
-from ..algebra.theory import Derivatives
+from ..algebra.matrices import Det
 from ..formula import as_written
 from ..functions import RULES, Floor, in_simpler_terms
-from ..nodes import Compare, Delta, Diff, Element, Expect, Index, Literal, Reduction, Stop, Surrogate, Where, evaluated
+from ..nodes import (
+    Compare,
+    Delta,
+    Diff,
+    Element,
+    Expect,
+    Index,
+    Inverse,
+    Literal,
+    LogDet,
+    Reduction,
+    Stop,
+    Surrogate,
+    Where,
+    evaluated,
+)
 from ..notation import show
 from ..reducers import reducer_of
-from .numbers import Arithmetic, Cell, Noisy, Real
+from .numbers import Arithmetic, Cell, Noisy, Real, Solved, solved
 
 MAX_ARGUMENT = 300
 """Of exp and the like. Beyond it, a tail that decides a comparison could be lost even in the confirming precision."""
+MAX_NESTED_STEPS = 6
 
 At = Mapping[Index, int]
 
@@ -60,9 +77,14 @@ class _Split(Exception):
         self.cell, self.root = cell, root
 
 
+class _FarBack(Exception):
+    def __init__(self, cell: Cell) -> None:
+        self.cell = cell
+
+
 class Evaluator:
     def __init__(self, derivatives: Derivatives, point: Point, arithmetic: Arithmetic) -> None:
-        self.derivatives, self.formula = derivatives, derivatives.theory.formula
+        self.derivatives, self.theory = derivatives, derivatives.theory
         self.point = point
         self.arithmetic: Arithmetic = arithmetic
         self.mp: Any = arithmetic.mp
@@ -73,6 +95,8 @@ class Evaluator:
         """Whether a root or logarithm of a negative number, outside every definition, takes its principal value."""
         self._known: dict[Cell | Expr, Real] = {}
         self._box: dict[Cell, tuple[Real, Real]] | None = None
+        self._depth = 0
+        self._matrices: dict[tuple[Real, ...], Solved] = {}
 
     def size(self, size: Expr) -> int:
         return int(self.point.symbols[size] if size.is_Symbol else self.value(size, {}))
@@ -99,6 +123,8 @@ class Evaluator:
             return reduce(self.arithmetic.product, (self.value(arg, at) for arg in expr.args))
         if expr.is_Pow:
             return self._power(expr, at)
+        if isinstance(expr, Det | LogDet | Inverse):
+            return self._of_matrix(expr, at)
         if isinstance(expr, Reduction):
             return self._reduction(expr, at)
         if isinstance(expr, Where):
@@ -131,22 +157,20 @@ class Evaluator:
     def _cell(self, entry: Element, at: At) -> Cell:
         name = entry.name
         where = tuple(at[each] if isinstance(each, Index) else int(self.value(each, at)) for each in entry.subscripts)
-        cell, sizes = (name, where), self.formula.arrays[name].sizes
+        cell, sizes = (name, where), self.theory.formula.arrays[name].sizes
         if cell not in self._known and not all(0 <= n < self.size(size) for n, size in zip(where, sizes, strict=True)):
             raise Undefined(f"{show(entry)} is out of range")
         return cell
 
     def _entry(self, entry: Element, at: At) -> Real:
-        name, where = cell = self._cell(entry, at)
+        name, cell = entry.name, self._cell(entry, at)
         if cell in self._known:
             return self._known[cell]
-        if definition := self.formula.defined.get(name):
-            continued, self.continued = self.continued, False
-            try:
-                value = self.value(as_written(definition), dict(zip(definition.indices, where, strict=True)))
-            finally:
-                self.continued = continued
-        elif self._box is not None and name in self.derivatives.theory.noise:
+        if name in self.theory.states:
+            value = self._state(cell)
+        elif name in self.theory.formula.defined:
+            value = self._defined(cell)
+        elif self._box is not None and name in self.theory.noise:
             value = Noisy({((cell, 1),): self.mp.one})
         else:
             if cell not in self.point.cells:
@@ -155,6 +179,33 @@ class Evaluator:
             value = self.arithmetic.of(self.point.cells[cell])
         self._known[cell] = value
         return value
+
+    def _defined(self, cell: Cell) -> Real:
+        definition = self.theory.formula.defined[cell[0]]
+        continued, self.continued = self.continued, False
+        try:
+            return self.value(as_written(definition), dict(zip(definition.indices, cell[1], strict=True)))
+        finally:
+            self.continued = continued
+
+    def _state(self, cell: Cell) -> Real:
+        """Steps that are far back are put first, so that the length of a sequence is not that of Python's stack."""
+        if self._depth >= MAX_NESTED_STEPS:
+            raise _FarBack(cell)
+        waiting = [cell]
+        self._depth += 1
+        try:
+            while waiting:
+                try:
+                    self._known[waiting[-1]] = self._defined(waiting[-1])
+                    waiting.pop()
+                except _FarBack as far:
+                    if self._depth > 1:
+                        raise
+                    waiting.append(far.cell)
+        finally:
+            self._depth -= 1
+        return self._known[cell]
 
     def _side(self, left: Expr, right: Expr, at: At) -> int:
         """The sign of a difference at which the expression has a kink."""
@@ -215,6 +266,26 @@ class Evaluator:
         self.kinks += [Gap(reduction.body, reduction, place) for place in places[:2] if reducer.side]
         return reducer.value(self, values)
 
+    def _of_matrix(self, node: Det | LogDet | Inverse, at: At) -> Real:
+        determinant = node if isinstance(node, Det) else Det.of(node)
+        size = max(self.size(node.indices[0].size), 0)
+        spend(size**2)
+        entries = tuple(self._plain(determinant.body, place) for place in self.all_values(node.indices, at))
+        if entries not in self._matrices:
+            self._matrices[entries] = solved(self.arithmetic, [entries[n * size : (n + 1) * size] for n in range(size)])
+        matrix = self._matrices[entries]
+        if isinstance(node, Det):
+            return matrix.determinant
+        if not matrix.determinant:
+            raise Undefined("a matrix is singular", Gap(determinant, S.Zero, at, NONZERO))
+        subscripts = [int(self.value(each, at)) for each in node.subscripts] if isinstance(node, Inverse) else []
+        if not all(0 <= subscript < size for subscript in subscripts):
+            raise Undefined("a subscript of an inverse is out of range")
+        return reducer_of(node).value(self, matrix, *subscripts)
+
+    def logarithm(self, value: Real) -> Real:
+        return self.mp.log(value) if self.arithmetic.minus(value, self.mp.one) else self.mp.zero
+
     def extreme(self, values: list[Real], side: int) -> Real:
         return reduce(lambda a, b: b if self.sign(self.arithmetic.minus(b, a)) == side else a, values)
 
@@ -234,12 +305,14 @@ class Evaluator:
             gap = Gap(test.left, test.right, at, SIGNS_OF[test.operator])
             margin = self.gap(gap)
             if not (self.continued and margin) and self.sign(margin) not in gap.wanted:
-                raise Undefined(f"{show(evaluated(test), self.formula.arrays)} does not hold", gap)
+                raise Undefined(f"{show(evaluated(test), self.theory.formula.arrays)} does not hold", gap)
         if isinstance(expr, sympy.log):  # no argument is too large for it
-            return mp.log(value) if self.arithmetic.minus(value, mp.one) else mp.zero
+            return self.logarithm(value)
         if abs(value) ** (2 if isinstance(expr, sympy.erf) else 1) > MAX_ARGUMENT:
             raise Unsupported("a number too large to trust")
         self.arithmetic.require_visible(value**2, mp.one)  # cos(t) is 1 - t^2 / 2
+        if rule.value in ("asin", "acos") and not self.arithmetic.minus(abs(value), mp.one):
+            value = mp.sign(value)  # Their slope is infinite there, so rounding error would grow.
         result = getattr(mp, rule.value)(value, *others)
         # sin(pi) is zero, though pi is rounded.
         is_lost = 0 in rule.signs(*[NONZERO] * rule.arity) and not self.arithmetic.minus(value + result, value)
@@ -272,6 +345,5 @@ class Evaluator:
                 low, high = box.get(split.cell, (self.mp.zero, self.mp.one))
                 boxes += [box | {split.cell: part} for part in ((low, split.root), (split.root, high))]
             self.read |= inner.read
-            theory = self.derivatives.theory
-            self.kinks += [gap for gap in inner.kinks if not theory.noise & theory.sources(sympy.Tuple(*gap[:2]))]
+            self.kinks += [gap for gap in inner.kinks if not self.theory.is_noisy(sympy.Tuple(*gap[:2]))]
         return self.arithmetic.sum(parts)

@@ -1,9 +1,10 @@
 """High-precision arithmetic in which a cancellation gives an exact zero, and polynomials in the noise."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from functools import cache
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import mpmath
 
@@ -77,6 +78,29 @@ class Arithmetic:
 
 
 arithmetic = cache(Arithmetic)
+
+
+class Solved(NamedTuple):
+    determinant: Real
+    inverse: list[list[Real]]
+    """Empty if the matrix is singular."""
+
+
+def solved(numbers: Arithmetic, matrix: Sequence[Sequence[Real]]) -> Solved:
+    """By Gauss-Jordan elimination. Unlike mpmath's, it takes a pivot that has cancelled for zero."""
+    size, determinant = len(matrix), numbers.mp.one
+    spend(size**3)
+    rows = [[*row, *(numbers.mp.mpf(i == j) for j in range(size))] for i, row in enumerate(matrix)]
+    for n in range(size):
+        best = n + max(enumerate(abs(row[n]) for row in rows[n:]), key=itemgetter(1))[0]
+        rows[n], rows[best] = rows[best], rows[n]
+        if not (pivot := rows[n][n]):
+            return Solved(numbers.mp.zero, [])
+        determinant *= pivot if best == n else -pivot
+        unit = [value / pivot for value in rows[n]]
+        rows = [[numbers.minus(a, row[n] * b) for a, b in zip(row, unit, strict=True)] for row in rows]
+        rows[n] = unit
+    return Solved(determinant, [row[size:] for row in rows])
 
 
 class Noisy:

@@ -13,8 +13,8 @@ from sympy import Expr
 
 from ..algebra.budget import OutOfSteps, Unsupported, budget, spend, steps_left
 from ..algebra.conditions import Conditions
+from ..algebra.derivatives import Derivatives
 from ..algebra.linear import ANY, NULL, Signs
-from ..algebra.theory import Derivatives
 from ..formula import Claim
 from ..nodes import Element, Index
 from .evaluate import At, Evaluator, Gap, Point, Undefined
@@ -103,6 +103,9 @@ class Search:
             large = self._pick([size for size in self._pick([LARGE_SIZES, named]) if size <= MAX_SIZE] or LARGE_SIZES)
             symbols = {size: Fraction(self._pick((1, 1, 2, large if large < 6 else 1))) for size in self._sizes}
             symbols[self._pick(self._sizes)] = Fraction(large)
+        symbols |= {
+            size: Fraction(0) for size in self._sizes if not size.is_positive and (n == 1 or self._pick((0, 0, 1)))
+        }
         near = [sign * number + step for number in self._numbers for sign in (1, -1) for step in (0, 0, 1, -1)]
         pools = [_FINE, _PLAIN, _PLAIN, _TIES, _FINE, _UNIT, near or _PLAIN, _WIDE, _PLAIN + _FINE + near]
         pool = pools[1 if n == 1 else n % len(pools)]

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ..algebra.budget import OutOfSteps, Unsupported, budget
+from ..algebra.derivatives import Derivatives
 from ..algebra.identities import attempt
-from ..algebra.theory import Derivatives, theory_of
+from ..algebra.theory import theory_of
 from ..closed import difference
 from ..formula import Claim, Formula, with_gradients
 from ..nodes import Expect

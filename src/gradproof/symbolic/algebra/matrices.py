@@ -1,0 +1,132 @@
+"""Determinants and inverses in normal form. A matrix is an entry, and the two indices that are its row and column."""
+
+from typing import TYPE_CHECKING
+
+from sympy import Expr
+
+from ..nodes import Inverse, LogDet, Reduction
+from .factors import without_content
+from .linear import NEGATIVE, NONZERO, NULL, POSITIVE
+from .polynomials import Kind, Monomial, Number, Poly, constant, monomial, ratio, single
+from .scalars import by_cases
+
+if TYPE_CHECKING:
+    from .reductions import Algebra, Indices
+
+
+class Det(Reduction):
+    """`Det(entry, row, column)`. Only conditions hold one: a singular matrix has no inverse and no logarithm."""
+
+    @classmethod
+    def of(cls, node: LogDet | Inverse) -> Expr:
+        return cls(node.entry if isinstance(node, Inverse) else node.body, *node.indices, evaluate=False)
+
+
+def matrix(algebra: "Algebra", indices: "Indices", entry: Poly) -> Poly:
+    bound = algebra.binders(indices, entry)
+    named = algebra.rebuild(entry, {old: new.poly for old, new in zip(indices, bound, strict=True)})
+    return algebra.table.atom(Kind.MATRIX, named, bound=bound).poly
+
+
+def determinant(algebra: "Algebra", indices: "Indices", entry: Poly) -> Poly:
+    row, column = indices
+
+    def flat(entry: Poly) -> Poly:
+        if row.arg.number == 2:
+            a, b, c, d = (_at(algebra, indices, entry, constant(i), constant(j)) for i in (0, 1) for j in (0, 1))
+            return a * d - b * c
+        if any(_is_triangular(algebra, indices, entry)):
+            return algebra.product((row,), algebra.rebuild(entry, {column: row.poly}))
+        scale, entry = _scaled(algebra, indices, entry)
+        first, _ = sorted(_both_ways(algebra, indices, entry), key=_order)
+        return algebra.product((row,), scale) * algebra.atom(Kind.DET, first)
+
+    return by_cases(entry, flat, indices)
+
+
+def inverse(algebra: "Algebra", indices: "Indices", entry: Poly, i: Poly, j: Poly) -> Poly:
+    size = indices[0].arg
+
+    def flat(entry: Poly, i: Poly, j: Poly) -> Poly:
+        if size.number == 2:
+            cofactor = _at(algebra, indices, entry, 1 - j, 1 - i) * (2 * algebra.test(i - j, NULL) - 1)
+            return _on_axes(algebra, size, i, j) * cofactor * algebra.power(determinant(algebra, indices, entry), -1)
+        if all(_is_triangular(algebra, indices, entry)):
+            return _unit(algebra, indices, entry, i, j) * algebra.power(_at(algebra, indices, entry, i, i), -1)
+        scale, entry = _scaled(algebra, indices, entry)
+        plain, transposed = _both_ways(algebra, indices, entry)
+        args = min((plain, i, j), (transposed, j, i), key=lambda args: [_order(arg) for arg in args])
+        return algebra.atom(Kind.INVERSE, *args) * algebra.power(scale, -1)
+
+    return by_cases(i, lambda i: by_cases(j, lambda j: by_cases(entry, lambda entry: flat(entry, i, j), indices)))
+
+
+def applied(algebra: "Algebra", whole: Poly, *subscripts: Poly) -> Poly:
+    """The determinant of a `matrix`, or with subscripts its inverse."""
+    (atom,) = whole.atoms
+    indices, entry = algebra.opened(atom, taken=[index for each in subscripts for index in each.free])
+    return inverse(algebra, indices, entry, *subscripts) if subscripts else determinant(algebra, indices, entry)
+
+
+def times_inverse(algebra: "Algebra", indices: "Indices", term: Monomial) -> Poly | None:
+    """A sum in which an inverse meets the first term of its matrix: the unit matrix, less the other terms."""
+    for atom in (atom for atom, exponent in term if atom.kind is Kind.INVERSE and exponent == 1):
+        (whole,) = atom.arg.atoms
+        for side in (1, 2):
+            k, i = atom.args[side].atom, atom.args[3 - side]
+            if k is None or k not in indices or k in whole.free | i.free or k.arg != whole.bound[0].arg:
+                continue
+            partner = single(factor for factor in term if k in factor[0].free and factor[0] != atom)
+            if partner.atom is None or partner.atom.kind is not Kind.ENTRY:
+                continue
+            own, entry = algebra.opened(whole, taken=single(term).free)
+            own = own if side == 2 else own[::-1]
+            leads = (each for each in sorted(entry.terms) if (a := single(each).atom) and a.free.issuperset(own))
+            if (lead := next(leads, None)) is None:
+                continue
+            for m in (each for each in partner.atom.args if k not in each.free and algebra.is_within(each, k.arg)):
+                if _at(algebra, own, single(lead), k.poly, m) == partner:
+                    others = _at(algebra, own, entry - single(lead) * entry.terms[lead], k.poly, m)
+                    value = _unit(algebra, own, entry, i, m) - algebra.total((k,), atom.poly * others)
+                    rest = single(factor for factor in term if k not in factor[0].free) * ratio(1, entry.terms[lead])
+                    return algebra.total(tuple(index for index in indices if index != k), rest * value)
+    return None
+
+
+def _at(algebra: "Algebra", indices: "Indices", entry: Poly, i: Poly, j: Poly) -> Poly:
+    return algebra.rebuild(entry, dict(zip(indices, (i, j), strict=True)))
+
+
+def _on_axes(algebra: "Algebra", size: Poly, i: Poly, j: Poly) -> Poly:
+    return algebra.within(i, size) * algebra.within(j, size)
+
+
+def _unit(algebra: "Algebra", indices: "Indices", entry: Poly, i: Poly, j: Poly) -> Poly:
+    """An entry of the matrix times its inverse."""
+    is_regular = algebra.test(determinant(algebra, indices, entry), NONZERO)
+    return is_regular * algebra.test(i - j, NULL) * _on_axes(algebra, indices[0].arg, i, j)
+
+
+def _is_triangular(algebra: "Algebra", indices: "Indices", entry: Poly) -> list[bool]:
+    """Whether it is zero below the diagonal, and whether above."""
+    return [not entry * algebra.test(indices[0].poly - indices[1].poly, side) for side in (POSITIVE, NEGATIVE)]
+
+
+def _scaled(algebra: "Algebra", indices: "Indices", entry: Poly) -> tuple[Poly, Poly]:
+    """A factor of all entries that is not zero, and what remains of them."""
+    common = {
+        atom: exponent
+        for atom, exponent in without_content(entry)[0].items()
+        if atom.free.isdisjoint(indices) and algebra.signs(atom.poly) <= NONZERO
+    }
+    entry *= monomial({atom: -exponent for atom, exponent in common.items()})
+    number = max(abs(c) for c in entry.terms.values())
+    return monomial(common) * number, entry * ratio(1, number)
+
+
+def _both_ways(algebra: "Algebra", indices: "Indices", entry: Poly) -> tuple[Poly, Poly]:
+    return matrix(algebra, indices, entry), matrix(algebra, indices[::-1], entry)
+
+
+def _order(poly: Poly) -> list[tuple[Monomial, Number]]:
+    return sorted(poly.terms.items())
