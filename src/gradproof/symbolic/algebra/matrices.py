@@ -120,7 +120,7 @@ def _scaled(algebra: "Algebra", indices: "Indices", entry: Poly) -> tuple[Poly, 
         if atom.free.isdisjoint(indices) and algebra.signs(atom.poly) <= NONZERO
     }
     entry *= monomial({atom: -exponent for atom, exponent in common.items()})
-    number = max(abs(c) for c in entry.terms.values())
+    number = max(max(c, -c) for c in entry.terms.values())
     return monomial(common) * number, entry * ratio(1, number)
 
 

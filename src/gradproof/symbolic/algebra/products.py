@@ -31,7 +31,7 @@ class Stretches:
     def cut(self) -> Algebra:
         """The case in which each product is written in stretches. The order of all ends must be known."""
         algebra = self.algebra
-        ordered = sorted(self.ends, key=cmp_to_key(lambda a, b: self._is_up_to(b, a) - self._is_up_to(a, b)))
+        ordered = sorted(self.ends, key=cmp_to_key(self._order))
         values = {atom: multiply(self._stretches(atom, ordered)) for atom in self.products}
         case = replace(algebra, rules={**algebra.rules, **values})
         kept = [fact for fact in algebra.facts if not fact.poly.inside.isdisjoint(values)]
@@ -39,6 +39,9 @@ class Stretches:
             if fact.signs != NULL:  # An equation would drop the rules.
                 case = case.given(Fact(case.rebuild(fact.poly), fact.signs))
         return case
+
+    def _order(self, a: Poly, b: Poly) -> int:
+        return self._is_up_to(b, a) - self._is_up_to(a, b)
 
     def _is_up_to(self, a: Poly, b: Poly) -> bool:
         return self.algebra.signs(b - a) <= NONNEGATIVE

@@ -265,7 +265,7 @@ class Translator:
         """By induction: the fewest signs that a step keeps to if the earlier ones do, and it reads none off an axis."""
         recurrence = self.theory.states[state]
         if state not in self._kept:
-            signs, before = dict.fromkeys(recurrence.axes, Signs()), {}
+            signs, before = dict.fromkeys(recurrence.axes, Signs()), dict[str, Signs]()
             while signs != before:
                 before = dict(signs)
                 for each in recurrence.definitions:

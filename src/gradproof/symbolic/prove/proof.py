@@ -51,12 +51,18 @@ class Proof:
     """Left minus right, where that is short."""
     reason: str | None = None
     """Why the claim is undecided."""
+    step: str | None = None
+    """For a chain, the step that the other fields are about: "step 2 is wrong: b = c"."""
+    exception: str | None = None
+    """For a claim that is proved but for its kinks: "holds except where x[i] = 0"."""
 
     def __bool__(self) -> bool:
         return self.status == "proved"
 
     def __str__(self) -> str:
         details = [
+            self.step,
+            self.exception,
             self.assumes and f"assuming {', '.join(self.assumes)}",
             self.difference and f"left - right = {self.difference}",
             self.counterexample,

@@ -1,6 +1,6 @@
 """Proving or refuting one claim. The algebra and the search for a counterexample check each other."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from ..algebra.budget import OutOfSteps, Unsupported, budget
@@ -10,7 +10,7 @@ from ..algebra.theory import theory_of
 from ..closed import difference
 from ..formula import Claim, Formula, with_gradients
 from ..nodes import Expect
-from ..notation import show, show_equation
+from ..notation import show, show_claim
 from .proof import Counterexample, Proof
 from .search import Search
 
@@ -32,7 +32,9 @@ def prove(formula: Formula, claim: Claim, *, explain: bool = True, has_points: b
     With `explain`, a refutation has the difference of the two sides, if that is short. With `has_points`, the
     assumptions are known to hold somewhere, if only at sizes too large for the search.
     """
-    text = show_equation(*claim.written, with_gradients(formula.arrays), as_written=True)
+    text = show_claim(formula, claim)
+    if claim.steps:
+        return _of_chain(text, (prove(formula, each, explain=explain, has_points=has_points) for each in claim.steps))
     try:
         proof = _verdict(formula, claim, Proof("undecided", text), has_points)
         gap = difference(formula, claim.left, claim.right) if explain and proof.counterexample else None
@@ -41,6 +43,19 @@ def prove(formula: Formula, claim: Claim, *, explain: bool = True, has_points: b
         return Proof("undecided", text, reason="the claim is too large to work through")
     except Unsupported as error:
         return Proof("undecided", text, reason=str(error))
+
+
+def _of_chain(text: str, links: Iterable[Proof]) -> Proof:
+    before: list[Proof] = []
+    for number, link in enumerate(links, 1):
+        if link.status == "refuted":
+            doubts = "".join(f" (step {n} is undecided)" for n, each in enumerate(before, 1) if not each)
+            return replace(link, claim=text, step=f"step {number} is wrong{doubts}: {link.claim.splitlines()[-1]}")
+        before.append(link)
+    for number, link in enumerate(before, 1):
+        if not link:
+            return replace(link, claim=text, step=f"step {number} is undecided: {link.claim.splitlines()[-1]}")
+    return Proof("proved", text, tuple(dict.fromkeys(condition for link in before for condition in link.assumes)))
 
 
 def counterexamples(formula: Formula, claim: Claim) -> Iterator[Counterexample]:
