@@ -60,6 +60,7 @@ class Trace(NamedTuple):
     wb: Array
     z: Array
     y: Array
+    is_first: bool
 
 
 class Gradients(NamedTuple):
@@ -114,14 +115,16 @@ class Layer:
             return binary_stochastic.backward(dwb, self.w, noise)[0]
         return binary_deterministic.backward(dwb, self.w)[0] if self.mode is Mode.DETERMINISTIC else dwb
 
-    def forward(self, x: Array, noise: Array | None) -> Trace:
+    def forward(self, x: Array, noise: Array | None, is_first: bool) -> Trace:
         wb = self.binarize(noise)
         z = linear.forward(x, wb, self.bias)
-        return Trace(x, noise, wb, z, batchnorm.forward(z, self.gamma, self.beta, eps=self.eps))
+        return Trace(x, noise, wb, z, batchnorm.forward(z, self.gamma, self.beta, eps=self.eps), is_first)
 
     def backward(self, dy: Array, trace: Trace) -> tuple[Array, Gradients]:
+        """The gradient for the layer's input is None if that is the images."""
         dz, dgamma, dbeta = batchnorm.backward(dy, trace.z, self.gamma, self.beta, eps=self.eps)
-        dx, dwb, dbias = linear.backward(dz, trace.x, trace.wb, self.bias)
+        wanted = ("weight", "bias") if trace.is_first else None
+        dx, dwb, dbias = linear.backward(dz, trace.x, trace.wb, self.bias, wanted=wanted)
         return dx, Gradients(self.binarize_backward(dwb, trace.noise), dbias, dgamma, dbeta)
 
     def descend(self, gradients: Gradients, rates: Rates) -> None:
@@ -204,7 +207,7 @@ class Network:
         """Binarize, propagate forward and backward, update the real weights and clip them. Returns the loss."""
         traces: list[Trace] = []
         for layer, draws in zip(self.layers, noise, strict=True):
-            traces.append(layer.forward(relu.forward(traces[-1].y) if traces else images, draws))
+            traces.append(layer.forward(relu.forward(traces[-1].y) if traces else images, draws, is_first=not traces))
         scores = traces[-1].y
 
         (dy,) = squared_hinge.backward(1.0, scores, labels)

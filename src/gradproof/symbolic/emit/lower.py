@@ -8,7 +8,7 @@ import sympy
 from sympy import Expr, S
 
 from ..formula import Definition, Formula
-from ..functions import Abs, Floor, Max, in_simpler_terms, rule_of
+from ..functions import Abs, Floor, Max, Min, in_simpler_terms, rule_of
 from ..indices import Vacant, entry_limits, free_indices, is_integral, is_never_negative, limits, substitute
 from ..nodes import (
     Amax,
@@ -253,6 +253,9 @@ class Lowering:
         return [test if holds else self.program.elementwise("not", "boolean", test) for test, holds in tests]
 
     def _where(self, where: Where) -> Value:
+        test, taken, otherwise = where.args
+        if (test.right, test.left) == (taken, otherwise) and test.operator[0] in "<>" and taken.is_number:
+            return self.real((Max if test.operator[0] == "<" else Min)(otherwise, taken))  # A NaN passes through both.
         filler = S.Zero if S.Zero in where.args[1:] else next((x for x in where.args[:0:-1] if x.is_number), None)
         if filler is None:
             return self._choice(*where.args)

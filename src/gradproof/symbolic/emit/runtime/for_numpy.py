@@ -11,13 +11,15 @@ Array = NDArray[Any]
 
 def _floats(**given: Any) -> list[Any]:
     """The arguments in one dtype: float32 if no array is wider, else float64. Scalars count only among themselves."""
+    np.setbufsize(1024)  # Broadcasting is a third faster. The caller's errstate undoes this.
+    if {value.dtype.str if type(value) is np.ndarray else "" for value in given.values()} in ({"<f4"}, {"<f8"}):
+        return list(given.values())
     arrays, widest = {name: np.asarray(value) for name, value in given.items()}, (False, 0)
     for name, array in arrays.items():
         if array.dtype.kind not in "biuf":
             raise TypeError(f"{name} must hold reals, not {array.dtype}")
         if array.dtype.kind == "f" and type(given[name]) is not float:
             widest = max(widest, (array.ndim > 0, array.itemsize))
-    np.setbufsize(256)  # Broadcasting is a third faster. The caller's errstate undoes this.
     return [np.asarray(array, np.float32 if 0 < widest[1] <= 4 else np.float64) for array in arrays.values()]
 
 

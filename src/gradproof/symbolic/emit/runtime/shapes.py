@@ -1,15 +1,16 @@
 """Matching the shapes of arguments to a formula's sizes, for both targets."""
 
+import functools
 import numbers
 from typing import Any
 
 
-def _sizes(arrays: dict[str, Any]) -> dict[str, Any]:
-    """The length of each named axis, on which the arrays must agree. That of `...` is a shape."""
+@functools.lru_cache(maxsize=256)
+def _matched(declarations: tuple[str, ...], *shapes: Any) -> dict[str, Any]:
     found: dict[str, tuple[Any, str]] = {}
-    for declared, array in arrays.items():
+    for declared, shape in zip(declarations, shapes, strict=True):
         axes = declared[:-1].split("[")[1].split(", ") if "[" in declared else []
-        lengths, what = list(array.shape), f"{declared} has shape {tuple(array.shape)}"
+        lengths, what = list(shape), f"{declared} has shape {tuple(shape)}"
         if "..." in axes and len(lengths) >= len(axes) - 1:
             batch = slice(axes.index("..."), axes.index("...") + len(lengths) - len(axes) + 1)
             lengths[batch] = [tuple(lengths[batch])]
@@ -20,6 +21,15 @@ def _sizes(arrays: dict[str, Any]) -> dict[str, Any]:
             if length != known:
                 raise ValueError(f"the size {axis} disagrees: {origin}, but {what}")
     return {axis: length for axis, (length, _) in found.items()}
+
+
+def _sizes(arrays: dict[str, Any]) -> dict[str, Any]:
+    """The length of each named axis, on which the arrays must agree. That of `...` is a shape."""
+    shapes = [array.shape for array in arrays.values()]
+    try:
+        return _matched(tuple(arrays), *shapes)
+    except TypeError:  # A symbolic length has no hash.
+        return _matched.__wrapped__(tuple(arrays), *shapes)
 
 
 def _require(holds: Any, what: str, sizes: dict[str, Any]) -> None:
