@@ -86,7 +86,7 @@ SPELLINGS: dict[str, Spelling] = {
     "real": Spelling("{real}({0})"),
     "integer": Spelling("np.int64({0})", "{integer}({0})"),
     # A subscript that is computed from values is held in float64, which has NaN, until it is used.
-    "wide": Spelling("np.float64({0})", "_wide({0})"),
+    "wide": Spelling("np.array({0}, np.float64)", "_wide({0})"),
     "whole": Spelling("_whole({0})"),
     "truth": Spelling("np.bool_({0})", "torch.as_tensor({0}, device={device})", "mask"),
     # A number beside an array, in a function's arguments. NumPy takes it as it is.

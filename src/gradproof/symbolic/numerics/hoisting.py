@@ -9,7 +9,7 @@ from sympy import Expr
 
 from ..formula import Array, Definition, Formula
 from ..indices import canonical, fresh_name, is_subscript, ordered_indices, substitute
-from ..nodes import Chain, Compare, Element, Index, element, parts_of, rebuilt
+from ..nodes import Chain, Compare, Element, Index, Picked, element, parts_of, rebuilt
 from ..recurrence import in_order
 
 MAX_OPERATIONS = 12
@@ -71,7 +71,9 @@ class Rewriter:
         tests = (test for test in parts_of(expr, Compare) if is_subscript(test.left) and is_subscript(test.right))
         bounds = sum(operations(test) + 2 for test in tests)
         is_long = (
-            operations(expr) - bounds > MAX_OPERATIONS and not isinstance(expr, Compare) and not is_subscript(expr)
+            operations(expr) - bounds > MAX_OPERATIONS
+            and not isinstance(expr, (Compare, Picked))
+            and not is_subscript(expr)
         )
         return self.hoist("part", expr) if is_long and not expr.is_number else expr
 
