@@ -1,4 +1,4 @@
-"""Cuts Latin Modern Math down to what a report can typeset. Needs `pip install fonttools brotli`.
+"""Cuts Latin Modern Math down to what a report can typeset.
 
 python tools/cut_math_font.py latinmodern-math.otf
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 from fontTools import subset
 from fontTools.ttLib import TTFont
 
-TARGET = Path(__file__).parents[1] / "src/gradproof/document/math.woff2"
+TARGET = Path(__file__).parents[1] / "src/gradproof/document/math.woff"
 FAMILY = "Gradproof Math"
 SIGNS = " \xa0_.,;'!+-−=<>≤≥≠∈∧∨×⋅/|()[]{}⌊⌋√∑∏∂…′ˆ˜¯‾\u0302\u0303\u0304\u0305∞ℓℎℒ𝒥𝒞ℰℝ𝔼𝕀"
 ITALIC_LATIN, ITALIC_GREEK, UPRIGHT_GREEK = range(0x1D434, 0x1D468), range(0x1D6FC, 0x1D71C), range(0x391, 0x3AA)
@@ -32,7 +32,7 @@ def main(source: str) -> None:
         font["name"].setName(name, field, 3, 1, 0x409)
     outlines = font["CFF "].cff
     outlines.fontNames, outlines[0].FullName, outlines[0].FamilyName = [compact], FAMILY, FAMILY
-    font.flavor = "woff2"
+    font.flavor = "woff"
     font.save(TARGET)
 
 

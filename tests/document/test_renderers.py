@@ -4,7 +4,7 @@ import pytest
 
 from gradproof.document.layout import broken
 from gradproof.document.markdown import PAGE_BUDGET, markdown
-from gradproof.document.model import Document, Equation, Line, Math, Tex
+from gradproof.document.model import Document, Equation, Heading, Line, Math, Tex
 from gradproof.document.pictures import Axis
 from gradproof.document.terminal import terminal
 
@@ -18,6 +18,13 @@ def test_past_githubs_budget_the_dearest_equations_become_text():
     text = markdown(Document("title", blocks))
     assert re.findall(r"```text\ny = (\w+)", text) == ["x900", "x1200"]
     assert text.count("{") < PAGE_BUDGET
+
+
+def test_the_first_section_is_typeset_however_dear_it_is():
+    later = [equation("{x}" * 600, f"step{n}") for n in range(3)]
+    text = markdown(Document("title", [Heading(2, ["a"]), equation("{x}" * 900, "answer"), Heading(2, ["b"]), *later]))
+    assert "answer" not in text
+    assert 900 <= text.count("{") < PAGE_BUDGET
 
 
 def test_a_part_moves_whole_if_it_can_and_is_split_if_it_cannot():

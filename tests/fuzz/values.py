@@ -18,6 +18,8 @@ from tests.symbolic.oracle import as_tuple
 SLACK = 8
 """How many times the error bound of the formula as typed is allowed."""
 UNITS = {np.float32: 2.0**-24, np.float64: 2.0**-53}
+FINEST = {2.0**-24: 2.0**-149, 2.0**-53: 1e-56}
+"""By unit, what is allowed besides. For float32, that is its smallest number."""
 RANGES = {np.float32: 1e30, np.float64: 1e280}
 """How far apart the values of a run may lie, for floats to hold it and its derivatives."""
 FEATURES = {
@@ -157,7 +159,7 @@ class Trial:
         return sum(np.sum(step.astype(np.float64) * gradient) for step, gradient in pairs)
 
     def compare(self, function, found, truth, unit):
-        allowed = SLACK * unit * (truth.stray + truth.size) + 1e-40 * unit
+        allowed = SLACK * unit * (truth.stray + truth.size) + FINEST[unit]
         if not np.isfinite(allowed):
             raise Unwieldy
         is_close = np.isfinite(found) and abs(Fraction(float(found)) - truth.value) <= allowed

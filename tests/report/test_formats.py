@@ -1,19 +1,24 @@
 """Whole reports in each format, from the command line and from a build."""
 
+import base64
+import io
 import os
 import re
 import shutil
 import subprocess
 import sys
+import unicodedata
 from html.parser import HTMLParser
 
 import pytest
 from click.testing import CliRunner
+from fontTools.ttLib import TTFont
 from markdown_it import MarkdownIt
 
 import gradproof as gp
 from gradproof.build.reports import compared_reports, other_reports
 from gradproof.cli import main
+from gradproof.document.characters import GREEK
 from gradproof.document.markdown import PAGE_BUDGET
 from gradproof.generated import is_generated, write_all
 
@@ -30,6 +35,15 @@ HOSTILE = "\n\n".join(f"# {line}" for line in MARKUP) + (
 WIDE = "input x[N]\noutput y[i] = sqrt({0}) / ({0}) + where({0} > 0, 2^({0}), 1)".format(
     " + ".join(f"sin({n} * x[i])" for n in range(1, 9))
 )
+
+RICH = """
+input x[T], S[T, T], U[M], gamma
+xhat[t] = lgamma(x[t]) + where(t > 0 and gamma > 0 or t > 2, gamma * xhat[t - 1], 0)
+output y[t] = prod(k, x[k]) * inv(p, q, S[p, q])[t, t] + U[floor(xhat[t])]
+output Phi = logdet(p, q, S[p, q] + delta(p, q))
+let mu_bar[t] = dy[t] * y[t]
+claim mu_bar[t] = y[t] * dy[t] = y[t]
+"""
 
 
 class Page(HTMLParser):
@@ -63,6 +77,23 @@ def test_markup_stays_text_in_html():
         assert all(line in page.text for line in MARKUP)
 
 
+def test_a_page_holds_a_font_with_every_character_of_its_mathematics():
+    derivations = [gp.derive(source) for source in ("batchnorm", "binary_stochastic", WIDE, RICH)]
+    derivations.append(gp.derive(f"input {', '.join(GREEK)}, ell, xtilde\noutput y = ell + xtilde"))
+    html = "".join(each.report("html") for each in derivations)
+    (data,) = set(re.findall(r"url\(data:font/woff;base64,(.*?)\)", html))
+    font = TTFont(io.BytesIO(base64.b64decode(data)))
+    # A browser sets a single letter in italics, which are other characters.
+    letters = set(re.findall(r"<mi>(\w)</mi>", html))
+    italics = {unicodedata.normalize("NFKC", chr(code)) for code in font.getBestCmap() if code > 0x2100}
+    assert {unicodedata.normalize("NFKC", letter) for letter in letters} <= italics
+    others = set(Page("".join(re.findall("<math.*?</math>", re.sub(r"<mi>\w</mi>", "", html)))).text)
+    assert others - set(map(chr, font.getBestCmap())) <= set("\u2061\u2062\u2063\ufe00"), "all but the invisible"
+    stretchy = font["MATH"].table.MathVariants.VertGlyphCoverage.glyphs
+    assert all(font.getBestCmap()[ord(sign)] in stretchy for sign in "()[]{|⌊⌋√∑∏")
+    assert data in derivations[0]._repr_html_()
+
+
 def test_markup_stays_text_in_markdown():
     text = gp.derive(HOSTILE).report("markdown")
     opening = text[text.index("\n# ") : text.index("## Closed form")]
@@ -83,7 +114,9 @@ def test_no_control_character_gets_through(format):
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
-@pytest.mark.parametrize("source", ["batchnorm", "binary_stochastic", HOSTILE, WIDE], ids=lambda source: source[:9])
+@pytest.mark.parametrize(
+    "source", ["batchnorm", "binary_stochastic", HOSTILE, WIDE, RICH], ids=lambda source: source[:9]
+)
 def test_latex_compiles_and_its_equations_fit(source, tmp_path):
     (tmp_path / "report.tex").write_text(gp.derive(source).report("latex"), "ascii")
     command = ["pdflatex", "-no-shell-escape", "-halt-on-error", "-interaction=nonstopmode", "-draftmode", "report.tex"]
@@ -92,7 +125,7 @@ def test_latex_compiles_and_its_equations_fit(source, tmp_path):
     assert source is HOSTILE or "Overfull" not in run.stdout
 
 
-@pytest.mark.parametrize("source", ["batchnorm", "binary_stochastic", WIDE], ids=lambda source: source[:9])
+@pytest.mark.parametrize("source", ["batchnorm", "binary_stochastic", WIDE, RICH], ids=lambda source: source[:9])
 def test_markdown_keeps_to_what_github_renders(source):
     text = gp.derive(source).report("markdown")
     pattern = re.compile(r"^```math\n(.*?)\n```$|(?<=[ (])\$`([^`\n]*)`\$(?!\w)", re.DOTALL | re.MULTILINE)
@@ -115,6 +148,7 @@ def test_a_build_marks_its_files_and_leaves_no_link_dangling(tmp_path):
     derivations = [gp.derive(path) for path in sorted(tmp_path.glob("*.grad"))]
     files = compared_reports(derivations) | other_reports(derivations)
     assert len({name.casefold() for name in files}) == 3 + 4 * len(derivations)
+    assert [name for name, text in files.items() if "@font-face" in text] == ["html/math-font.css"]
     write_all({tmp_path / name: text for name, text in files.items()})
     for name, text in files.items():
         assert is_generated(tmp_path / name)

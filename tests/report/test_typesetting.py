@@ -8,7 +8,7 @@ from gradproof.symbolic.report.typesetter import Typesetter
 
 
 def typeset(body):
-    derivation = gp.derive(f"input x[N], a, b, c\noutput y[i in N] = {body}")
+    derivation = gp.derive(f"input x[N], S[N, N, N], a, b, c\noutput y[i in N] = {body}")
     math = Typesetter(derivation.formula, derivation.gradient).written(derivation.formula.definitions[0].written)
     return math.tex.source.replace(r" \, ", " ").replace(" /", "/")
 
@@ -42,6 +42,19 @@ def typeset(body):
         ("amax(j, x[j]) * a", r"\Bigl(\max_j x_j\Bigr) a"),
         ("x[N - 1 - i]", "x_{N - i - 1}"),
         ("abs(a)^2", r"\lvert a \rvert ^2"),
+        ("prod(j, x[j]) * a", r"\Bigl(\prod_j x_j\Bigr) a"),
+        ("x[floor(a) + 1]", r"x_{1 + \lfloor a \rfloor }"),
+        ("logdet(p, q, S[i, p, q])", r"\log \lvert \det S_i \rvert "),
+        ("logdet(p, q, S[i, p, q])^2", r"(\log \lvert \det S_i \rvert )^2"),
+        ("inv(p, q, S[i, p, q])[i, 0]", r"(S_i^{-1})_{i,0}"),
+        ("inv(p, q, S[i, q, p])[i, i]", r"(([S_{iqp}]_{pq})^{-1})_{ii}"),
+        ("logdet(p, q, S[p, p, q])", r"\log \lvert \det [S_{ppq}]_{pq} \rvert "),
+        ("logdet(p in 1, q in 1, S[i, p, q])", r"\log \lvert \det [S_{ipq}]_{p < 1,q < 1} \rvert "),
+        (
+            "where((a > 0 or b > 0) and c > 0, a, b)",
+            r"\begin{cases} a & \text{if } (a > 0 \lor b > 0) \land c > 0 \\ b & \text{otherwise} \end{cases}",
+        ),
+        ("where(a > b and a < c, a, b)", r"\begin{cases} a & \text{if } b < a < c \\ b & \text{otherwise} \end{cases}"),
         ("where(a < b <= c, a, 0)", r"\begin{cases} a & \text{if } a < b \le c \\ 0 & \text{otherwise} \end{cases}"),
     ],
 )

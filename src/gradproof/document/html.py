@@ -95,10 +95,10 @@ def _font_for(content: str) -> str:
 
 @cache
 def _font() -> str:
-    data = b64encode(files(__package__).joinpath("math.woff2").read_bytes()).decode()
+    data = b64encode(files(__package__).joinpath("math.woff").read_bytes()).decode()
     return f"""/* A renamed subset of Latin Modern Math (CTAN: lm-math), under the GUST Font License.
    Copyright 2012-2014 B. Jackowski, P. Strzelczyk and P. Pianowski. */
-@font-face {{ font-family: "Gradproof Math"; src: url(data:font/woff2;base64,{data}); }}
+@font-face {{ font-family: "Gradproof Math"; src: url(data:font/woff;base64,{data}); }}
 """
 
 
