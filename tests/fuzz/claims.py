@@ -195,6 +195,7 @@ def claimed(pick):
     claim = pick(options)
     lines = [line for line in lines if not line.startswith("let ") or "through" in claim]
     used = set(re.findall(r"\w+", " ".join([*lines, claim])))
+    used |= {"p"} if "J" in used else set()
     declared = [line for line in DECLARATIONS if {(name := line.split()[1][0]), f"d{name}"} & used]
     return "\n".join([*declared, *lines, f"claim {claim}"])
 

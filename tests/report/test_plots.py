@@ -42,6 +42,16 @@ def test_a_surrogate_within_a_layer_is_plotted():
     assert_draws(panels("binary_linear")["declared derivative"], lambda w: 1)
 
 
+def test_a_surrogate_in_a_recurrence_is_plotted_against_the_state():
+    text = "input x[T]\nu[t] = x[t] - where(t > 0, s[t - 1], 0)\noutput s[t] = surrogate(sign(u[t] - 1), u[t]^2)"
+    assert_draws(panels(text)["declared derivative"], lambda u: 2 * u)
+    assert panels(text)["value"].dots == [(1, 0)]
+
+
+def test_a_recurrence_has_no_plot():
+    assert gp.derive("input x[T]\noutput h[t] = x[t] + where(t > 0, h[t - 1], 0)").document.figures == []
+
+
 @pytest.mark.parametrize("body", ["1 / x[i]", "log(x[i])", "exp(exp(exp(x[i])))", "sqrt(-1 - x[i]^2)"])
 def test_poles_and_undefined_stretches_stay_within_the_frame(body):
     for panel in panels(f"input x[N]\noutput y[i] = {body}").values():

@@ -29,6 +29,21 @@ UNSEEN = {
         v = mean(i, (x[i] - stop(m) * m)^2)
         output y[i] = (x[i] - stop(m) * m) * v
     """,
+    "a recurrence from the end": """
+        input a[T], x[T]
+        h[t] = tanh(a[t] * where(t < T - 2, h[t + 2], 1) + x[t])
+        output y = sum(t, h[t]^2)
+    """,
+    "a spiking neuron": """
+        input x[T]
+        u[t] = x[t] + where(t > 0, u[t - 1] / 2 - s[t - 1], 0)
+        s[t] = surrogate(where(u[t] > 1, 1, 0), u[t]^2)
+        output rate = mean(t, s[t])
+    """,
+    "a product and a determinant": """
+        input x[N], S[N, N]
+        output y = prod(i, x[i]) + logdet(p, q, S[p, q])
+    """,
 }
 CATALOGUE = ["batchnorm", "softmax", "cross_entropy", "rotary", "learned_step_size", "binary_stochastic", "embedding"]
 
@@ -110,6 +125,37 @@ def test_a_refuted_claim_comes_with_its_counterexample():
     assert "Claim 1: refuted" in text
     assert derivation.proofs[0].counterexample.point in text
     assert "In all: 1 refuted and 1 proved." in text
+
+
+def test_a_backward_recurrence_stands_with_the_closed_forms():
+    document = gp.derive(UNSEEN["a recurrence from the end"]).document
+    forms = dict(equations(document, "Closed form"))
+    assert list(forms) == ["da[t]", "dx[t]", "dh[t]"]
+    assert "dh[t - 2]" in forms["dh[t]"]
+    assert "The recurrence for h runs from t = T - 1 down to 0." in prose(document, "Definitions")
+    for section in "Closed form", "Chain rule":
+        assert "The recurrence for dh runs from t = 0 up to T - 1." in prose(document, section)
+
+
+def test_a_surrogate_in_a_recurrence_has_both_local_derivatives():
+    document = gp.derive(UNSEEN["a spiking neuron"]).document
+    assert equations(document, "True and declared derivatives") == [
+        ["∂s[t']/∂u[t]", "0"],
+        ["∂s[t']/∂u[t]", "2 * u[t'] * delta(t, t')"],
+    ]
+
+
+def test_no_jacobian_is_worked_through_a_recurrence():
+    text = "input x[T]\nm = mean(t, x[t])\nh[t] = x[t] - m + {}\noutput y[t] = h[t]^2"
+    assert "Jacobian" in sections(gp.derive(text.format("1")).document)
+    assert "Jacobian" not in sections(gp.derive(text.format("where(t > 0, h[t - 1], 0)")).document)
+
+
+def test_a_let_and_each_step_of_a_chain_are_shown_as_typed():
+    document = gp.derive(
+        "input x[N]\noutput y[i] = x[i]^2\nlet D[i] = x[i] * dy[i]\nclaim dx[i] = D[i] + D[i] = D[i] = x[i] * dy[i]"
+    ).document
+    assert equations(document, "Claims") == [["D[i]", "x[i] * dy[i]"], ["dx[i]", "D[i] + D[i]", "D[i]", "x[i] * dy[i]"]]
 
 
 def test_every_comment_is_kept_in_its_place():
