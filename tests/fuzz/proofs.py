@@ -112,7 +112,9 @@ def judged(text, rng, tally, *, is_true=False):
         if proof:
             tally["proofs"] += max(holds(formula, each, proof.assumes, points) for each in (typed, proof.claim))
         elif proof.counterexample:
-            tally["refutations"] += fails(formula, typed, proof.counterexample)
+            # Of a chain, the step that is named must be the one that fails there.
+            step = int(re.search(r"\d+", proof.step)[0]) if proof.step else 1
+            tally["refutations"] += fails(formula, " = ".join(typed.split(" = ")[step - 1 :][:2]), proof.counterexample)
         if rng.random() < 0.1:
             tally["reports"] += bool(derivation.report())
     except Exception as error:

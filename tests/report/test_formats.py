@@ -79,7 +79,7 @@ def test_markup_stays_text_in_html():
 
 def test_a_page_holds_a_font_with_every_character_of_its_mathematics():
     derivations = [gp.derive(source) for source in ("batchnorm", "binary_stochastic", WIDE, RICH)]
-    derivations.append(gp.derive(f"input {', '.join(GREEK)}, ell, xtilde\noutput y = ell + xtilde"))
+    derivations.append(gp.derive(f"input ell\ndata {', '.join(GREEK)}, xtilde\noutput y = ell"))
     html = "".join(each.report("html") for each in derivations)
     (data,) = set(re.findall(r"url\(data:font/woff;base64,(.*?)\)", html))
     font = TTFont(io.BytesIO(base64.b64decode(data)))

@@ -156,6 +156,7 @@ def test_a_let_and_each_step_of_a_chain_are_shown_as_typed():
         "input x[N]\noutput y[i] = x[i]^2\nlet D[i] = x[i] * dy[i]\nclaim dx[i] = D[i] + D[i] = D[i] = x[i] * dy[i]"
     ).document
     assert equations(document, "Claims") == [["D[i]", "x[i] * dy[i]"], ["dx[i]", "D[i] + D[i]", "D[i]", "x[i] * dy[i]"]]
+    assert "Step 2 is wrong." in prose(document, "Claims")
 
 
 def test_every_comment_is_kept_in_its_place():

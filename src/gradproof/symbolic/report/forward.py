@@ -149,6 +149,11 @@ def assuming(conditions: Sequence[str]) -> Text:
 
 
 def _objections(proof: Proof) -> Iterator[Block]:
+    if proof.step:
+        # The steps are numbered above, so the equation that follows the colon need not be repeated.
+        yield Paragraph([f"{proof.step.partition(': ')[0].capitalize()}."])
+    if proof.exception:
+        yield Paragraph([f"It {proof.exception}."])
     if found := proof.counterexample:
         point = say("Counterexample: {}. ", Code(found.point)) if found.point else []
         yield Paragraph([*point, f"The left side is {found.left} and the right side is {found.right}."])
