@@ -97,6 +97,19 @@ def test_bilinear_sampling_is_grid_sample():
     torch.testing.assert_close(*(torch.autograd.grad(each.sin().sum(), given) for each in (ours, truth)))
 
 
+def test_a_definition_may_be_both_a_subscript_and_a_value():
+    derivation = gp.derive("""input U[W], x[P]
+        k[p] = clip(floor(x[p]), 0, W - 2)
+        output y[p] = (k[p] + 1 - x[p]) * U[k[p]] + (x[p] - k[p]) * U[k[p] + 1]""")
+
+    def truth(u, x):
+        k = x.floor().clamp(0, len(u) - 2).long()
+        return torch.lerp(u[k], u[k + 1], x - k)
+
+    assert_agrees(derivation, truth, example(derivation))
+    assert "floor(k" not in derivation.closed_form("U")
+
+
 LOOKUPS = {
     "clip(round(scale * x[p]), 0, K - 1)": lambda x, w: (1.5 * x).round().clamp(0, 3),
     "sum(k, where(w[k] < x[p], 1, 0)) * where(x[p] < amax(k, w[k]), 1, 0)": lambda x, w: (

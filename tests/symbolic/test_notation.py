@@ -49,6 +49,12 @@ def test_a_report_states_the_range_of_a_claim():
     assert "sum(k in 1, x[k])" in report
 
 
+def test_a_size_is_one_fraction_and_two_bounds_are_a_chain():
+    formula = parse("input x[T], w[K]\noutput y[t in floor((T - K) / 2) + 1] = where(t >= 1 and t < K, x[t], 0)")
+    (y,) = formula.definitions
+    assert (show(y.sizes[0]), show(y.body)) == ("floor((T - K) / 2) + 1", "where(1 <= t < K, x[t], 0)")
+
+
 def test_without_the_arrays_every_range_is_stated():
     formula = parse("input x[N]\noutput y = sum(k, x[k])")
     body = formula.definitions[0].body

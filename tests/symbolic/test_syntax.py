@@ -12,7 +12,6 @@ import gradproof as gp
 from gradproof.errors import FormulaWarning
 from gradproof.symbolic.builder.expressions import CALLABLE
 from gradproof.symbolic.builder.formulas import RESERVED
-from gradproof.symbolic.indices import canonical
 from gradproof.symbolic.notation import show_claim, show_equation, show_formula
 from gradproof.symbolic.parse import parse, parse_claim
 
@@ -163,6 +162,8 @@ def test_a_claim_may_bring_its_own_lets():
         "input x[T]\na[t] = x[t] + where(t < T - 1, b[t + 1], 0)\nb[t] = a[t]^2\noutput y = b[0]",
         "input A[N, N]\noutput y[i, j] = inv(i, j, A[i, j])[j, i]\nclaim inv(p, q, A[p, q])[i in 1, 0] = y[0, 0]",
         "input x[P], w[K]\nk[p] = round(x[p])\noutput y[p] = w[k[p]]\nclaim dw[c] = sum(p, delta(c, k[p]) * dy[p])",
+        "input x[T], w[K]\nh[t] = x[t] + where(t > 0, w[floor(k[t - 1])], 0)\nk[t] = round(h[t])\noutput y = h[0]",
+        "input x[T], w[K]\nconst S = 2\noutput y[t in floor((T - K) / S) + 1] = x[floor((t + 1) / 2) * S]",
         PADDED.format(0) + "\nlet s[t in T - 1] = dy[t + P]\nclaim s[t] = dx[t in T - 1] = s[t]",
     ],
 )
@@ -171,5 +172,6 @@ def test_a_formula_and_its_gradient_read_back(text):
     assert_reads_back(derivation.formula)
     name = derivation.arguments[0].name
     gradient = derivation.gradient.formula.defined[f"d{name}"]
-    claim = parse_claim(show_equation(gradient.head, gradient.body, derivation.formula.claimable), derivation.formula)
-    assert canonical(claim.right) == canonical(gradient.body)
+    arrays = derivation.formula.claimable
+    claim = parse_claim(text := show_equation(gradient.head, gradient.body, arrays), derivation.formula)
+    assert show_equation(claim.left, claim.right, arrays) == text

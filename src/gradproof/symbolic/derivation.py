@@ -118,7 +118,7 @@ class Derivation:
         self.forward: Callable[..., Any] = functions["forward"]
         """`forward(*arguments)`: one array, or a tuple for several outputs."""
         self.backward: Callable[..., Any] = functions["backward"]
-        """`backward(*cotangents, *arguments)`: a tuple, with one gradient for each input."""
+        """`backward(*cotangents, *arguments, wanted=None)`: a gradient for each input, or None if it is not wanted."""
         self.jvp: Callable[..., Any] = functions["jvp"]
         """`jvp(*tangents, *arguments)`, with one tangent for each input: shaped as `forward`."""
         self.double_backward: Callable[..., Any] = functions["double_backward"]

@@ -10,11 +10,12 @@ from sympy import Expr, S
 from sympy.printing.str import StrPrinter
 
 from .formula import Argument, Array, Claim, Definition, Formula
-from .functions import RULES
-from .indices import free_indices
+from .functions import RULES, Floor
+from .indices import free_indices, is_integral
 from .junctions import Junction, Test, merged
-from .nodes import BATCH, Compare, Element, Index, Inverse, Node, Reduction, Where
+from .nodes import BATCH, Compare, Element, Index, Inverse, Node, Reduction, Where, compare
 from .reducers import reducer_of
+from .subscripts import unfloored
 
 LONGEST_FRACTION = 100
 """A larger denominator reads better as a decimal, where there is an exact one."""
@@ -95,7 +96,11 @@ def _statement(definition: Definition, arrays: Arrays, circle: Collection[str] =
         printer.binder(index, body if index.size in axes_under(index, body, outside) else S.Zero)
         for index in definition.indices
     )
-    return f"{_head(definition, words)} = {show_definition(definition, arrays).partition(' = ')[2]}"
+    # When the parser reads the body, those on the circle may be known by their sizes alone.
+    announced = {
+        name: Definition(name, each.indices, S.Zero) for name in circle if isinstance(each := arrays[name], Definition)
+    }
+    return f"{_head(definition, words)} = {show_definition(definition, {**arrays, **announced}).partition(' = ')[2]}"
 
 
 def axes_under(index: Index, body: Expr, arrays: Arrays) -> set[Expr | None]:
@@ -135,12 +140,18 @@ class Notation(StrPrinter):
             if isinstance(expr, Inverse):
                 return call + self._subscripts(expr.subscripts, lambda n: expr.indices[n].size)
             return call
+        if isinstance(expr, Floor) and self.order != "none" and is_integral(expr):
+            return self._quotient(*expr.args[0].as_numer_denom())
         if type(expr) in RULES:
             return self._call(RULES[type(expr)].name, *expr.args)
         return str(super()._print(expr, **options))
 
     def _call(self, name: str, *args: Expr) -> str:
         return f"{name}({', '.join(map(self._print, args))})"
+
+    def _quotient(self, top: Expr, bottom: Expr) -> str:
+        """As one fraction, where a size holds it multiplied out."""
+        return self._call("floor", top) if bottom == 1 else f"floor({self._term(top)} / {self._tight(bottom, 'Div')})"
 
     def _print_Node(self, node: Node) -> str:
         return self._call(type(node).__name__.lower(), *node.args)
@@ -161,10 +172,17 @@ class Notation(StrPrinter):
 
     def _subscripts(self, subscripts: tuple[Expr, ...], size_of_axis: Callable[[int], Expr]) -> str:
         texts = [
-            self._with_range(each) if each in self._free and each.size != size_of_axis(n) else self._evaluated(each)
+            self._with_range(each)
+            if each in self._free and each.size != size_of_axis(n)
+            else self._evaluated(unfloored(each, self._arrays))
             for n, each in enumerate(subscripts)
         ]
         return f"[{', '.join(texts)}]" if texts else ""
+
+    def _print_Delta(self, delta: Node) -> str:
+        sides = [(side, unfloored(side, self._arrays)) for side in delta.args]
+        texts = (self._print(side) if side == bare else self._evaluated(bare) for side, bare in sides)
+        return f"delta({', '.join(texts)})"
 
     def _print_Compare(self, test: Compare) -> str:
         return f"{self._print(test.left)} {test.operator} {self._print(test.right)}"
@@ -176,8 +194,10 @@ class Notation(StrPrinter):
     def _test(self, test: Test) -> str:
         if not isinstance(test, Junction):
             return self._print(test)
-        text = ""
-        for before, part in pairwise([None, *test.parts]):
+        text, parts = "", list(test.parts)
+        if test.word == "and" and self.order != "none":
+            parts[:-1] = map(_lower_bound_first, parts, parts[1:])
+        for before, part in pairwise([None, *parts]):
             if test.word == "and" and isinstance(part, Compare) and is_chain(before, part):
                 text += f" {part.operator} {self._print(part.right)}"
             else:
@@ -255,6 +275,14 @@ class Notation(StrPrinter):
 def is_chain(first: Test | None, second: Compare) -> bool:
     """Whether they read as `a <= x < b`."""
     return isinstance(first, Compare) and first.right == second.left and first.operator[0] == second.operator[0] != "!"
+
+
+def _lower_bound_first(test: Test, following: Test) -> Test:
+    """`x >= a` before `x < b` is turned round, so that the two make a chain."""
+    if isinstance(test, Compare) and test.operator[0] == ">" and isinstance(following, Compare):
+        turned = compare(test.right, test.operator.replace(">", "<"), test.left)
+        return turned if is_chain(turned, following) else test
+    return test
 
 
 def _joined(terms: list[str]) -> str:

@@ -27,10 +27,10 @@ from ..builder.expressions import (
     usage,
     value_of,
 )
-from ..builder.subscripts import floored
 from ..indices import free_indices, is_subscript, renaming, symbol_names
 from ..junctions import Junction, Test, nested
 from ..nodes import BATCH, Element, Index, Inverse, Literal, LogDet, Picked, compare
+from ..subscripts import floored
 from .scope import Scope, bare_name, flattened, leading_token, subscripts_of, subtrees, visible
 from .syntax import Syntax
 

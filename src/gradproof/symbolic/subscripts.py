@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from sympy import Expr
 
-from ..formula import Argument, Array, Definition
-from ..functions import Floor, Round, Sign
-from ..indices import is_subscript, keeps_whole
-from ..nodes import Amax, Amin, Element, Prod, Stop, Sum, Surrogate, Where, names_in, rebuilt
+from .formula import Argument, Array, Definition
+from .functions import Floor, Round, Sign
+from .indices import is_integral, is_subscript, keeps_whole
+from .nodes import Amax, Amin, Element, Prod, Stop, Sum, Surrogate, Where, names_in, rebuilt
 
 
 def floored(expr: Expr, arrays: Mapping[str, Array]) -> Expr:
@@ -20,6 +20,19 @@ def floored(expr: Expr, arrays: Mapping[str, Array]) -> Expr:
     if keeps_whole(expr, lambda part: True):
         return rebuilt(expr, lambda part: floored(part, arrays))
     return Floor(expr) if _is_whole(expr, arrays, {}) and _reads_values(expr, arrays) else expr
+
+
+def unfloored(subscript: Expr, arrays: Mapping[str, Array]) -> Expr:
+    """For printing: without the floors that `floored` would put back."""
+
+    def bare(part: Expr) -> Expr:
+        if isinstance(part, Floor):
+            return part.args[0] if floored(part.args[0], arrays) == part else part
+        return rebuilt(part, bare) if keeps_whole(part, lambda each: True) else part
+
+    if is_integral(subscript) or not is_subscript(subscript):
+        return subscript
+    return shorter if floored(shorter := bare(subscript), arrays) == subscript else subscript
 
 
 def _is_whole(expr: Expr, arrays: Mapping[str, Array], known: dict[str, bool]) -> bool:
