@@ -136,5 +136,12 @@ def test_a_computed_subscript_off_its_axis_reads_nan():
     [("floor(p / c)", True), ("floor(x[p] / c)", False), ("floor(x[p]) + c", True), ("floor(x[p + c])", True)],
 )
 def test_a_constant_beside_a_value_is_no_size(subscript, is_whole):
-    text = f"input x[N], w[K]\nconst c = 2\noutput y[p in N] = where(p < 1, w[{subscript}], 0)"
+    text = f"input x[N], w[K]\nconst c = 2\noutput y[p in N] = where(p < 1, w[{subscript}], 0)\np = 1"
     assert isinstance(gp.derive(text).constants["c"], int) == is_whole
+
+
+def test_a_real_constant_may_scale_an_index():
+    derivation = gp.derive("input x[N]\nconst scale = 0.5\noutput y[i in N] = x[floor(scale * i)]")
+    x = np.array([1.0, 2, 4, 8])
+    assert derivation.forward(x, scale=0.75).tolist() == [1, 1, 2, 4]
+    assert derivation.backward(x, x)[0].tolist() == [3, 12, 0, 0]

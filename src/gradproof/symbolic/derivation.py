@@ -84,7 +84,8 @@ def _with_constants(derivation: "Derivation", values: Mapping[str, float]) -> "D
     if any(defaults[name] == 0 and symbol.is_positive for name, symbol in sizes.items()):
         zeros = [name for name, symbol in sizes.items() if defaults[name] == 0 or not symbol.is_positive]
         try:
-            formula = parse(derivation.text, formula.name, zeros=zeros)
+            file = next((claim.place.file for claim in formula.claims), formula.name)
+            formula = parse(derivation.text, formula.name, file, zeros)
         except FormulaError as error:
             raise UsageError(f"in {formula.name}, {error.cause}") from None
     constants = tuple(replace(each, default=defaults[each.name]) for each in formula.constants)

@@ -252,7 +252,9 @@ class Builder:
             reads = [f"{show(reader.head)} reads {show(entry)}" for reader, entry in circle.reads]
             shown = ", ".join(reads[:MAX_READS_SHOWN] + ["..."] * (len(reads) > MAX_READS_SHOWN))
             cause = "a circle within one step" if circle.is_same_step else "no one index steps through this recurrence"
-            hint = "A recurrence reads earlier steps of one index, all on one side: h[t - 1] and h[t - 2], or h[t + 1]."
+            hint = (
+                "A recurrence steps by numerals along one index, all to one side: h[t - 1] and h[t - 2], or h[t + 1]."
+            )
             raise Invalid(f"{cause}: {shown}", hint, circle.reads[0][0].name) from None
 
     @property

@@ -16,22 +16,24 @@ def size_names(statements: Sequence[Syntax]) -> tuple[set[str], set[str]]:
     """
     heads = [head for each in statements if each.data != "index_list" for head in each.find_data("head")]
     arrays = {str(leading_token(head)) for head in heads if subtrees(head)}
-    scalars = {str(leading_token(head)) for head in heads} - arrays
+    scalars = {name: name.line or 0 for name in map(leading_token, heads) if name not in arrays}
     whole: set[str] = set()
     floored: set[str] = set()
 
-    def reads_values(node: Syntax) -> bool:
+    def reads_values(node: Syntax, statement: Syntax) -> bool:
+        # In a definition, an index may have the name of a scalar further down.
+        below = {name for name, line in scalars.items() if statement.data == "definition" and line > node.meta.line}
         entries = (leading_token(entry) for entry in node.find_data("entry"))
-        return not arrays.isdisjoint(entries) or not scalars.isdisjoint(_names(node))
+        return not arrays.isdisjoint(entries) or not (scalars.keys() - below).isdisjoint(_names(node))
 
-    def visit(part: Syntax) -> None:
+    def visit(part: Syntax, statement: Syntax) -> None:
         if part.data == "call" and part.children[0] not in _KEEP_WHOLE:
-            floored.update(() if reads_values(part) else _names(part))
+            floored.update(() if reads_values(part, statement) else _names(part))
         elif name := bare_name(part):
             whole.add(str(name))
         else:
             for child in subtrees(part):
-                visit(child)
+                visit(child, statement)
 
     for statement in statements:
         if statement.data in ("declaration", "index_list"):
@@ -40,7 +42,7 @@ def size_names(statements: Sequence[Syntax]) -> tuple[set[str], set[str]]:
             if node.data == "binder":
                 whole.update(_names(node))
             for subscript in subscripts_of(node) if is_read(node) else ():
-                visit(subscript)
+                visit(subscript, statement)
     return whole, floored
 
 

@@ -108,7 +108,10 @@ def binders(items: Iterable[Syntax], scope: Scope) -> dict[Token, Expr | None]:
     sizes: dict[Token, Expr | None] = {}
     for item in items:
         if item.data not in ("name", "binder"):
-            raise scope.source.error(item, "expected the name of an index here")
+            hint = "A definition gives all its entries at once, as in h[t] = where(t > 0, h[t - 1], 0) + x[t]."
+            raise scope.source.error(
+                item, "expected the name of an index here", hint * (item.data in ("number", "sum"))
+            )
         name = leading_token(item)
         with scope.source.blaming(name):
             require_distinct([*sizes, name])
@@ -175,9 +178,7 @@ def _bound(call: Syntax, scope: Scope) -> tuple[list[Token], Scope]:
     """The indices of a reduction, and the scope of its body."""
     name, (*heads, body) = leading_token(call), subtrees(call)
     is_matrix = REDUCTIONS[name] in (LogDet, Inverse)
-    if not heads or (is_matrix and len(heads) != 2) or heads[0].data == "entry":
-        takes = "the indices of a row and a column, then the entry" if is_matrix else "its indices, then its body"
-        raise scope.source.error(name, f"{name} takes {takes}", f"Write {usage(name)}.")
+    scope.require_binders(call, scope.indices)
     sizes = binders(heads, scope)
     inner = scope.bind(sizes, [body], dict.fromkeys(sizes, scope.side(call)) if is_matrix else None)
     if is_matrix:

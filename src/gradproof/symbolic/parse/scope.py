@@ -1,18 +1,18 @@
 """What the names in a statement mean, and the size that each index takes."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from lark import Token, Tree
 from sympy import Expr
 
 from ...errors import FormulaError
-from ..builder.expressions import CALLABLE, REDUCTIONS, require_rank
+from ..builder.expressions import CALLABLE, REDUCTIONS, require_rank, usage
 from ..builder.formulas import RESERVED
 from ..formula import Argument, Array
-from ..nodes import BATCH, Index
+from ..nodes import BATCH, Index, Inverse, LogDet
 from ..notation import show
-from .hints import for_function, suggestion
+from .hints import RECIPES, for_function, suggestion
 from .syntax import Source, Syntax
 
 Shapes = Mapping[str, Sequence[Expr | None]]
@@ -72,6 +72,8 @@ class Scope:
         """An index usually lacks a size because of a slip in the body, which is the better thing to report."""
         nodes = list(visible(name, bodies))
         bound = bound | {str(part.children[0]) for node in nodes if is_reduction(node) for part in subtrees(node)[:-1]}
+        for node in filter(is_reduction, nodes):
+            self.require_binders(node, bound)
         for node in nodes:
             if node.data == "call" and node.children[0] not in CALLABLE:
                 raise self.unknown_function(leading_token(node))
@@ -85,6 +87,19 @@ class Scope:
                 for subscript in filter(None, map(bare_name, subscripts)):
                     if subscript not in bound and not self.means_a_value(subscript):
                         raise self.unbound(subscript, [*self.indices, name])
+
+    def require_binders(self, call: Syntax, indices: Collection[str]) -> None:
+        """That a reduction starts with indices, whose ranges do not depend on these."""
+        name, heads = leading_token(call), subtrees(call)[:-1]
+        is_matrix = REDUCTIONS[name] in (LogDet, Inverse)
+        if not heads or (is_matrix and len(heads) != 2) or heads[0].data == "entry":
+            takes = "the indices of a row and a column, then the entry" if is_matrix else "its indices, then its body"
+            raise self.source.error(name, f"{name} takes {takes}", f"Write {usage(name)}.")
+        for head in (each for each in heads if each.data in ("binder", "comparison")):
+            names = {leading_token(each) for each in head.find_data("name")} - self.symbols.keys()
+            if head.data == "comparison" or not names.isdisjoint(indices):
+                hint = f"Put the test in the body: {RECIPES['cumprod' if name == 'prod' else 'cumsum']}."
+                raise self.source.error(head, "a range takes no test, and cannot depend on an index", hint)
 
     def require_rank(self, name: Token, given: int) -> None:
         if name not in self.arrays and name not in self.symbols and name not in self.indices:
@@ -174,6 +189,8 @@ class Scope:
             return self.source.error(name, f"{name} is a function", f"Call it: {name}(...).")
         if entry := self._run_together(name):
             return self.source.error(name, f"unknown name {name}", f"Subscripts go in square brackets: {entry}.")
+        if name == "e":
+            return self.source.error(name, "unknown name e", "A power of Euler's number is written exp(x).")
         if name in ("inf", "oo"):
             hint = "To mask a softmax, write where(test, exp(s[i]), 0), or use a number such as -1e30."
             return self.source.error(name, "a formula has no infinity", hint)

@@ -45,15 +45,8 @@ class _Reader:
 
     def read(self) -> Formula:
         # Constants come first, since one may be a size, and claims last, since they may name anything.
-        stages = {
-            "constants": 0,
-            "declaration": 1,
-            "index_list": 1,
-            "definition": 1,
-            "assumptions": 3,
-            "let": 4,
-            "claim": 5,
-        }
+        stages = {"constants": 0, "declaration": 1, "index_list": 1, "definition": 1}
+        stages |= {"assumptions": 3, "let": 4, "claim": 5}
         stages["definition"] += bool(self.ahead)  # Its sizes may come from any argument.
         read = {}
         for n, statement in sorted(enumerate(self.statements), key=lambda each: stages[each[1].data]):

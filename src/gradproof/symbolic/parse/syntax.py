@@ -179,6 +179,8 @@ def _unexpected(source: Source, token: Token, previous: Token | None, expected: 
         hint = "Only an array takes subscripts, and all in one pair of brackets: x[i, j]."
     elif token.value == "/":
         hint = "Whole-number division is floor(i / 2)."
+    elif token.value == "=" and previous is not None and previous.value in ("axis", "dim", "keepdim", "keepdims"):
+        hint = "There are no keyword arguments: a reduction names its index, as in sum(j, x[i, j])."
     elif token.value == "=":
         is_first = previous is None or previous.type == "NEWLINE"
         hint = "Only a claim continues at an =." if is_first else "A test of equality is written ==."
