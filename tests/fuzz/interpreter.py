@@ -15,7 +15,7 @@ from tests.fuzz.numbers import ONE, ZERO, Dual, Number, Undefined, Unwieldy, tot
 ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 SIGNS = {ast.Lt: [-1], ast.LtE: [-1, 0], ast.Gt: [1], ast.GtE: [0, 1], ast.Eq: [0], ast.NotEq: [-1, 1]}
 REDUCTIONS = ("sum", "mean", "amax", "amin", "prod")
-BINDERS = (*REDUCTIONS, "logdet", "inv")
+BINDERS = (*REDUCTIONS, "logdet", "inv", "det")
 GAMMA_ORDERS = {"lgamma": 0, "digamma": 1}
 
 
@@ -27,6 +27,11 @@ def read(text):
 
 def constant(value):
     return Dual(Number(value))
+
+
+def primal(gradient):
+    """A closed form may name `dy_total`, the whole gradient of an output."""
+    return gradient.removeprefix("d").removesuffix("_total")
 
 
 def items(node):
@@ -60,7 +65,7 @@ def unbound(name, node):
 class Formula:
     def __init__(self, text):
         self.kinds, self.shapes, self.choices, self.constants, self.definitions = {}, {}, {}, {}, {}
-        self.outputs, self.lets, waiting = [], [], {}
+        self.outputs, waiting = [], {}
         for line in re.split(r"\n(?![\s)])", re.sub(r"\n\s*\n", "\n", re.sub("#.*", "", text)).strip()):
             word, _, rest = line.partition(" ")
             if word in ("input", "data", "noise", "index"):
@@ -72,7 +77,6 @@ class Formula:
                 name, binders = name_and_subscripts(head)
                 waiting[name] = binders, body
                 self.outputs += [name] * (word == "output")
-                self.lets += [name] * (word == "let" != name)
         while waiting:
             self.define(waiting)
         self.inputs = [name for name, kind in self.kinds.items() if kind == "input"]
@@ -95,7 +99,7 @@ class Formula:
                 self.choices[name] = each.comparators[0], [ast.literal_eval(value) for value in sentinel]
 
     def shape(self, name):
-        return self.shapes[name if name in self.shapes else name.removeprefix("d")]
+        return self.shapes[name if name in self.shapes else primal(name)]
 
     def ranges(self, binders, body, outer):
         """The size of each index: as stated, or that of its first axis, or that of what it is compared with."""
@@ -116,7 +120,7 @@ class Formula:
         """The sizes of what is subscripted, as far as they are known yet."""
         if called(array) == "inv":
             return self.ranges(array.args[:-1], array.args[-1], {}).values()
-        return self.shape(array.id) if {array.id, array.id.removeprefix("d")} & self.shapes.keys() else []
+        return self.shape(array.id) if {array.id, primal(array.id)} & self.shapes.keys() else []
 
     def partner_of(self, index, body, ranges):
         for node in unbound(index, body):
@@ -178,7 +182,7 @@ class Run:
                 ranges, body = self.formula.definitions[name]
                 value = self.value(body, dict(zip(ranges, place, strict=True)))
             else:
-                value = self.slope(Run.loss, name.removeprefix("d"), place)
+                value = self.slope(Run.loss, primal(name), place)
             self.known[name, place] = value + Dual(ZERO, ONE) if (name, place) == self.nudged else value, self.strayed
             self.strayed = strayed
         value, strayed = self.known[name, place]
@@ -232,6 +236,8 @@ class Run:
                 return self.inverse(self.matrix(binders, body, at), *place)
             case ast.Call(ast.Name("logdet"), [*binders, body]):
                 return self.logdet(self.matrix(binders, body, at))
+            case ast.Call(ast.Name("det"), [*binders, body]):  # in what a proof assumes
+                return determinant(self.matrix(binders, body, at))
             case ast.Name() | ast.Subscript():
                 name, subscripts = name_and_subscripts(node)
                 return self.entry(name, tuple(self.whole(each, at) for each in subscripts))
