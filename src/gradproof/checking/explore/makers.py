@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from gradproof.checking.explore.draw import Draw
+from gradproof.checking.explore.draw import BATCH, Draw
 from gradproof.checking.explore.ranks import reranked
 from gradproof.checking.explore.roles import sources_for
 from gradproof.checking.explore.sizes import (
@@ -33,6 +33,7 @@ from gradproof.errors import UsageError
 
 if TYPE_CHECKING:
     from gradproof.symbolic.derivation import Derivation
+    from gradproof.symbolic.fitting import SizeTests
 
 RESEEDS, REPAIRS = 3, 24
 """Values that break an `assume` are drawn again this often, and then from random regions this often."""
@@ -46,6 +47,8 @@ class Maker:
         self.sources, self.axes, self.shapes = list(sources), axes, shapes
         self.ordinary = Draw(small_sizes(axes), {source.name: source.kinds[0] for source in sources})
         self.rules: Rules | None = None
+        self.size_tests: SizeTests | None = None
+        """A formula's, if the sizes have its names."""
         self.lengths: Sequence[Dimensions] = ()
         """Of each tensor whose number of axes may change, the axes in the example."""
         # Listed sizes are tried whatever they cost, and so is the first of a range.
@@ -55,6 +58,10 @@ class Maker:
     def largest(self, draw: Draw) -> int:
         """The number of entries in the largest tensor."""
         return max(map(math.prod, self.shapes(draw)), default=0)
+
+    def taken(self, draw: Draw, axes: Axes) -> Draw:
+        """The draw, with sizes that the formula takes if some are near. Only these axes change."""
+        return draw if self.size_tests is None else draw.with_sizes(self.size_tests.fitted(_counts(draw), axes))
 
     def _shapes_within_limit(self, draw: Draw) -> Sequence[Shape]:
         shapes = self.shapes(draw)
@@ -66,6 +73,8 @@ class Maker:
     def make(self, draw: Draw) -> Tensors:
         if draw.rank:
             return reranked(draw.rank, self.lengths, lambda step: self.make(draw.as_given().reseeded(step << 16)))
+        if self.size_tests is not None and self.size_tests.failing(_counts(draw)):
+            raise Outside("the formula does not take these sizes")
         shapes = self._shapes_within_limit(draw)
         if self.rules is None:
             return [source.make(draw, shapes[k], _beside(shapes, k)) for k, source in enumerate(self.sources)]
@@ -79,6 +88,11 @@ class Maker:
             if self.rules.admits(tensors):
                 return tensors
         raise Outside(f"no values were found that meet the assumptions of {self.rules.formula.name}")
+
+
+def _counts(draw: Draw) -> dict[str, int]:
+    """A formula's `...` counts all batch axes, and a draw's only the last."""
+    return {name: size for name, size in draw.sizes.items() if name != BATCH}
 
 
 def _beside(shapes: Sequence[Shape], position: int) -> Limits:
@@ -175,6 +189,11 @@ def after_formula(
 
     maker = Maker(sources, allowed_sizes(free, sizes), shapes_of)
     maker.rules = Rules(formula, dict(enumerate(names)))
+    if not given.lengths:
+        from gradproof.symbolic.fitting import SizeTests
+
+        maker.size_tests = SizeTests(formula.formula)
+        maker.ordinary = maker.taken(maker.ordinary, maker.axes)
     return maker
 
 

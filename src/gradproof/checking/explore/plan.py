@@ -72,7 +72,10 @@ class Plan:
         steps += _interleaved(self._switches(), self._segments(), self._masks(), self._gates())
         steps += _interleaved(self._choices(switches.axes), self._ranks(), self._frozen(), self._uncountable())
         # Every draw has values of its own.
-        self.sweep = [(draw.reseeded(k + 2), probed) for k, (draw, probed) in enumerate(steps)]
+        unlisted = {name: options for name, options in self.maker.axes.items() if len(options) > FEW_OPTIONS}
+        self.sweep = [
+            (self.maker.taken(draw, unlisted).reseeded(k + 2), probed) for k, (draw, probed) in enumerate(steps)
+        ]
 
     def _along(self, name: str) -> list[Step]:
         options, chosen = self.maker.axes[name], []
@@ -244,7 +247,7 @@ class Plan:
         is_listed = all(len(options) <= FEW_OPTIONS for options in axes.values())
         base, choose = self.base.reseeded(len(self.sweep) + 2), random.Random(self.seed).choice
         for k in range(count):
-            draw = base.varied(choose, axes, kinds)
+            draw = self.maker.taken(base.varied(choose, axes, kinds), axes)
             chosen = [each.switches for each in self.switched if not choose(range(len(self.switched) // 2 + 2))]
             draw = draw.with_switches({name: value for each in chosen for name, value in each.items()})
             yield draw if is_listed else self._fitted(draw, RANDOM_SHARE), k % PROBE_EVERY == 1

@@ -33,7 +33,7 @@ def _made(maker: Maker, max_size: int, finish: Callable[[list[Tensor]], T]) -> s
         def choose(options: Sequence[Any]) -> Any:
             return draw(st.sampled_from(options))
 
-        chosen = maker.ordinary.varied(choose, axes, kinds)
+        chosen = maker.taken(maker.ordinary.varied(choose, axes, kinds), axes)
         if BATCH in axes:
             chosen = replace(chosen, batch_axes=choose(range(MAX_BATCH_AXES + 1)))
         try:
