@@ -428,3 +428,16 @@ def test_a_value_on_a_bound_that_its_dtype_rounds_may_take_either_slope(bound, w
     assert result_of(clamp, x, against=against).passed
     doubled = custom(clamp, lambda dy, x: dy * ((x <= bound) + 1.0 * (x == bound)))
     assert result_of(doubled, x, against=against).verdict == "fail"
+
+
+@pytest.mark.parametrize(
+    ("slope_there", "expected"), [(1.0, "pass"), (0.7, "pass"), (0.99, "inconclusive"), (1.5, "fail")]
+)
+def test_a_kink_at_zero_is_found_behind_an_offset(slope_there, expected):
+    def forward(x):
+        return np.where(x + 1 > 1, 1.0, 0.7) * ((x + 1) - 1)
+
+    def backward(dy, x):
+        return dy * np.select([x + 1 > 1, x + 1 < 1], [1.0, 0.7], slope_there)
+
+    assert verdict(gp.from_numpy(forward, backward), torch.zeros(200, dtype=F64)) == expected

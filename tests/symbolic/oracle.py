@@ -82,5 +82,3 @@ def peak_bytes(function, *arguments):
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-
-

@@ -34,6 +34,7 @@ UNDECIDED = {
     "saturated": "{name} is off only in tiny entries, by what rounding or underflow in {precision} could do; use "
     "values at which it does not saturate",
     "kinks": "so many kinks or ties meet here that {name} could not be placed among them; use other values",
+    "hidden kink": "zeros in the arguments lie on a kink that rounding hides; give other values, or against=",
     "swings": "{name} swings faster here than a finite difference can follow; use other values, or pass against=",
     "diagonal": "{name} is right if {variable} is a symmetric matrix, and wrong if it is a triangular one; give it "
     "entries off the diagonal",

@@ -52,6 +52,15 @@ class TwinComparison(Comparison):
         jump = policy.CLEAR_SHARE * max(map(peak, self._centre))
         return not all(peak(side - centre) <= jump for side, centre in pairs)
 
+    def _sides_of_a_hidden_kink(self, index: int) -> Tensors:
+        """The nearest neighbours of a zero are lost in `x + 1`, and so is a kink there. The gradients past it."""
+        layer, centre = self._twin.layer, self._centre[index]
+        if all(x.all() for x in layer.point):
+            return []
+        sizes = reaches(layer, coarsest(*(precision_of(x.dtype) for x in layer.point)), nearest=False)
+        sides = [each[index] for each in map(self._twin.at, both_sides(layer, sizes)) if each]
+        return sides if any(peak(side - centre) > policy.CLEAR_SHARE * peak(centre) for side in sides) else []
+
     def _grounds(self, index: int) -> Iterator[tuple[Differences, Tensor]]:
         """Where lines may pass, with the twin's gradient there: through the point, and then off any kink or jump."""
         layer, cotangents = self.truth.layer, self.entries.seeds
@@ -77,7 +86,14 @@ class TwinComparison(Comparison):
             try:
                 survey.run(budget)
             except Refuted as refuted:
-                return self._refuted(index, refuted, is_at_the_point=differences.layer is self.truth.layer)
+                is_at_the_point = differences.layer is self.truth.layer
+                sides = self._sides_of_a_hidden_kink(index) if is_at_the_point else []
+                slack = policy.CONVERGENCE * peak(gradient)
+                if any(peak(side - gradient) <= slack for side in sides):
+                    continue
+                if sides and peak(gradient - gradient.clamp(*torch.stack(sides).aminmax(dim=0))) <= slack:
+                    return self.wording(index).undecided("hidden kink")
+                return self._refuted(index, refuted, is_at_the_point)
             unseen, resolution = survey.unseen, min(resolution, survey.resolution)
             if not (count(unseen) and survey.met_a_feature):
                 break
