@@ -1,12 +1,13 @@
-"""The generated `backward` beside hand-written NumPy and torch: float64, one thread, forward statistics included.
+"""The generated `backward` beside hand-written NumPy and torch: one thread, forward statistics included.
 
-python -m benchmarks.generated_speed
+python -m benchmarks.generated_speed [FORMULA...]
 """
 
 import os
 
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
+import itertools
 import statistics
 import sys
 import time
@@ -100,6 +101,46 @@ def careful_rmsnorm(dy: Any, x: Any, weight: Any) -> Any:
     return rstd * (g - xhat * (g * xhat).mean(axis=1, keepdims=True)), (dy * xhat).sum(axis=0)
 
 
+def cell_loop(cell: Callable[..., Any]) -> Callable[..., Any]:
+    """A recurrent layer as a loop under autograd. The product with the input is done for all steps at once."""
+
+    def layer(x: Any, *rest: Any) -> Any:
+        *starts, weight_ih, weight_hh, bias_ih, bias_hh = rest
+        state, rows = [each[0] for each in starts], []
+        for drive in torch.nn.functional.linear(x, weight_ih, bias_ih).unbind():
+            state = cell(drive, torch.addmm(bias_hh, state[0], weight_hh.T), *state)
+            rows.append(state[0])
+        return torch.stack(rows), *(each[None] for each in state)
+
+    return layer
+
+
+def gru_cell(drive: Any, recalled: Any, h: Any) -> Any:
+    (a_r, a_u, a_g), (b_r, b_u, b_g) = drive.chunk(3, 1), recalled.chunk(3, 1)
+    return [torch.lerp((a_g + (a_r + b_r).sigmoid() * b_g).tanh(), h, (a_u + b_u).sigmoid())]
+
+
+def lstm_cell(drive: Any, recalled: Any, h: Any, c: Any) -> Any:
+    i, f, g, o = (drive + recalled).chunk(4, 1)
+    c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+    return [o.sigmoid() * c.tanh(), c]
+
+
+def product_loop(x: Any) -> Any:
+    return torch.stack(list(itertools.accumulate(x.unbind(-1), torch.mul)), -1)
+
+
+LOOPS = {
+    "rnn": cell_loop(lambda drive, recalled, h: [(drive + recalled).tanh()]),
+    "gru": cell_loop(gru_cell),
+    "lstm": cell_loop(lstm_cell),
+    "cumprod": product_loop,
+    **{name: LAYERS[name] for name in ("selective_scan", "gated_linear_attention", "delta_rule")},
+}
+NARROW = {"T": 1024, "N": 4, "...": 4, "D": 32, "H": 32, "S": 16, "K": 16, "V": 16}
+"""A long sequence with a small state."""
+
+
 def example(name: str, sizes: dict[str, Any]) -> tuple[list[Any], list[Any]]:
     """Cotangents and arguments."""
     derivation, random = gp.derive(name, **CONSTANTS.get(name, {})), np.random.default_rng(0)
@@ -118,19 +159,27 @@ def example(name: str, sizes: dict[str, Any]) -> tuple[list[Any], list[Any]]:
     return [random.standard_normal(shapes[output]) for output in derivation.outputs], arguments
 
 
-def through_torch(name: str, cotangents: list[Any], arguments: list[Any]) -> Callable[[], Any]:
+def through_torch(
+    layer: Callable[..., Any], name: str, cotangents: list[Any], arguments: list[Any]
+) -> Callable[[], Any]:
     tensors, seeds = [list(map(torch.as_tensor, arrays)) for arrays in (arguments, cotangents)]
     inputs = [tensors[n].requires_grad_() for n in gp.derive(name).backward.gradients_for]
-    return lambda: torch.autograd.grad(LAYERS[name](*tensors, **CONSTANTS.get(name, {})), inputs, seeds)
+    return lambda: torch.autograd.grad(layer(*tensors, **CONSTANTS.get(name, {})), inputs, seeds)
 
 
-def compare(name: str, sizes: dict[str, Any], peer: Callable[..., Callable[[], Any]], rounds: int) -> float:
+def compare(
+    name: str, sizes: dict[str, Any], peer: Callable[..., Callable[[], Any]], rounds: int, dtype: str = "float64"
+) -> float:
     """Print and return the peer's time over ours. Both sides must first agree; then they take turns."""
-    cotangents, arguments = example(name, sizes)
+    cotangents, arguments = (
+        [x.astype(dtype) if x.dtype.kind == "f" else x for x in each] for each in example(name, sizes)
+    )
     backward = gp.derive(name).backward
     sides = partial(backward, *cotangents, *arguments, **CONSTANTS.get(name, {})), peer(cotangents, arguments)
     for ours, theirs in zip(*(side() for side in sides), strict=True):
-        np.testing.assert_allclose(ours, np.asarray(theirs), rtol=1e-7, atol=1e-9)
+        np.testing.assert_allclose(
+            ours, np.asarray(theirs), rtol=1e-7, atol=1e-9 if dtype == "float64" else 1e-4 * abs(ours).max()
+        )
     times: tuple[list[float], ...] = [], []
     for _ in range(rounds):
         for side, seconds in zip(sides, times, strict=True):
@@ -151,12 +200,23 @@ def against_numpy(name: str, function: Callable[..., Any], shapes: list[tuple[in
         compare(name, sizes, lambda cotangents, arguments: partial(function, *cotangents, *arguments), rounds)
 
 
+def usual_sizes(name: str) -> dict[str, Any]:
+    free = gp.derive(name).size_names
+    return SIZES.get(name) or dict.fromkeys(free, 1024 if free[1:] else (1024, 1024))
+
+
+def against_loops(names: list[str]) -> None:
+    for dtype, is_narrow in itertools.product(["float32", "float64"], [True, False]):
+        print(f"The same loop under autograd, {dtype}, {'narrow' if is_narrow else 'wide'}")
+        for name in names:
+            compare(
+                name, NARROW if is_narrow else usual_sizes(name), partial(through_torch, LOOPS[name], name), 5, dtype
+            )
+
+
 def against_torch(names: list[str]) -> None:
-    ratios = {}
-    for name in names:
-        free = gp.derive(name).size_names
-        sizes = SIZES.get(name) or dict.fromkeys(free, 1024 if free[1:] else (1024, 1024))
-        ratios[name] = compare(name, sizes, partial(through_torch, name), rounds=5)
+    print("torch, forward and backward")
+    ratios = {name: compare(name, usual_sizes(name), partial(through_torch, LAYERS[name], name), 5) for name in names}
     slower = [f"{name} {ratio:.2f}x" for name, ratio in sorted(ratios.items(), key=lambda item: item[1]) if ratio < 1]
     print(f"Geometric mean {statistics.geometric_mean(ratios.values()):.2f}x. Slower: {', '.join(slower) or 'none'}.")
 
@@ -170,5 +230,7 @@ if __name__ == "__main__":
         print("Careful textbook NumPy")
         for careful in careful_batchnorm, careful_layernorm, careful_rmsnorm:
             against_numpy(careful.__name__.removeprefix("careful_"), careful, [(1024, 1024), (3000, 768), (4096, 2048)])
-    print("torch, forward and backward")
-    against_torch(sys.argv[1:] or list(LAYERS))
+    chosen = sys.argv[1:] or list(LAYERS)
+    against_torch(chosen)
+    if scans := [name for name in LOOPS if name in chosen]:
+        against_loops(scans)

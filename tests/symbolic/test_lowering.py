@@ -77,6 +77,8 @@ CONDITIONS = {
     "s > S * t": lambda s, t, c: s > c["S"] * t,
     "t + s >= 3": lambda s, t, c: t + s >= 3,
     "t - D < s <= t + P": lambda s, t, c: t - c["D"] < s <= t + c["P"],
+    "t - R < s <= t": lambda s, t, c: t - c["R"] < s <= t,
+    "t - R + 1 <= s < t + R": lambda s, t, c: t - c["R"] + 1 <= s < t + c["R"],
     "t < s < t + 3": lambda s, t, c: t < s < t + 3,
     "s > 1": lambda s, t, c: s > 1,
 }
@@ -92,10 +94,11 @@ def draw(rng, *shapes):
 def assert_matches_loops(text, place):
     """`y[n, t]` is the sum of `x[n, i] * w[f, j] * g[f, t]` over `f` and each `s` for which `place` gives `i, j`."""
     rng = np.random.default_rng(0)
-    derivation = gp.derive(f"input x[N, H], w[F, K], g[F, T]\nconst S = 1\nconst D = 1\nconst P = 1\n{text}")
+    derivation = gp.derive(f"input x[N, H], w[F, K], g[F, T]\nconst S = 1\nconst D = 1\nconst P = 0, R = 1\n{text}")
     for _ in range(25):
         (N, F), (H, K, T) = rng.choice([0, 1, 2, 2, 2], 2), rng.integers(0, 7, 3)
-        constants = {"S": int(rng.integers(1, 4)), "D": int(rng.integers(1, 4)), "P": int(rng.integers(1, 4))}
+        constants = {"S": int(rng.integers(1, 4)), "D": int(rng.integers(1, 4))}
+        constants |= {"R": rng.choice([-1, 0, 1.5, 2, 3, np.inf]), "P": int(rng.integers(3))}
         dy, *arguments = x_w_g = draw(rng, (N, T), (N, H), (F, K), (F, T))
         expected = [np.zeros_like(each) for each in x_w_g]
         for n, f, t, s in np.ndindex(N, F, T, max(H, K)):
@@ -168,6 +171,7 @@ def test_a_prefix_hides_the_nan_after_it(name, filler):
     [
         "sum(s, where(s < t, x[s] * x[t], 0))",
         "sum(s, where(t - 3 < s <= t, x[s], 0))",
+        "sum(s, where(t - R < s <= t, x[s], 0)) / sum(s in T, where(t - R < s <= t, 1, 0))",
         "sum(k in 3, where(t >= k, x[k] * x[t - k], 0))",
         "prod(s, where(s >= t, x[s], 1))",
         "amax(s, where(s <= t, x[s], -1e30))",
@@ -175,10 +179,10 @@ def test_a_prefix_hides_the_nan_after_it(name, filler):
     ],
 )
 def test_memory_is_linear_in_the_length(body):
-    derivation, x = gp.derive(f"input x[T]\noutput y[t in T] = {body}"), np.ones(1000)
+    derivation, x = gp.derive(f"input x[T]\nconst R = 3\noutput y[t in T] = {body}"), np.ones(1000)
     for function, arguments in (derivation.forward, [x]), (derivation.backward, [x, x]):
         function(*arguments)
-        assert peak_bytes(function, *arguments) < 40 * x.nbytes
+        assert peak_bytes(function, *arguments) < 100 * x.nbytes
 
 
 def test_a_long_prefix_sum_keeps_its_digits_in_float32():

@@ -169,6 +169,8 @@ def _summed_together(program: Program, operands: list[Value], summed: Collection
     if is_pair and all(value.axes == (*axes, *summed) for value in operands):
         return program.value("vecdot", [value.op for value in operands], "real", axes)
     kind = "contract" if len(operands) > 2 or any(own) else "einsum"
+    if kind == "einsum" and operands[0].axes == operands[1].axes and len(summed) > 1 and every[-1] in summed:
+        kind = "dots"
     operands = list(map(_unpacked, operands)) if all(own) else operands
     return program.value(kind, [value.op for value in operands], "real", axes, path=_Path.of(operands, axes))
 

@@ -8,7 +8,7 @@ import textwrap
 import unicodedata
 from typing import Any
 
-from sympy import Expr
+from sympy import Expr, Symbol
 
 from ..functions import RULES, Floor, in_simpler_terms
 from ..indices import fresh_name
@@ -20,6 +20,21 @@ _TAKEN |= {"forward", "backward", "jvp", "double_backward", "min", "max", "abs",
 COMMENT_WIDTH = 114
 WANTED = "wanted gradients"
 """The key of the keyword that selects them. No name of a formula has a space."""
+
+
+class Ceiling(Symbol):  # type: ignore[misc]
+    """The first whole number above the absolute value of the constant of this name, or above `cap` if that is less."""
+
+    __slots__ = ("cap",)
+    cap: Expr
+
+    def __new__(cls, name: str, cap: Expr) -> "Ceiling":
+        self: Ceiling = Symbol.__xnew__(cls, name, integer=True, nonnegative=True)
+        self.cap = cap
+        return self
+
+    def _hashable_content(self) -> tuple[Any, ...]:
+        return self.name, self.cap
 
 
 class Names(dict[str, str]):
@@ -57,6 +72,8 @@ class _SizePrinter(Notation):
         self._names = names
 
     def _print(self, expr: Expr, **options: Any) -> str:
+        if isinstance(expr, Ceiling):
+            return f"(math.floor(min({self._print(expr.cap)}, abs({self._names[expr.name]}))) + 1)"
         if isinstance(expr, Floor):
             top, bottom = expr.args[0].as_numer_denom()
             divisor = self._print(bottom) if bottom.is_number else f"({self._print(bottom)} or 1)"

@@ -9,8 +9,10 @@ from sympy import Expr, S
 from ..functions import Max, Min
 from ..indices import Vacant, extent, free_indices, limits, substitute
 from ..nodes import Chain, Element, Index, Sum, compare, parts_of
+from ..numerics import exact
 from ..sums import Guard, guarded, not_empty, product
-from .affine import slack
+from .affine import line, slack
+from .naming import Ceiling
 
 
 class Bound(NamedTuple):
@@ -53,12 +55,26 @@ def narrowed(indices: Sequence[Index], guards: Sequence[Guard], value: Expr, vac
     for bound in found:
         if (trimmed := _trimmed(bound, indices, guards, value)) is not None:
             return trimmed
+    found += bounds(indices, [each for each in map(_implied, guards) if each])
     for low, high in ((a, b) for a in found for b in found if a.index == b.index and a.is_lower > b.is_lower):
         if (band := _band(low, high, indices, guards, value)) is not None:
             return band
     if prefix := prefix_bound(indices, guards, sympy.Mul.make_args(value)):
         return _around_prefix(prefix, indices, guards, value, vacant)
     return None
+
+
+def _implied(guard: Guard) -> Guard | None:
+    """A test of whole numbers that follows from one with a real constant, such as `s > t - width`."""
+    test = guard.test
+    gap = (test.left - test.right).replace(Chain, sympy.Add) * (1 if test.operator[0] == ">" else -1)
+    constants = [each for each in gap.free_symbols if not each.is_integer]
+    if not guard.holds or test.operator[0] not in "<>" or len(constants) != 1 or abs(gap.coeff(constants[0])) != 1:
+        return None
+    whole = gap.xreplace({constants[0]: S.Zero})
+    return (
+        Guard(compare(whole + Ceiling(constants[0].name, exact.bound(whole)), ">=", 0), True) if line(whole) else None
+    )
 
 
 def _moved(indices: Sequence[Index], guards: Sequence[Guard], value: Expr, old: Index, size: Expr, start: Expr) -> Expr:
@@ -82,13 +98,14 @@ def _band(low: Bound, high: Bound, indices: Sequence[Index], guards: Sequence[Gu
     """Over the width of a band that slides. A difference of prefix sums would lose digits, and spread a NaN."""
     index, moving, width = low.index, free_indices(high.end), sympy.expand(high.end - low.end + 1)
     rest = [guard for guard in guards if guard not in (low.guard, high.guard)]
+    is_exact = low.guard in guards and high.guard in guards
     if index not in free_indices(guarded(rest, value)):
         count = Min(high.end, index.size - 1) - Max(low.end, 0) + 1
         term = guarded([Guard(compare(count, ">", 0), True), *rest], product(Chain(count), value))
         return Sum(term, *(each for each in indices if each != index))
     read = [each for each in map(free_indices, parts_of(guarded(rest, value), Element)) if index in each]
     reach = extent(high.end)
-    if not (moving and read and reach) or free_indices(width) or any(moving & each for each in read):
+    if not (moving and reach and (read or not is_exact)) or free_indices(width) or any(moving & each for each in read):
         return None
     width = width if width.is_Integer and width <= 64 else Min(width, reach[1] + 1)
     start = high.end - width + 1

@@ -80,6 +80,7 @@ SPELLINGS: dict[str, Spelling] = {
     "expand": Spelling("{0}[{slots}]", needs=(ATOM,), is_view=True),
     "slice": Spelling("{0}[{slots}]", needs=(ATOM,), is_view=True),
     "window": Spelling("_window({all})", noun="{0}_window", is_borrowed=True),
+    "shifted": Spelling("_shifted({all}, axis={axis})", noun="{0}_shifted"),
     "packed": Spelling("_packed({0})", "{0}", needs=(ATOM,), is_borrowed=True),
     "all true": Spelling("np.ones({0}, bool)", "torch.ones({0}, dtype=torch.bool, device={device})", "mask"),
     "range": Spelling("np.arange({0})", "torch.arange({0}, device={device})", "range_{0}"),
@@ -130,10 +131,14 @@ SPELLINGS: dict[str, Spelling] = {
     "@": _contraction("{0} @ {1}", binds=PRODUCT, needs=(UNARY, UNARY)),
     "vecdot": _contraction("np.vecdot({all})", "torch.linalg.vecdot({all})"),
     "einsum": _contraction('np.einsum("{path}", {all})', 'torch.einsum("{path}", {all})'),
+    "dots": _contraction('_dots("{path}", {all})', 'torch.einsum("{path}", {all})'),
     "contract": _contraction('_contract("{path}", {all})'),
     "unleaked": Spelling('_unleaked({0}, "{path}", {rest})'),
     "take": Spelling("np.take({0}, {1}, axis={axis})", "{0}[{skipped}{1}]", "picked_{0}", needs=(ATOM,)),
     "gather": Spelling("_gather({all})", noun="picked_{0}"),
+    "stack": Spelling(
+        "np.stack([{all}], {axis})", "torch.stack([{all}], {axis})", "stacked", into="np.stack([{all}], {axis}, {out})"
+    ),
     "overlay": Spelling("_overlay({all})", noun="spread_{1}", into="_overlay({all}, out={out})"),
     "scatter max": Spelling("_scatter({all}, how=np.maximum)", "_scatter_max({all})", "amax_{1}"),
     "scatter": Spelling("_scatter({all})", noun="scattered_{1}", into="_scatter({all}, out={out})"),

@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from .lower import Lowering
 
 
+MAX_STACKED = 16
+
+
 class Subscripts:
     def __init__(self, lowering: "Lowering") -> None:
         self.lowering, self.program = lowering, lowering.program
@@ -39,6 +42,10 @@ class Subscripts:
         if not tests and all(map(_is_slice, lines)):
             slots = (self._slice(each) if n in computed else ":" for n, each in enumerate(lines[: computed[-1] + 1]))
             return self.program.value("slice", [op], op.type, axes, slots=", ".join(slots))
+        n, (start, steps) = computed[0], lines[computed[0]]
+        if len(computed) == 1 and [(index.size, step) for index, step in steps.items()] == [(op.sizes[n], 1)]:
+            by = self.program.number(self.lowering.names.of_sizes(-start)).op
+            return self.program.value("shifted", [op, by, fill], op.type, axes, axis=n)
         places = self._places([each if n in computed else None for n, each in enumerate(lines)])
         window = self.program.value("window", [op, fill, *places], op.type, axes)
         is_sliding = any(len(each.steps) > 1 for each in lines) and op.type != "boolean"
@@ -98,7 +105,26 @@ class Subscripts:
         base, onto = self._base(onto, axes, S.Zero)
         spread = program.aligned(values, [i for axis in axes for i in (lines[axis].steps if axis in lines else [axis])])
         places = self._places([lines.get(axis) for axis in axes])
-        return program.added(onto, program.value("overlay", [base, spread, *places], "real", axes))
+        overlay = program.value("overlay", [base, spread, *places], "real", axes)
+        if len(lines) == 1 and not sources:
+            overlay = self._as_stack(overlay, axes.index(*lines)) or overlay
+        return program.added(onto, overlay)
+
+    def _as_stack(self, overlay: Value, axis: int) -> Value | None:
+        """Zeros onto which each entry of a short axis is laid once, as the gates of a cell are, need not be made."""
+        op, sizes, parts = overlay.op, overlay.op.sizes, dict[Op, Op]()
+        if not sizes[axis].is_Integer or sizes[axis] > MAX_STACKED:
+            return None
+        numbers, whole = [self.program.number(str(n)).op for n in range(sizes[axis])], self.program.number("None").op
+        while op.kind == "overlay" and len(parts) < len(numbers):
+            op, part, *places = op.operands
+            place = places.pop(axis)
+            if place in parts or set(places) - {whole} or part.sizes != sizes[:axis] + sizes[axis + 1 :]:
+                return None
+            parts[place] = part
+        if parts.keys() != set(numbers) or op.kind != "copy" or op.operands[0] is not self.program.number("0").op:
+            return None
+        return self.program.value("stack", [parts[n] for n in numbers], "real", overlay.axes, axis=axis)
 
     def _base(self, onto: Value | None, axes: Sequence[Index], empty: Expr) -> tuple[Op, Value | None]:
         """The array to write into, and what is still to be added afterwards."""

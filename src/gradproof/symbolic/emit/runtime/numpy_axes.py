@@ -58,10 +58,24 @@ def _product(path: str, a: Any, b: Any) -> Any:
     matrices = []
     for x, (axes, lengths, is_transposed) in zip((b, a) if is_swapped else (a, b), stacks, strict=True):
         x = x.transpose(axes).reshape(lengths)
-        is_dense = x.mT.flags.c_contiguous or x.strides[-2] >= x.strides[-1] * lengths[-1] == x.itemsize * lengths[-1]
+        is_dense = (
+            x.flags.c_contiguous
+            or x.mT.flags.c_contiguous
+            or x.strides[-2] >= x.strides[-1] * lengths[-1] == x.itemsize * lengths[-1]
+        )
         x = x if is_dense else np.ascontiguousarray(x)
         matrices.append(x.mT if is_transposed else x)
     return (matrices[0] @ matrices[1]).reshape(shape).transpose(order)
+
+
+def _dots(path: str, a: Any, b: Any) -> Any:
+    """An einsum of two arrays with the same axes. Their last ones go through BLAS, if they are summed and dense."""
+    axes, _, result = path.replace("->", ",").split(",")
+    kept = max((axes.index(axis) for axis in result), default=0) + 1
+    length = math.prod(a.shape[kept:])
+    if length < 128 or not (a.flags.c_contiguous and b.flags.c_contiguous):
+        return np.einsum(path, a, b)
+    return np.einsum(f"{axes[:kept]}->{result}", np.vecdot(*(x.reshape(*x.shape[:kept], length) for x in (a, b))))
 
 
 def _contract(path: str, *operands: Any) -> Any:
@@ -108,6 +122,14 @@ def _window(array: Any, fill: Any, *places: Any) -> Any:
     strides = [step * stride for (_, runs), stride in zip(lines, part.strides, strict=True) for step, _ in runs]
     view = np.lib.stride_tricks.as_strided(part, shape, strides, writeable=False)
     return np.flip(view, reversed_axes) if reversed_axes else view
+
+
+def _shifted(x: Any, by: int, fill: Any, axis: int) -> Any:
+    """Entry `i` along the axis is entry `i - by` of `x`, or `fill` if there is none."""
+    shifted = np.empty_like(x)
+    source, target = (each.swapaxes(0, axis)[:: 1 if by >= 0 else -1] for each in (x, shifted))
+    target[: abs(by)], target[abs(by) :] = fill, source[: max(len(source) - abs(by), 0)]
+    return shifted
 
 
 def _packed(x: Any) -> Any:
@@ -172,22 +194,25 @@ def _scatter(base: Any, values: Any, *subscripts: Any, out: Any = None, how: Any
     row, inside = _inside(total, subscripts)
     rest = total.shape[len(subscripts) :]
     values = np.broadcast_to(values, row.shape + rest)
-    if not inside.all():
-        row, values = row[inside], values[inside]
     width = math.prod(rest)
-    row, values, count = row.reshape(-1, 1), values.reshape(row.size, width), 2**14 // max(width, 1) + 1
-    for first in range(0, len(row), count):  # ufunc.at is fast on flat arrays only, and those take an index each.
-        places = row[first : first + count] * width + np.arange(width)
-        how.at(total.reshape(-1), places.reshape(-1), values[first : first + count].reshape(-1))
+    table, chosen = total.reshape(math.prod(total.shape[: len(subscripts)]), width), ... if inside.all() else inside
+    rows = row[chosen].reshape(-1)
+    # ufunc.at is fast on flat arrays only, so the shorter of the two loops is left to Python.
+    if width < min(len(rows), 512):
+        for column, at in enumerate(np.ndindex(rest)):
+            how.at(table[:, column], rows, values[(..., *at)][chosen].reshape(-1))
+    else:
+        for place, value in zip(rows.tolist(), values[chosen].reshape(len(rows), width), strict=True):
+            how(table[place], value, out=table[place])
     return total
 
 
 def _rows(x: Any, axis: int) -> Any:
     """`x` with the axis of the steps first. It is copied, tile by tile, if the entries of a step lie far apart."""
     rows = np.moveaxis(x, axis, 0)
-    if rows.ndim < 2 or abs(rows.strides[0]) > x.itemsize:
+    if rows.ndim < 2 or abs(rows.strides[0]) > x.itemsize or len(rows) < 64:
         return rows
     packed = np.empty(rows.shape, x.dtype)
-    for first in range(0, rows.shape[-1], 16):
-        packed[..., first : first + 16] = rows[..., first : first + 16]
+    for first in range(0, rows.shape[-1], 8):
+        packed[..., first : first + 8] = rows[..., first : first + 8]
     return packed

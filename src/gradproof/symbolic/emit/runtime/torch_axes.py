@@ -54,6 +54,13 @@ def _window(array: Any, fill: Any, *places: Any) -> Any:
     return (array.flip(reversed_axes) if reversed_axes else array).expand(shape)
 
 
+def _shifted(x: Any, by: int, fill: Any, axis: int) -> Any:
+    """Entry `i` along the axis is entry `i - by` of `x`, or `fill` if there is none."""
+    count = min(abs(by), x.shape[axis])
+    parts = torch.full_like(x.narrow(axis, 0, count), fill), x.narrow(axis, count * (by < 0), x.shape[axis] - count)
+    return torch.cat(parts if by > 0 else parts[::-1], axis)
+
+
 def _overlay(base: Any, values: Any, *places: Any) -> Any:
     """`base`, with each value added where `_window` would read it. What is off the array is dropped."""
     total = base + values.new_zeros(())  # Under vmap, this has a batch axis if either has one.
