@@ -121,7 +121,9 @@ class Function:
         if isinstance(step, LoopSource):
             return map(self._maker, step.loop.reads)
         text = dict(step.details).get("text")
-        return step.operands or (loop for loop in self.loops.values() if text in map(self.names.get, loop.stored))
+        return step.operands or (
+            loop for loop in self.loops.values() if text in [self.names[name] for name in loop.stored]
+        )
 
 
 def _renamed(formula: Formula, name: str) -> str | None:

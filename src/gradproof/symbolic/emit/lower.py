@@ -11,16 +11,11 @@ from ..formula import Definition, Formula
 from ..functions import Abs, Floor, Max, Min, in_simpler_terms, rule_of
 from ..indices import Vacant, entry_limits, free_indices, is_integral, is_never_negative, limits, substitute
 from ..nodes import (
-    Amax,
-    Amin,
     Chain,
     Compare,
     Delta,
     Element,
     Index,
-    Inverse,
-    LogDet,
-    Prod,
     Reduction,
     Stop,
     Sum,
@@ -29,7 +24,6 @@ from ..nodes import (
     compare,
 )
 from ..numerics.exact import INT64_LIMIT, LONGEST_AXIS, bound, fits_int64, needs_integers
-from ..reducers import REDUCERS, reducer_of
 from ..sums import (
     Guard,
     guarded,
@@ -46,15 +40,14 @@ from .contract import conjunction, contracted
 from .magnitudes import OF_ARGUMENTS, OF_TANGENTS
 from .naming import Names
 from .program import Op, Program, Signed, Type, Value
-from .ranges import Bound, narrowed, prefix_bound
+from .ranges import narrowed, prefix_bound
+from .reductions import reduced, running
 from .spellings import SPELLINGS
 from .subscripts import Subscripts, pinned
 from .vacancy import vacant_sizes
 
 MAX_UNROLLED_POWER = 4
 """Up to here, repeated multiplication is as accurate as `pow`, and many times faster."""
-NEUTRAL: dict[type, Expr] = {Sum: S.Zero, Prod: S.One, Amax: S.NegativeInfinity, Amin: S.Infinity}
-"""The term that changes nothing."""
 
 
 class Lowering:
@@ -62,9 +55,7 @@ class Lowering:
         """`names` gives the Python name of each argument, constant and size. `forward` names the author's arrays."""
         self.formula, self.names = formula, names
         self.sources = dict.fromkeys(forward, OF_ARGUMENTS) | dict.fromkeys(tangents, OF_TANGENTS)
-        self.program = Program(
-            *([each.sizes for each in group] for group in (formula.arrays.values(), formula.interface))
-        )
+        self.program = Program((x.sizes for x in formula.arrays.values()), (x.sizes for x in formula.interface))
         self.subscripts = Subscripts(self)
         self.defined: dict[str, Value] = {}
         self.lengths: dict[Expr, Value] = {}
@@ -95,7 +86,7 @@ class Lowering:
         return value if value.op.type == "number" else self.program.cast(value)
 
     def integer(self, expr: Expr) -> Value:
-        """Arbitrary wherever a test of `_defined_if` fails."""
+        """Arbitrary wherever a test of `defined_if` fails."""
         if not fits_int64(expr, LONGEST_AXIS):
             self.requirements[compare(bound(expr), "<", INT64_LIMIT)] = None
         return self._lowered(expr, True)
@@ -171,10 +162,8 @@ class Lowering:
             return self.real(expr.args[0])
         if isinstance(expr, Sum):
             return self._sum(expr.indices, expr.body)
-        if isinstance(expr, (LogDet, Inverse)):
-            return self._of_matrix(expr)
         if isinstance(expr, Reduction):
-            return self._reduction(expr)
+            return reduced(self, expr)
         if isinstance(expr, Chain):
             return program.chained([self._term(term) for term in expr.args])
         if expr.is_Add:
@@ -296,7 +285,7 @@ class Lowering:
         if (simpler := narrowed(indices, guards, value, self.vacant)) is not None:
             return program.added(onto, self.real(simpler))
         if prefix := prefix_bound(indices, guards, factors):
-            return program.added(onto, self._running(Sum, indices, prefix, guards, value))
+            return program.added(onto, running(self, Sum, indices, prefix, guards, value))
         guards, value, edges = padded(guards, value, S.Zero, self.formula.arrays)
         masks, items, factors = self._masks(guards), self._factors(value), sympy.Mul.make_args(value)
         present = {index for each in (*masks, *(item.value for item in items)) for index in each.axes}
@@ -307,46 +296,6 @@ class Lowering:
         masks += self._masks(not_empty(exposed, self.vacant))
         paddings = [self.subscripts.inside(edge) for edge, may_leak in edges.items() if may_leak]
         return program.added(onto, contracted(program, [*items, *counts], present & set(indices), masks, paddings))
-
-    def _running(
-        self, how: type[Reduction], indices: Sequence[Index], prefix: Bound, guards: Sequence[Guard], value: Expr
-    ) -> Value:
-        """A reduction over a prefix. Its other indices are reduced first."""
-        term = filled_in([guard for guard in guards if guard != prefix.guard], value, NEUTRAL[how])
-        terms = self._spanning(how(term, *(index for index in indices if index != prefix.index)), [prefix.index])
-        return self.subscripts.running(REDUCERS[how].name, terms, prefix, NEUTRAL[how])
-
-    def _reduction(self, reduction: Reduction) -> Value:
-        body, indices, reducer = reduction.body, reduction.indices, reducer_of(reduction)
-        if isinstance(reduction, Amax) and isinstance(body, Where) and body.args[2] is S.NegativeInfinity:
-            targets, _ = pinned(indices, [], [Guard(body.args[0], True)])
-            if targets:
-                return self.subscripts.scattered(Amax, targets, indices, substitute(body.args[1], targets), None)
-        guards, value = peeled(body, NEUTRAL[type(reduction)]) if type(reduction) in NEUTRAL else ([], body)
-        if (prefix := prefix_bound(indices, guards, [value])) and free_indices(prefix.end).isdisjoint(indices):
-            return self._running(type(reduction), indices, prefix, guards, value)
-        if isinstance(reduction, Prod) and (found := _left_out(reduction)):
-            terms, left_out = self._spanning(found[0], indices), found[1]
-            axes = [left_out.get(index, index) for index in terms.axes]
-            return self.program.value("others", [terms.op], "real", axes, axes=tuple(map(terms.axes.index, indices)))
-        return self.program.reduced(reducer.name, self._spanning(body, indices), indices)
-
-    def _spanning(self, expr: Expr, indices: Sequence[Index]) -> Value:
-        """With an axis for each of the indices, also for one that it lacks."""
-        value = self.array(expr)
-        axes = tuple(dict.fromkeys([*value.axes, *indices]))
-        return value if axes == value.axes else Value(self.filled(self.program.aligned(value, axes), axes), axes)
-
-    def _of_matrix(self, node: LogDet | Inverse) -> Value:
-        program, indices = self.program, node.indices
-        entries = self._spanning(node.entry if isinstance(node, Inverse) else node.body, indices)
-        batch = [index for index in entries.axes if index not in indices]
-        matrices = program.aligned(entries, [*batch, *indices])
-        if isinstance(node, Inverse):
-            return self.subscripts.read(
-                program.value("inv", [matrices], "real", [*batch, *indices]).op, [*batch, *node.subscripts]
-            )
-        return program.value("logdet", [matrices], "real", batch)
 
     def _element(self, entry: Element, filler: Expr = S.NaN) -> Value:
         array = self.formula.arrays[entry.name]
@@ -366,23 +315,6 @@ def _integral_parts(subscript: Expr) -> list[Expr]:
     if is_integral(subscript):
         return [subscript]
     return [] if isinstance(subscript, Floor) else [part for arg in subscript.args for part in _integral_parts(arg)]
-
-
-def _left_out(reduction: Prod) -> tuple[Expr, dict[Index, Index]] | None:
-    """If it is the product of all terms but one: the term, and the free indices that name the one."""
-    rest, terms, named = reduction.body, set(), {}
-    for index in reduction.indices:
-        test = rest.args[0] if isinstance(rest, Where) else None
-        if test is None or test.operator not in ("==", "!=") or index not in (test.left, test.right):
-            return None
-        rest, term = rest.args[1:] if test.operator == "==" else rest.args[:0:-1]
-        named[index] = test.right if test.left == index else test.left
-        terms.add(term)
-    others = set(named.values()) - free_indices(sympy.Tuple(*terms, *named))
-    is_plain = all(isinstance(other, Index) and other.size == index.size for index, other in named.items())
-    return (
-        (terms.pop(), named) if rest is S.One and len(terms) == 1 and is_plain and len(others) == len(named) else None
-    )
 
 
 def _digits(number: Expr) -> str:

@@ -11,13 +11,13 @@ from ..nodes import Amax, Index, Reduction, Sum
 from ..sums import Guard, guarded, is_match, unguarded
 from .affine import Edge, Line, line, margin
 from .program import Op, Value
-from .ranges import Bound
 
 if TYPE_CHECKING:
     from .lower import Lowering
 
 
 MAX_STACKED = 16
+"""The longest axis whose entries are each written out."""
 
 
 class Subscripts:
@@ -56,12 +56,6 @@ class Subscripts:
         length = self.lowering.integer(self.lowering.count(edge.size)).op
         return self.read(self.program.op("all true", [length], "boolean", [edge.size]), [edge.subscript], S.Zero)
 
-    def running(self, name: str, terms: Value, bound: Bound, empty: Expr) -> Value:
-        """The reduction called `name` of the terms that are within the bound."""
-        axis = terms.axes.index(bound.index)
-        op = self.program.value(f"running {name}", [terms.op], "real", terms.axes, axis=axis, back=bound.is_lower).op
-        return self.read(op, [bound.last if each == bound.index else each for each in terms.axes], empty)
-
     def scattered(
         self,
         how: type[Reduction],
@@ -94,9 +88,8 @@ class Subscripts:
         """The adjoint of a window."""
         program, sources = self.program, [index for each in lines.values() for index in each.steps]
         values = self.lowering.array(Sum(term, *(index for index in summed if index not in sources)))
-        if all(list(each.steps.values()) in ([1], [-1]) for each in lines.values()) and set(sources) <= set(
-            values.axes
-        ):
+        is_shift = all(list(each.steps.values()) in ([1], [-1]) for each in lines.values())
+        if is_shift and set(sources) <= set(values.axes):
             # Each entry gets one value at most, so this is a shifted read.
             back = {i: step * (target - each.start) for target, each in lines.items() for i, step in each.steps.items()}
             return program.added(onto, self.read(values.op, [back.get(i, i) for i in values.axes], S.Zero))

@@ -74,7 +74,10 @@ class LoopSource:
         loop, real = self.loop, local_names["real"]
         t, count = names[loop.counter.name], _length(loop.count, names)
         # Under vmap, torch cannot write a row into an array.
-        stores = {name: names.fresh(f"{name}_rows") for name in self.stored}
+        stores = {
+            name: names.fresh(f"{name}_rows") if axis or target == "torch" else names[name]
+            for name, axis in self.stored.items()
+        }
         sources = {(row.array, row.axis) for row in loop.rows if row.array not in loop.computed}
         rows = {each: names.fresh(f"{each[0]}_rows") if each[1] else names[each[0]] for each in sorted(sources)}
         rows |= {(name, axis): stores[name] for name, axis in self.stored.items()}
@@ -121,7 +124,7 @@ class LoopSource:
         for name, store in stores.items():
             axis = self.stored[name]
             if target == "numpy":
-                yield f"{names[name]} = np.moveaxis({store}, 0, {axis})" if axis else f"{names[name]} = {store}"
+                yield from [f"{names[name]} = np.moveaxis({store}, 0, {axis})"] * bool(axis)
             else:
                 stacked = f"torch.stack([{store}[{t}] for {t} in range({count})], {axis})"
                 yield f"{names[name]} = {stacked} if {store} else {real}(0).new_zeros({shape(name, axis)})"

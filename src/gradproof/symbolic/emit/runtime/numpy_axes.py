@@ -9,12 +9,12 @@ import numpy as np
 from .plans import _forwards, _in_pairs, _layers, _listed, _span
 
 
-def _stack(axes: str, shape: Any, strides: Any, batch: str, rows: str, columns: str) -> tuple[Any, Any, bool]:
+def _stack(axes: str, layout: Any, batch: str, rows: str, columns: str) -> tuple[Any, Any, bool]:
     """How to transpose and reshape an array to a stack of matrices, and whether these are then transposed.
 
     If that takes a copy, its inner loop is long and dense.
     """
-    length = dict(zip(axes, shape, strict=True))
+    length, strides = dict(zip(axes, layout[0], strict=True)), layout[1]
     densest = min(
         rows + columns, key=lambda axis: (length.get(axis, 1) < 8, abs(strides[axes.index(axis)])), default=""
     )
@@ -45,7 +45,7 @@ def _as_matrices(path: str, *layouts: Any) -> Any:
     batch = "".join(axis for axis in result if axis not in rows + columns)
     if not (rows and columns) and size(rows + inner + columns) < 256:
         return None
-    stacks = _stack(left, *layouts[0], batch, rows, inner), _stack(right, *layouts[1], batch, inner, columns)
+    stacks = _stack(left, layouts[0], batch, rows, inner), _stack(right, layouts[1], batch, inner, columns)
     axes = batch + rows + columns
     return is_swapped, stacks, [length[axis] for axis in axes], [axes.index(axis) for axis in result]
 
@@ -197,13 +197,15 @@ def _scatter(base: Any, values: Any, *subscripts: Any, out: Any = None, how: Any
     width = math.prod(rest)
     table, chosen = total.reshape(math.prod(total.shape[: len(subscripts)]), width), ... if inside.all() else inside
     rows = row[chosen].reshape(-1)
-    # ufunc.at is fast on flat arrays only, so the shorter of the two loops is left to Python.
-    if width < min(len(rows), 512):
+    # ufunc.at is fast on flat arrays only: a column at a time if the values lie so, or else a few rows.
+    if width < len(rows) and (not rest or values.strides[-1] > values.itemsize):
         for column, at in enumerate(np.ndindex(rest)):
             how.at(table[:, column], rows, values[(..., *at)][chosen].reshape(-1))
-    else:
-        for place, value in zip(rows.tolist(), values[chosen].reshape(len(rows), width), strict=True):
-            how(table[place], value, out=table[place])
+        return total
+    values, count = values[chosen].reshape(len(rows), width), 2**14 // max(width, 1) + 1
+    for first in range(0, len(rows), count):
+        places = rows[first : first + count, None] * width + np.arange(width)
+        how.at(total.reshape(-1), places.reshape(-1), values[first : first + count].reshape(-1))
     return total
 
 
