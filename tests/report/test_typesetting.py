@@ -47,7 +47,7 @@ def typeset(body):
         ("logdet(p, q, S[i, p, q])", r"\log \lvert \det S_i \rvert "),
         ("logdet(p, q, S[i, p, q])^2", r"(\log \lvert \det S_i \rvert )^2"),
         ("inv(p, q, S[i, p, q])[i, 0]", r"(S_i^{-1})_{i,0}"),
-        ("inv(p, q, S[i, q, p])[i, i]", r"(([S_{iqp}]_{pq})^{-1})_{ii}"),
+        ("inv(p, q, S[i, q, p])[i, i]", r"([S_{iqp}]_{pq}^{-1})_{ii}"),
         ("logdet(p, q, S[p, p, q])", r"\log \lvert \det [S_{ppq}]_{pq} \rvert "),
         ("logdet(p in 1, q in 1, S[i, p, q])", r"\log \lvert \det [S_{ipq}]_{p < 1,q < 1} \rvert "),
         (

@@ -38,7 +38,7 @@ PHONE_EM = 14
 POLICY = "default-src 'none'; style-src 'unsafe-inline'{}; img-src data:; font-src data:"
 
 _INFIX = re.compile(r"([-+<>=]|\\(le|ge|ne|in|land|lor|cdot|times)) ")
-_RAISED_BRACKET = re.compile(r"\\[Bb]igg?r ?(?:[)\]]|\\[a-z]+ )(?=\^)")
+_SCRIPTED_BRACKET = re.compile(r"\\[Bb]igg?r ?(?:[)\]]|\\[a-z]+ )(?=[\^_])")
 _CONVERTER = LatexToMathML()
 
 
@@ -156,8 +156,8 @@ def _pieces(tex: Tex, style: str = r"\displaystyle ") -> str:
 def _mathml(source: str) -> str:
     # A font's prime is small and raised already. As a superscript, Chromium would make a speck of it.
     source = source.replace("'", r"\text{′}")
-    # Nor does it stretch a bracket that is the base of a power, unless the bracket stands in a row.
-    source = _RAISED_BRACKET.sub(r"{\g<0>{}}", source)
+    # Nor does it stretch a bracket that is the base of a script, unless the bracket stands in a row.
+    source = _SCRIPTED_BRACKET.sub(r"{\g<0>{}}", source)
     return _CONVERTER.convert_with_local_state(source, displaystyle=False)
 
 

@@ -204,7 +204,7 @@ class _Writer:
         if unproved := self.names(name for name, form in forms.items() if not form.proved):
             yield Paragraph(say("No closed form was proved for {}, so the chain rule's result is shown.", unproved))
         if proved := [form for form in forms.values() if form.proved]:
-            subject = "The rest is" if unproved else "Each is" if proved[1:] else "This is"
+            subject = "The rest is" if unproved else "Each input's gradient is" if proved[1:] else "This is"
             verdict = "{} {} equal to the result of the chain rule, for all sizes and values"
             conditions = list(dict.fromkeys(condition for form in proved for condition in form.assumes))
             yield Paragraph([*say(verdict, subject, Badge("proved", "good")), *forward.assuming(conditions), "."])

@@ -169,7 +169,9 @@ class TexPrinter:
         for before, part in pairwise(parts):
             # Side by side, 2 and 3 would be 23, and 2 and 1/2 two and a half.
             numeric = part.source[0].isdigit() or (_is_number(before) and part.source.startswith(r"\frac"))
-            joined.append(part.after(r"\cdot", OPERATOR_EM) if numeric or dotted else part.after(r"\,", THIN_EM))
+            # In a subscript, a thin space would not part a letter from a word.
+            is_dotted = numeric or dotted or (self.small and r"\mathrm" in before.source + part.source)
+            joined.append(part.after(r"\cdot", OPERATOR_EM) if is_dotted else part.after(r"\,", THIN_EM))
         # A product within a product is no better a place to break than any other.
         flat = [inner for part in joined for inner in (part.binding == Binding.PRODUCT and part.parts) or [part]]
         return row(flat, min(parts[-1].binding, Binding.PRODUCT))
@@ -234,7 +236,7 @@ class TexPrinter:
             if not stack.has(*of.indices) and all(self.words.is_evident(index, entry) for index in of.indices):
                 return self(stack)
         limits = self._subscripts([self._range(index, entry) for index in of.indices])
-        return scripted(fenced(self(entry), "[", "]"), "_", limits).bound(Binding.POWER)
+        return scripted(fenced(self(entry), "[", "]"), "_", limits)
 
     def _range(self, index: Index, body: Expr) -> Box:
         evident = self.words.is_evident(index, body)

@@ -16,7 +16,7 @@ from ..reverse import Gradient
 from .arrange import Partial, chained, minus
 from .boxes import LETTER_EM, OPERATOR_EM, Binding, Box, fenced, row, scripted, tight
 from .symbols import Symbols
-from .tex import TexPrinter, relation
+from .tex import WIDEST_EM, TexPrinter, relation
 from .vocabulary import Vocabulary
 
 
@@ -87,8 +87,11 @@ class Typesetter:
             members = rf"{f'{sentinel}, ' * (sentinel is not None)}0, \dots, {last.source}"
             space = Box(rf"\lbrace {members} \rbrace", last.width + 8 * LETTER_EM)
             text += f" in {self(array.choices.size).text}" + f" or {sentinel}" * (sentinel is not None)
-        if axes:
-            space = scripted(space, "^", _crossed([_axis(axis) for axis in axes]))
+        shape = _crossed([_axis(axis) for axis in axes]) if axes else None
+        if shape and shape.width > WIDEST_EM:  # An exponent cannot be broken.
+            space = row([space, shape.after(r"\text{, of shape }", 10 * LETTER_EM)], Binding.TERMS)
+        elif shape:
+            space = scripted(space, "^", shape)
         return Math(relation(self._tex(element(array.name)), r"\in", space), text)
 
 
