@@ -196,7 +196,7 @@ class Notation(StrPrinter):
             return self._print(test)
         text, parts = "", list(test.parts)
         if test.word == "and" and self.order != "none":
-            parts[:-1] = map(_lower_bound_first, parts, parts[1:])
+            parts[:-1] = map(lower_bound_first, parts, parts[1:])
         for before, part in pairwise([None, *parts]):
             if test.word == "and" and isinstance(part, Compare) and is_chain(before, part):
                 text += f" {part.operator} {self._print(part.right)}"
@@ -277,7 +277,7 @@ def is_chain(first: Test | None, second: Compare) -> bool:
     return isinstance(first, Compare) and first.right == second.left and first.operator[0] == second.operator[0] != "!"
 
 
-def _lower_bound_first(test: Test, following: Test) -> Test:
+def lower_bound_first(test: Test, following: Test) -> Test:
     """`x >= a` before `x < b` is turned round, so that the two make a chain."""
     if isinstance(test, Compare) and test.operator[0] == ">" and isinstance(following, Compare):
         turned = compare(test.right, test.operator.replace(">", "<"), test.left)

@@ -5,15 +5,16 @@ There too subscripts and sizes are evaluated, so the printers arrange those.
 """
 
 from collections.abc import Collection, Iterable, Sequence
-from itertools import pairwise
 
 import sympy
 from sympy import Expr, S
 
 from ..closed import length
+from ..functions import Floor
+from ..indices import is_integral
 from ..junctions import Junction, Test
-from ..nodes import Compare, Delta, Diff, Element, Index, Literal, Node, Reduction, Stop, Sum, Surrogate, Where, compare
-from ..notation import decimal
+from ..nodes import Compare, Delta, Diff, Element, Index, Literal, Node, Reduction, Stop, Sum, Surrogate, Where
+from ..notation import decimal, lower_bound_first
 
 
 class Partial(Node):
@@ -57,13 +58,7 @@ def chained(test: Test) -> Test:
     """With two bounds on one value turned to form a chain: `low <= x < high`."""
     if not isinstance(test, Junction) or test.word != "and":
         return test
-    parts = list(test.parts)
-    for n, (first, second) in enumerate(pairwise(test.parts)):
-        if not (isinstance(first, Compare) and isinstance(second, Compare)):
-            continue
-        if first.left == second.left and (first.operator[0], second.operator[0]) == (">", "<"):
-            parts[n] = compare(first.right, first.operator.replace(">", "<"), first.left)
-    return Junction("and", tuple(parts))
+    return Junction("and", (*map(lower_bound_first, test.parts, test.parts[1:]), test.parts[-1]))
 
 
 class Arranger:
@@ -83,6 +78,10 @@ class Arranger:
             return self._product(expr)
         if expr.is_Pow and expr.exp is S.Half:
             return sympy.Pow(self(expr.base), S.Half, evaluate=False)
+        if isinstance(expr, Floor) and is_integral(expr) and expr.args[0].is_Add:  # A size holds it multiplied out.
+            top, bottom = map(self, expr.args[0].as_numer_denom())
+            divisor = [sympy.Pow(bottom, S.NegativeOne, evaluate=False)] * (bottom != 1)
+            return Floor(times([top, *divisor]), evaluate=False)
         args = [self(arg) for arg in expr.args]
         if isinstance(expr, Compare):
             return Compare(*args)
@@ -116,7 +115,7 @@ class Arranger:
 
     def _term_order(self, term: Expr) -> tuple[object, ...]:
         """x - mu, var + eps, 1 + exp(x); and of longer terms, those with fewer sums first."""
-        rank = 0 if isinstance(term, Element | Index) else 3 if term.is_Atom else 2
+        rank = 0 if isinstance(term, (Element, Index, Floor)) else 3 if term.is_Atom else 2
         rank = 1 if term.is_Number and term > 0 else 4 if term.is_Number else rank
         negative = bool(term.as_coeff_Mul()[0] < 0)
         return negative, rank, len(term.atoms(Reduction)), -len(term.atoms(Delta)), length(term), term.sort_key()

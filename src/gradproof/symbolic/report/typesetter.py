@@ -87,12 +87,10 @@ class Typesetter:
             members = rf"{f'{sentinel}, ' * (sentinel is not None)}0, \dots, {last.source}"
             space = Box(rf"\lbrace {members} \rbrace", last.width + 8 * LETTER_EM)
             text += f" in {self(array.choices.size).text}" + f" or {sentinel}" * (sentinel is not None)
-        shape = _crossed([_axis(axis) for axis in axes]) if axes else None
-        if shape and shape.width > WIDEST_EM:  # An exponent cannot be broken.
-            space = row([space, shape.after(r"\text{, of shape }", 10 * LETTER_EM)], Binding.TERMS)
-        elif shape:
-            space = scripted(space, "^", shape)
-        return Math(relation(self._tex(element(array.name)), r"\in", space), text)
+        name, shape = self._tex(element(array.name)), _crossed(list(map(_axis, axes))) if axes else None
+        if shape and shape.width > WIDEST_EM and isinstance(array, Definition):  # An exponent cannot be broken.
+            return Math(row([name, shape.after(r"\text{ of shape }", 10 * LETTER_EM)], Binding.TERMS), text)
+        return Math(relation(name, r"\in", scripted(space, "^", shape) if shape else space), text)
 
 
 def _box(math: Math) -> Box:
