@@ -44,6 +44,7 @@ def typeset(body):
         ("abs(a)^2", r"\lvert a \rvert ^2"),
         ("prod(j, x[j]) * a", r"\Bigl(\prod_j x_j\Bigr) a"),
         ("x[floor(a) + 1]", r"x_{\lfloor a \rfloor  + 1}"),
+        ("x[round(a)]", r"x_{\mathrm{round}(a)}"),
         ("x[floor((i + N - 1) / 2)]", r"x_{\lfloor (i + N - 1)/2 \rfloor }"),
         ("logdet(p, q, S[i, p, q])", r"\log \lvert \det S_i \rvert "),
         ("logdet(p, q, S[i, p, q])^2", r"(\log \lvert \det S_i \rvert )^2"),

@@ -8,7 +8,7 @@ from itertools import pairwise
 import sympy
 from sympy import Expr, S
 
-from ..functions import RULES
+from ..functions import RULES, Floor
 from ..junctions import Junction, Test, merged
 from ..nodes import (
     Compare,
@@ -25,6 +25,7 @@ from ..nodes import (
     Where,
     compare,
     element,
+    evaluated,
 )
 from ..notation import is_chain
 from ..reducers import reducer_of
@@ -97,14 +98,19 @@ class TexPrinter:
             case Element():
                 return self._entry(expr)
             case Delta():
-                return self._subscripted(Box(r"\delta", LETTER_EM), expr.args)
+                return self._subscripted(
+                    Box(r"\delta", LETTER_EM),
+                    [self.words.subscript(evaluated(side)) if side.has(Floor) else side for side in expr.args],
+                )
             case LogDet():
                 determinant = tight(self._matrix(expr.body, expr), Binding.POWER).after(r"\det", 3 * LETTER_EM)
                 return fenced(determinant, r"\lvert", r"\rvert").after(r"\log", 3 * LETTER_EM).bound(Binding.PRODUCT)
             case Inverse():
                 matrix = self._matrix(expr.entry, expr)
                 inverse = scripted(tight(matrix, Binding.ATOM), "^", _number("-1"))
-                return self._subscripted(fenced(inverse), expr.subscripts).bound(Binding.POWER)
+                return self._subscripted(fenced(inverse), list(map(self.words.subscript, expr.subscripts))).bound(
+                    Binding.POWER
+                )
             case Reduction():
                 return self._reduction(expr)
             case Compare():
@@ -198,7 +204,7 @@ class TexPrinter:
     def _entry(self, entry: Element) -> Box:
         total = self.words.totals.get(entry.name)
         of = total or self.words.gradients.get(entry.name)
-        box = self._subscripted(self.symbols[of or entry.name], list(map(self.words.arranged, entry.subscripts)))
+        box = self._subscripted(self.symbols[of or entry.name], list(map(self.words.subscript, entry.subscripts)))
         loss = Box(rf"\mathcal {self.words.loss}", 1.2 * LETTER_EM)
         return self._derivative(loss, box, total=bool(total)) if of else box
 

@@ -10,6 +10,7 @@ from ..indices import symbol_names
 from ..nodes import BATCH, Delta, Element, Index
 from ..notation import axes_under
 from ..reverse import Gradient
+from ..subscripts import unfloored
 from .arrange import Arranger
 
 BATCH_LETTERS = "batuvwz"
@@ -40,6 +41,10 @@ class Vocabulary:
     def name(self, symbol: sympy.Symbol) -> str:
         """With a letter for `...`: small for the index, capital for its size."""
         return str(symbol.name).replace(BATCH.name, self.batch if isinstance(symbol, Index) else self.batch.upper())
+
+    def subscript(self, expr: Expr) -> Expr:
+        """Arranged, and without the floors that the parser put on values which are whole already."""
+        return self.arranged(unfloored(expr, self.arrays))
 
     def is_evident(self, index: Index, body: Expr) -> bool:
         """Whether an index runs over a whole axis in `body`, so that its range need not be stated."""
