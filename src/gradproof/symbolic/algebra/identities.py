@@ -21,6 +21,7 @@ from .polynomials import TESTS, Kind, Poly, Table, multiply
 from .reductions import Algebra
 from .theory import NEAR_LEVELS, Theory
 from .translate import Translator, Values
+from .windows import Windows
 
 MAX_RELATED_TESTS = 3
 """With no more other tests than this in a condition, it is worth asking whether one test settles them."""
@@ -43,6 +44,9 @@ class Setting:
                 self._learn(Fact(self.translator.poly(constant.symbol, {}), POSITIVE))
 
     def equal(self, left: Expr, right: Expr) -> bool:
+        is_windowed = self.case.depth < MAX_DEPTH and self.derivatives.theory.has_windows(sympy.Tuple(left, right))
+        if is_windowed and Windows(self.case, self.translator).equal(left, right, self._values):
+            return True
         return Steps(self.case, self.translator).vanishes(self._gap(left, right))
 
     def equal_by_induction(self, left: Expr, right: Expr, conditions: Sequence[Condition]) -> bool:
@@ -177,8 +181,10 @@ def attempt(theory: Theory, left: Expr, right: Expr, steps: int, *, locally: boo
 
 
 def _attempt(theory: Theory, left: Expr, right: Expr, steps: int, outputs: bool) -> Outcome:
-    """With what the formula demands of its sizes, and then without each demand that the proof can spare."""
+    """With none of what the formula demands of its sizes; or with all, and then without each that can be spared."""
     sizes = theory.forward.size_tests
+    if sizes and (free := _given_sizes(theory, left, right, steps // 2, outputs, ())).proved:
+        return free
     outcome = _given_sizes(theory, left, right, steps, outputs, sizes)
     for test in sizes[:MAX_SPARED_SIZES]:
         fewer = tuple(each for each in sizes if each != test)

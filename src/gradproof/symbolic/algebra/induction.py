@@ -7,8 +7,8 @@ from functools import reduce
 from .budget import OutOfSteps, budget, spend, steps_left
 from .decide import MAX_DEPTH, Case
 from .knowledge import Contradiction
-from .linear import NONNEGATIVE, NULL, POSITIVE, Fact, Signs
-from .polynomials import ZERO, Atom, Kind, Poly, add, multiply, ratio
+from .linear import NONNEGATIVE, NULL, POSITIVE, Fact
+from .polynomials import Atom, Kind, Poly, add, multiply, ratio
 from .translate import Translator
 from .unfolding import Unfolder, replaced
 
@@ -44,37 +44,52 @@ class Steps:
 
     def by_induction(self, poly: Poly) -> bool:
         """True only if `poly` is zero for all values of its indices. The case must say nothing of those."""
-        states = self.unfolder.states_in(poly)
-        for state in (atom for atom in states if atom in poly.atoms):
-            if (step := self._given_earlier_steps(poly, state)) is not None and self._holds(step):
-                return True
-        recurrences = [self.unfolder.theory.states[atom.name] for atom in states]
+        states = [(atom, self.unfolder.theory.states[atom.name]) for atom in self.unfolder.states_in(poly)]
         stepped = [
             (index, recurrence.direction)
-            for atom, recurrence in zip(states, recurrences, strict=True)
+            for atom, recurrence in states
             for index in sorted(atom.args[recurrence.axes[atom.name]].free & poly.free)
         ]
         tested = [atom for atom in sorted(poly.inside) if atom.kind is Kind.POSITIVE and not atom.free <= poly.free]
-        stepped += [
-            (index, direction) for atom in tested for index in sorted(atom.free & poly.free) for direction in (1, -1)
-        ]
-        if any(self._along(poly, index, direction) for index, direction in dict.fromkeys(stepped)):
+        stepped += [(index, way) for atom in tested for index in sorted(atom.free & poly.free) for way in (1, -1)]
+        if self._on_steps(poly, list(dict.fromkeys(stepped))):
             return True
         sizes = (index.arg for atom in sorted(poly.inside) for index in atom.bound if atom.free <= poly.free)
-        return any(self._on_size(poly, size) for size in dict.fromkeys(sizes))
+        for size in dict.fromkeys(size for size in sizes if self.algebra.signs(size) == POSITIVE):
+            last = self.algebra.table.atom(Kind.INDEX, size, name=f"${len(self.algebra.table)}")
+            if any(self._on_steps(each, [(last, 1)]) for each in self._generalised(poly, last)):
+                return True
+        return False
+
+    def _on_steps(self, poly: Poly, ways: list[tuple[Atom, int]]) -> bool:
+        """Each way is an index, and the direction in which to go through its values. The others stay fixed."""
+        earlier = {way: self.algebra.rebuild(poly, {way[0]: way[0].poly - way[1]}) for way in ways}
+        if any(self._holds_past_first(poly, way, poly - before) for way, before in earlier.items()):
+            return True
+        for state in (atom for atom in self.unfolder.states_in(poly) if atom in poly.atoms):
+            if (step := self._given_earlier_steps(poly, state)) is not None and self._holds(step):
+                return True
+        return any(self._holds_past_first(poly, way, poly, Fact(before, NULL)) for way, before in earlier.items())
+
+    def _holds_past_first(self, poly: Poly, way: tuple[Atom, int], step: Poly, *given: Fact) -> bool:
+        """Whether `poly` is zero at the first value of an index, and `step` at all others."""
+        index, direction = way
+        passed = index.poly if direction > 0 else self.algebra.rebuild(index.arg) - 1 - index.poly
+        return self._holds(poly, Fact(passed, NULL)) and self._holds(step, Fact(passed, POSITIVE), *given)
 
     def _holds(self, poly: Poly, *facts: Fact) -> bool:
+        algebra = self.algebra
         try:
-            algebra = reduce(
-                lambda case, fact: case.given(Fact(case.rebuild(fact.poly), fact.signs)), facts, self.algebra
-            )
+            with budget(steps_left() // SHARE):
+                for fact in facts:
+                    algebra = algebra.given(Fact(algebra.rebuild(fact.poly), fact.signs))
+                translator = Translator(self.unfolder.translator.derivatives, algebra)
+                return Steps(replace(self.case, algebra=algebra), translator).vanishes(algebra.rebuild(poly))
         except Contradiction:
             return True
-        return replace(self.case, algebra=algebra).within(steps_left() // SHARE, algebra.rebuild(poly))
-
-    def _stepped(self, poly: Poly, direction: int) -> Poly:
-        recurrences = (each for each in self.unfolder.recurrences_in(poly) if each.direction == direction)
-        return reduce(self.unfolder.stepped, recurrences, poly)
+        except OutOfSteps:
+            spend(0)
+            return False
 
     def _given_earlier_steps(self, poly: Poly, state: Atom) -> Poly | None:
         """If the claim gives the value of a state: one step of it, with that value for the state at earlier steps."""
@@ -88,53 +103,36 @@ class Steps:
         def supposed(name: str, subscripts: Sequence[Poly]) -> Poly:
             is_earlier = algebra.test((own[axis].poly - subscripts[axis]) * recurrence.direction, POSITIVE)
             on_axes = (algebra.within(each, index.arg) for each, index in zip(subscripts, own, strict=True))
-            entry, claimed = (
-                algebra.entry(name, subscripts),
-                algebra.rebuild(value, dict(zip(own, subscripts, strict=True))),
-            )
+            entry = algebra.entry(name, subscripts)
+            claimed = algebra.rebuild(value, dict(zip(own, subscripts, strict=True)))
             return entry + multiply([is_earlier, *on_axes]) * (claimed - entry)
 
-        return replaced(algebra, self._stepped(poly, recurrence.direction), [state.name], supposed)
+        alike = (each for each in self.unfolder.recurrences_in(poly) if each.direction == recurrence.direction)
+        return replaced(algebra, reduce(self.unfolder.stepped, alike, poly), [state.name], supposed)
 
-    def _along(self, poly: Poly, index: Atom, direction: int) -> bool:
-        """At the first value of one index, and at each other if at the one before. The other indices stay fixed."""
-        passed = index.poly if direction > 0 else self.algebra.rebuild(index.arg) - 1 - index.poly
-        now, before = self._stepped(poly, direction), self.algebra.rebuild(poly, {index: index.poly - direction})
-        return self._holds(now, Fact(passed, NULL)) and self._follows(now, before, Fact(passed, POSITIVE))
+    def _generalised(self, poly: Poly, last: Atom) -> list[Poly]:
+        """Statements about an index that are `poly` at its greatest value: the outermost sums end there."""
+        algebra, size = self.algebra, last.arg
 
-    def _on_size(self, poly: Poly, size: Poly) -> bool:
-        """The outermost sums and products over a size gain one term after another, until they are those of `poly`."""
-        algebra = self.algebra
-        if algebra.signs(size) != POSITIVE:
-            return False
-        last = algebra.table.atom(Kind.INDEX, size, name=f"${len(algebra.table)}")
-        now, before = (self._stepped(self._cut(poly, last, NONNEGATIVE), 1), self._cut(poly, last, POSITIVE))
-        return self._holds(now, Fact(last.poly, NULL)) and self._follows(now, before, Fact(last.poly, POSITIVE))
+        def of_poly(poly: Poly, count: Poly) -> Poly:
+            return add(
+                multiply(algebra.power(of_atom(atom, count), exponent) for atom, exponent in term) * c
+                for term, c in poly.terms.items()
+            )
 
-    def _follows(self, now: Poly, before: Poly, fact: Fact) -> bool:
-        return self._holds(now - before, fact) or self._holds(now, fact, Fact(before, NULL))
+        def of_atom(atom: Atom, count: Poly) -> Poly:
+            if atom.kind is Kind.ENTRY:
+                return algebra.entry(atom.name, [last.poly if arg == size - 1 else arg for arg in atom.args])
+            if atom.kind in (Kind.SUM, Kind.PRODUCT):
+                indices, body = algebra.opened(atom)
+                kept = multiply(algebra.test(last.poly - i.poly, NONNEGATIVE) for i in indices if i.arg == size)
+                idle = int(atom.kind is Kind.PRODUCT)
+                return algebra.bound_like(atom, indices, kept * (body - idle) + idle)
+            if atom.bound or atom.kind is Kind.INDEX or not atom.args:
+                return count if atom.poly == size else atom.poly
+            return algebra.applied(atom, [of_poly(arg, count) for arg in atom.args])
 
-    def _cut(self, poly: Poly, last: Atom, kept: Signs) -> Poly:
-        """A term is kept if `last` less its index has one of these signs. So is step `last` for the final step."""
-        algebra = self.algebra
-
-        def of_atom(atom: Atom) -> Poly:
-            if atom.kind is Kind.ENTRY and atom.name in self.unfolder.theory.states:
-                end = last.poly - (0 not in kept)
-                return algebra.entry(atom.name, [end if arg == last.arg - 1 else arg for arg in atom.args])
-            if not atom.bound:
-                is_leaf = atom.kind is Kind.INDEX
-                return (
-                    atom.poly if is_leaf else algebra.applied(atom, [self._cut(arg, last, kept) for arg in atom.args])
-                )
-            if atom.kind not in (Kind.SUM, Kind.PRODUCT):
-                return atom.poly
-            indices, body = algebra.opened(atom)
-            weight = multiply(algebra.test(last.poly - index.poly, kept) for index in indices if index.arg == last.arg)
-            idle = ZERO + int(atom.kind is Kind.PRODUCT)
-            return algebra.bound_like(atom, indices, idle + weight * (body - idle))
-
-        return add(multiply(algebra.power(of_atom(a), e) for a, e in term) * c for term, c in poly.terms.items())
+        return list(dict.fromkeys(of_poly(poly, count) for count in (last.poly + 1, size)))
 
 
 def _is_running(reduction: Atom) -> bool:

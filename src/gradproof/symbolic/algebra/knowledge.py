@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
 from itertools import islice, product
+from math import lcm
 from typing import NamedTuple, Self
 
 from .budget import spend
@@ -24,7 +25,7 @@ from .linear import (
     sign_product,
     sign_sum,
 )
-from .polynomials import TESTS, Atom, Kind, Monomial, Poly, Table, monomial, ratio, single
+from .polynomials import ONE, TESTS, Atom, Kind, Monomial, Poly, Table, monomial, ratio, single
 
 MAX_INSTANCES = 36
 MAX_RELEVANT_FACTS = 40
@@ -95,7 +96,7 @@ class Knowledge(ABC):
         if solved is None:
             return replace(self, facts=(*self.facts, fact))
         atom, value = solved
-        bounds = [*self.implied, *self._bounds(atom), Fact(atom.poly, self.signs(atom.poly))]
+        bounds = [*self.implied, *self.bounds(atom), Fact(atom.poly, self.signs(atom.poly))]
         case = replace(self, facts=(*self.facts, fact), rules={**self.rules, atom: value})
         if atom.kind is Kind.SUM and not value and self.signs(atom.arg) <= NONNEGATIVE and len(atom.arg.atoms) == 1:
             # Squares that add up to zero are each zero.
@@ -194,12 +195,13 @@ class Knowledge(ABC):
                 return sign_sum([body, body]) | (Signs() if filled else NULL)
         return ANY
 
-    def _bounds(self, atom: Atom) -> list[Fact]:
+    def bounds(self, atom: Atom) -> list[Fact]:
         """What holds of every atom of its kind."""
         value = atom.poly
         match atom.kind:
             case Kind.INDEX:
-                return [Fact(self.rebuild(atom.arg) - value, POSITIVE)]
+                room = self.rebuild(atom.arg) - value
+                return [Fact(room, POSITIVE), *self._without_floor(room - 1)]
             case Kind.ENTRY if (size := self.table.ranges.get(atom.name)) is not None:
                 return [Fact(value, NONNEGATIVE), Fact(self.rebuild(size) - value, POSITIVE)]
             case Kind.ENTRY if atom.name in self.table.noise:
@@ -214,9 +216,24 @@ class Knowledge(ABC):
             case Kind.EXP:
                 return [Fact(value - 1, self.signs(atom.arg)), Fact(value - 1 - atom.arg, NONNEGATIVE)]
             case Kind.FLOOR:
-                return [Fact(atom.arg - value, NONNEGATIVE), Fact(value + 1 - atom.arg, POSITIVE)]
+                top, bottom = self.as_ratio(atom.arg) or (atom.arg, ONE)
+                return [Fact(top - bottom * value, NONNEGATIVE), Fact(bottom * (value + 1) - top, POSITIVE)]
             case Kind.ROUND:
                 return [Fact((atom.arg - value) * side + _HALF, NONNEGATIVE) for side in (1, -1)]
+        return []
+
+    def as_ratio(self, poly: Poly) -> tuple[Poly, Poly] | None:
+        """Two whole numbers, of which the second is positive."""
+        powers = {atom: -min(dict(term).get(atom, 0) for term in poly.terms) for atom in poly.atoms}
+        bottom = monomial({atom: n for atom, n in powers.items() if n > 0 and atom.kind is Kind.SIZE})
+        bottom *= lcm(*(c.denominator for c in poly.terms.values()))
+        return (top, bottom) if bottom.whole and (top := poly * bottom).whole else None
+
+    def _without_floor(self, slack: Poly) -> list[Fact]:
+        """Of a whole number that is not negative: `t <= floor(m / s)` says that `s * t <= m`."""
+        for atom in sorted(atom for atom in slack.atoms if atom.kind is Kind.FLOOR and slack.whole):
+            if (parts := slack.linear_in(atom)) and parts[0] == ONE and (fraction := self.as_ratio(atom.arg)):
+                return [Fact(fraction[0] + fraction[1] * parts[1], NONNEGATIVE)]
         return []
 
     def _relevant(self, poly: Poly) -> list[Fact]:
@@ -235,9 +252,9 @@ class Knowledge(ABC):
         own, seen = len(terms), set[Atom]()
         # A fact about floor(x) says something of x too.
         stairs = [a for fact in self.facts for a in fact.poly.atoms if a.kind in (Kind.FLOOR, Kind.ROUND, Kind.EXP)]
-        pool += [bound for atom in dict.fromkeys(stairs) for bound in self._bounds(atom)]
+        pool += [bound for atom in dict.fromkeys(stairs) for bound in self.bounds(atom)]
         for position, term in enumerate(terms):
-            pool += [fact for atom, _ in term if atom not in seen for fact in self._bounds(atom)]
+            pool += [fact for atom, _ in term if atom not in seen for fact in self.bounds(atom)]
             seen.update(atom for atom, _ in term)
             spend(len(pool))
             for fact in pool:

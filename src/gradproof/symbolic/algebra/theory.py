@@ -11,7 +11,8 @@ import sympy
 from sympy import Expr
 
 from ..formula import Argument, Formula, as_written
-from ..nodes import Diff, Element, Expect, Index, names_in
+from ..indices import free_indices
+from ..nodes import Delta, Diff, Element, Expect, Index, evaluated, names_in, parts_of
 from ..recurrence import Recurrence
 from ..reverse import reverse
 from ..workload import workload
@@ -69,6 +70,15 @@ class Theory:
             for entry in expr.atoms(Element)
             for at, size in zip(entry.subscripts, self.formula.arrays[entry.name].sizes, strict=True)
         )
+
+    def has_windows(self, expr: Expr) -> bool:
+        """Whether `expr` reads, directly or through definitions, at a subscript that is more than an index moved on."""
+        defined = self.formula.defined
+        whole = [expr, *(defined[name].body for name in self.sources(expr) & defined.keys())]
+        subscripts = {at for each in whole for entry in parts_of(each, Element) for at in entry.subscripts}
+        subscripts |= {side for each in whole for delta in parts_of(each, Delta) for side in delta.args}
+        moved = (evaluated(at).as_coeff_Add()[1] for at in subscripts if free_indices(at))
+        return not all(isinstance(at, Index | Element) for at in moved)
 
     def is_noisy(self, expr: Expr) -> bool:
         return not self.noise.isdisjoint(self.sources(expr))

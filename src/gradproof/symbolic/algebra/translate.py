@@ -95,7 +95,7 @@ class Translator:
         """Generated code reads NaN off an axis, and only `!=` holds of that, unlike any real number."""
         algebra = self.algebra
         holds = algebra.test(self.poly(left, values) - self.poly(right, values), SIGNS_OF[operator])
-        strays = 1 - self._on_axes(left, values) * self._on_axes(right, values)
+        strays = 1 - self.on_axes(left, values) * self.on_axes(right, values)
         if not strays:
             return holds
         # The read may cancel before code is generated, so whether the NaN reaches this test is an unknown of its own.
@@ -106,7 +106,7 @@ class Translator:
         name = f"?{self.algebra.table.number_of(expr)}"
         return self.algebra.entry(name, [values[index] for index in sorted(values, key=Index.sort_key)])
 
-    def _on_axes(self, expr: Expr, values: Values) -> Poly:
+    def on_axes(self, expr: Expr, values: Values) -> Poly:
         """One where no read off an axis can make `expr` NaN, else zero."""
         values = {index: values[index] for index in free_indices(expr)}
         key = expr, frozenset(values.items())
@@ -119,33 +119,33 @@ class Translator:
         algebra = self.algebra
         if isinstance(expr, Element):
             subscripts = [self.poly(subscript, values) for subscript in expr.subscripts]
-            parts = [self._on_axes(subscript, values) for subscript in expr.subscripts]
+            parts = [self.on_axes(subscript, values) for subscript in expr.subscripts]
             # A definition that the theory takes as an unknown array may hold a NaN all the same.
             if expr.name in self.theory.states:
                 if not self._stays_on_axes(expr.name):
                     parts.append(algebra.test(algebra.entry(f"{expr.name}?", subscripts), NULL))
             elif definition := self.theory.definitions.get(expr.name):
                 inner = dict(zip(definition.indices, subscripts, strict=True))
-                parts.append(self._on_axes(as_written(definition), inner))
+                parts.append(self.on_axes(as_written(definition), inner))
             return multiply([self._in_range(self.theory.formula.arrays[expr.name], subscripts), *parts])
         if isinstance(expr, Where):
-            taken, otherwise = (self._on_axes(branch, values) for branch in expr.args[1:])
+            taken, otherwise = (self.on_axes(branch, values) for branch in expr.args[1:])
             return taken if taken == otherwise else otherwise + self.poly(expr.args[0], values) * (taken - otherwise)
         if isinstance(expr, Reduction):
             indices, values = self._bind(expr, values)
             inside = self._picked(expr, values) if isinstance(expr, Inverse) else ONE
-            if not (strays := 1 - inside * self._on_axes(expr.body, values)):
+            if not (strays := 1 - inside * self.on_axes(expr.body, values)):
                 return ONE
             # A factor that is NaN spoils even a sum of no terms.
             filled = [algebra.test(index.arg, POSITIVE) for index in indices]
             return multiply([algebra.test(REDUCERS[Sum].law(algebra, indices, strays), NULL), *filled])
         if isinstance(expr, Expect):
             drawn = Translator(self.derivatives, algebra, self.draw + 1)
-            strays = 1 - drawn._on_axes(expr.args[0], values)
+            strays = 1 - drawn.on_axes(expr.args[0], values)
             return algebra.test(expected(algebra, strays, [drawn._drawn(n) for n in self.theory.noise]), NULL)
         if isinstance(expr, Diff):
-            return self._on_axes(self.derivatives.expanded(expr), values)
-        return multiply(self._on_axes(arg, values) for arg in expr.args[: 1 if isinstance(expr, Surrogate) else None])
+            return self.on_axes(self.derivatives.expanded(expr), values)
+        return multiply(self.on_axes(arg, values) for arg in expr.args[: 1 if isinstance(expr, Surrogate) else None])
 
     def _stays_on_axes(self, state: str) -> bool:
         """Whether no step of a recurrence reads off an axis. By induction: each may take that of the earlier ones."""
@@ -155,7 +155,7 @@ class Translator:
             states = [each for each in recurrence.definitions if each.name in self.theory.states]
             known |= dict.fromkeys(recurrence.axes, True)
             try:
-                strays = (1 - bare._on_axes(as_written(each), bare.variables(each.indices, "")) for each in states)
+                strays = (1 - bare.on_axes(as_written(each), bare.variables(each.indices, "")) for each in states)
                 stays = all(Case(bare.algebra).within(STEPS_PER_LEMMA, each) for each in strays)
             finally:
                 known |= dict.fromkeys(recurrence.axes, stays)
