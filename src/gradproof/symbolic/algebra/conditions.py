@@ -7,7 +7,7 @@ import sympy
 from sympy import Expr, S
 
 from ..formula import as_written
-from ..functions import RULES, Floor
+from ..functions import RULES, Floor, Round
 from ..indices import free_indices, is_integral, nonzero_divisors, on_axes, renaming, substitute, symbol_names
 from ..nodes import (
     Compare,
@@ -30,7 +30,7 @@ from ..numerics.hoisting import operations
 from ..reducers import reducer_of, ties
 from .budget import spend
 from .derivatives import Derivatives
-from .linear import ANY, NONNEGATIVE, NONZERO, POSITIVE, SIGNS_OF, Signs
+from .linear import ANY, NONNEGATIVE, NONZERO, NULL, POSITIVE, SIGNS_OF, Signs
 from .matrices import Det
 
 STEPS_PER_OPERATION = 4
@@ -145,10 +145,12 @@ class Conditions:
         return replace(place, values=values, guards=(*place.guards, *filled))
 
     def _need(self, expr: Expr, signs: Signs, place: _Place, known: bool = False) -> None:
-        expr = place.of(self.derivatives.expanded(expr))
+        self._record(place.of(self.derivatives.expanded(expr)), signs, place, known)
+
+    def _record(self, expr: Expr, signs: Signs, place: _Place, known: bool) -> None:
         if signs == NONZERO and (expr.is_Mul or (expr.is_Pow and expr.exp.is_Rational)):
             for factor in expr.args if expr.is_Mul else [expr.base]:
-                self._need(factor, signs, replace(place, values={}), known)
+                self._record(factor, signs, place, known)
             return
         whole = sympy.Tuple(expr, *place.guards)
         averaged = place.averaged and self.theory.is_noisy(whole)
@@ -263,3 +265,36 @@ class Conditions:
                 self._need(base, NONZERO, place)
         elif not evaluated(base).is_Rational or evaluated(base) is S.Zero:
             self._need(base, NONZERO, replace(place, guards=(*place.guards, compare(place.of(exponent), "<", 0))))
+
+
+class Kinks(Conditions):
+    """Collects instead what keeps a point off each kink and tie."""
+
+    def _assume(self, test: Compare) -> None:
+        pass
+
+    def _need(self, expr: Expr, signs: Signs, place: _Place, known: bool = False) -> None:
+        pass
+
+    def _avoid(self, gap: Expr, signs: Signs, place: _Place) -> None:
+        if not is_integral(gap) and not gap.is_number and not place.averaged:
+            guards = tuple(guard for guard in place.guards if is_integral(guard.left) and is_integral(guard.right))
+            self._record(place.of(self.derivatives.expanded(gap)), signs, replace(place, guards=guards), known=True)
+
+    def _visit_operation(self, expr: Expr, place: _Place) -> None:
+        super()._visit_operation(expr, place)
+        args = [evaluated(arg) for arg in expr.args]
+        if isinstance(expr, Floor | Round) and not is_integral(evaluated(expr)):
+            moved = args[0] + (S.Half if isinstance(expr, Round) else 0)
+            gaps: Iterable[Expr] = [moved - Floor(moved)]
+        elif isinstance(expr, Compare):
+            gaps = [args[1] - args[2]]
+        else:
+            gaps = RULES[type(expr)].kinks(*args) if type(expr) in RULES and not isinstance(expr, Floor) else ()
+        for gap in gaps:
+            self._avoid(gap, NONZERO, place)
+
+    def _visit_reduction(self, reduction: Reduction, place: _Place) -> None:
+        super()._visit_reduction(reduction, place)
+        if reducer_of(reduction).side and type(extreme := evaluated(reduction)) is type(reduction):
+            self._avoid(ties(extreme) - 1, NULL, place)

@@ -44,15 +44,16 @@ class Case:
             return self._in_each(cases, poly)
         if algebra.signs(poly) == NULL:
             return True
-        if (stretches := Stretches(algebra, poly)).products:
-            if (gap := next(stretches.open_orders(), None)) is not None:
-                return self._in_each([Fact(gap, sign) for sign in (NULL, POSITIVE, NEGATIVE)], poly)
-            cut = stretches.cut()
-            return replace(self, algebra=cut).vanishes(cut.rebuild(poly))
+        # Once cut, a product no longer meets one that a sum binds. So then the tactics go first.
+        stretches = Stretches(algebra, poly)
+        if stretches.products and all(atom in stretches.products for atom in poly.inside if atom.kind is Kind.PRODUCT):
+            return self._in_stretches(stretches, poly)
         if self.depth < MAX_DEPTH:
             deeper = replace(self, depth=self.depth + 1)
             if deeper._by_tactics(poly):
                 return True
+        if stretches.products:
+            return self._in_stretches(stretches, poly)
         cases = self._tight_cases(poly) or next(filter(None, (self._cases(each, each.atoms) for each in excluded)), [])
         return bool(cases) and self._in_each(cases, poly)
 
@@ -64,6 +65,12 @@ class Case:
         except OutOfSteps:
             spend(0)  # raises again if the budget around it is spent too
             return False
+
+    def _in_stretches(self, stretches: Stretches, poly: Poly) -> bool:
+        if (gap := next(stretches.open_orders(), None)) is not None:
+            return self._in_each([Fact(gap, sign) for sign in (NULL, POSITIVE, NEGATIVE)], poly)
+        cut = stretches.cut()
+        return replace(self, algebra=cut).vanishes(cut.rebuild(poly))
 
     def _numerator(self, poly: Poly) -> Poly:
         content, rest = without_content(poly)

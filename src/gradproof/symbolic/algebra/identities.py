@@ -14,10 +14,11 @@ from .budget import OutOfSteps, Unsupported, budget
 from .conditions import Condition, Conditions
 from .decide import MAX_DEPTH, STEPS_PER_LEMMA, Case
 from .derivatives import Derivatives
+from .factors import without_content
 from .induction import Steps
 from .knowledge import Contradiction, Law
 from .linear import ANY, NONZERO, NULL, POSITIVE, Fact, Signs
-from .polynomials import TESTS, Kind, Poly, Table, multiply
+from .polynomials import TESTS, Kind, Poly, Table, monomial, multiply
 from .reductions import Algebra
 from .theory import NEAR_LEVELS, Theory
 from .translate import Translator, Values
@@ -31,13 +32,13 @@ MAX_SPARED_SIZES = 6
 class Setting:
     """The conditions under which one identity is to be shown. Raises `Contradiction` if they cannot all hold."""
 
-    def __init__(self, derivatives: Derivatives, indices: Iterable[Index]) -> None:
+    def __init__(self, derivatives: Derivatives, indices: Iterable[Index], table: Table | None = None) -> None:
         self.derivatives = derivatives
-        self.case = Case(Algebra(Table()))
+        self.case = Case(Algebra(Table() if table is None else table))
         self.translator = Translator(derivatives, self.case.algebra)
         self.assumed: list[Condition] = []
         """Those that are neither evident nor stated in the formula."""
-        self._taken: set[Condition] = set()
+        self._taken: dict[Condition, None] = {}
         self._fixed = self.translator.variables(indices, "")
         for constant in derivatives.theory.formula.constants:
             if constant.default > 0 and not constant.symbol.is_integer:
@@ -49,15 +50,18 @@ class Setting:
             return True
         return Steps(self.case, self.translator).vanishes(self._gap(left, right))
 
-    def equal_by_induction(self, left: Expr, right: Expr, conditions: Sequence[Condition]) -> bool:
+    def equal_by_induction(self, left: Expr, right: Expr) -> bool:
         """The claim is used at other values of its indices, where a condition on its own values need not hold."""
-        if not Steps(self.case, self.translator).may_need_induction(self._gap(left, right)):
+        gap = self._gap(left, right)
+        if not Steps(self.case, self.translator).may_need_induction(gap):
             return False
         general = self
         if not all(each.is_general for each in self._taken):
-            general = Setting(self.derivatives, self._fixed)
-            general.take(each for each in conditions if each.is_general)
-        return Steps(general.case, general.translator).by_induction(general._gap(left, right))
+            general = Setting(self.derivatives, self._fixed, self.case.algebra.table)
+            general.take(each for each in self._taken if each.is_general)
+            content, rest = without_content(gap)  # A denominator may be zero at other steps.
+            gap = general.case.algebra.rebuild(rest * monomial({atom: n for atom, n in content.items() if n > 0}))
+        return Steps(general.case, general.translator).by_induction(gap)
 
     @property
     def _values(self) -> Values:
@@ -69,7 +73,7 @@ class Setting:
     def take(self, conditions: Iterable[Condition]) -> None:
         for condition in conditions:
             if condition not in self._taken:
-                self._taken.add(condition)
+                self._taken[condition] = None
                 self._take(condition)
 
     def _take(self, condition: Condition) -> None:
@@ -180,6 +184,11 @@ def attempt(theory: Theory, left: Expr, right: Expr, steps: int, *, locally: boo
     return _attempt(theory, left, right, steps, outputs=True)
 
 
+def attempt_given(theory: Theory, left: Expr, right: Expr, steps: int, given: Sequence[Condition]) -> Outcome:
+    """As `attempt`, but only where some further conditions hold."""
+    return _given_sizes(theory, left, right, steps, False, theory.forward.size_tests, given)
+
+
 def _attempt(theory: Theory, left: Expr, right: Expr, steps: int, outputs: bool) -> Outcome:
     """With none of what the formula demands of its sizes; or with all, and then without each that can be spared."""
     sizes = theory.forward.size_tests
@@ -194,16 +203,23 @@ def _attempt(theory: Theory, left: Expr, right: Expr, steps: int, outputs: bool)
 
 
 def _given_sizes(
-    theory: Theory, left: Expr, right: Expr, steps: int, outputs: bool, sizes: Sequence[Compare]
+    theory: Theory,
+    left: Expr,
+    right: Expr,
+    steps: int,
+    outputs: bool,
+    sizes: Sequence[Compare],
+    given: Sequence[Condition] = (),
 ) -> Outcome:
     try:
         with budget(steps):
             conditions, setting = _prepared(theory, sizes, left, right)
+            setting.take(given)
             if not setting.equal(left, right):
                 before = setting.case
                 setting.take(conditions.of_outputs() if outputs else ())
                 is_equal = setting.case is not before and setting.equal(left, right)
-                if not is_equal and not setting.equal_by_induction(left, right, conditions.found):
+                if not is_equal and not setting.equal_by_induction(left, right):
                     return Outcome(False, reason="the two sides were not brought to the same form")
             return Outcome(True, listed(setting.assumed, theory.formula.arrays))
     except (OutOfSteps, RecursionError):

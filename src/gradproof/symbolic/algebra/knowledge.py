@@ -137,7 +137,15 @@ class Knowledge(ABC):
         free = near.free
         subscripts = [index.poly for index in sorted(free)]
         subscripts += [arg for a in sorted(near.inside) if a.kind is Kind.ENTRY for arg in a.args if arg.free <= free]
-        options = [[each for each in dict.fromkeys(subscripts) if self.is_within(each, i.arg)] for i in law.indices]
+        # An index that stands only in windows, as t does in x[2 * t + k], takes only others of its size.
+        args = {arg for atom in law.poly.inside if atom.kind is Kind.ENTRY for arg in atom.args}
+        windowed = {index for arg in args if len(arg.free) > 1 for index in arg.free if index.poly not in args}
+        options = [
+            [each.poly for each in sorted(free) if each.arg == index.arg]
+            if index in windowed
+            else [each for each in dict.fromkeys(subscripts) if self.is_within(each, index.arg)]
+            for index in law.indices
+        ]
         for values in islice(product(*options), MAX_INSTANCES):
             if (law, values) not in self._instances:
                 self._instances[law, values] = None  # A law is no help in building its own instance.
@@ -232,8 +240,8 @@ class Knowledge(ABC):
     def _without_floor(self, slack: Poly) -> list[Fact]:
         """Of a whole number that is not negative: `t <= floor(m / s)` says that `s * t <= m`."""
         for atom in sorted(atom for atom in slack.atoms if atom.kind is Kind.FLOOR and slack.whole):
-            if (parts := slack.linear_in(atom)) and parts[0] == ONE and (fraction := self.as_ratio(atom.arg)):
-                return [Fact(fraction[0] + fraction[1] * parts[1], NONNEGATIVE)]
+            if atom not in (rest := slack - atom.poly).atoms and (fraction := self.as_ratio(atom.arg)):
+                return [Fact(fraction[0] + fraction[1] * rest, NONNEGATIVE)]
         return []
 
     def _relevant(self, poly: Poly) -> list[Fact]:

@@ -7,10 +7,11 @@ indices a and b. They are equal if they take the same pairs.
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from itertools import filterfalse
 
 from sympy import Expr, S
 
-from ..nodes import Element, names_in
+from ..nodes import Element, Index, names_in
 from .budget import OutOfSteps, Unsupported, budget, spend, steps_left
 from .decide import Case
 from .knowledge import Contradiction
@@ -66,24 +67,26 @@ class Windows:
 
     def _placed(self, piece: Piece, marks: list[Factor]) -> Piece | None:
         """The part of it in which each marked subscript equals a new index. Summed over those, it is the whole."""
-        equations = []
+        equations, factors = [], [factor for factor in piece.factors if factor not in marks]
         for entry, values in marks:
-            sizes = self.theory.formula.arrays[entry.name].sizes
+            own, sizes = {}, self.theory.formula.arrays[entry.name].sizes
             for axis, (subscript, size) in enumerate(zip(entry.subscripts, sizes, strict=True)):
                 at, length = self.translator.poly(subscript, values), self.translator.poly(size, {})
                 if not (at.whole and length.whole):
                     return None
-                limits = () if self.algebra.is_within(at, length) else in_range(at, length)
-                if not all(self.regions.implies(piece.region, limit) for limit in limits):
+                is_plain = at.atom is not None and at.atom.kind is Kind.INDEX and at.atom.arg == length
+                if not is_plain and not all(self.regions.implies(piece.region, each) for each in in_range(at, length)):
                     return None
-                index = self.algebra.table.atom(Kind.INDEX, length, name=f"${entry.name} {axis}")
-                equations.append(Fact(index.poly - at, NULL))
-        return piece._replace(region=(*equations, *piece.region))
+                name = f"${entry.name} {axis}"
+                own[Index(name, size)] = index = self.algebra.table.atom(Kind.INDEX, length, name=name).poly
+                equations.append(Fact(index - at, NULL))
+            factors.append(Factor(Element(entry.args[0], *own), own))
+        return piece._replace(factors=tuple(factors), region=(*equations, *piece.region))
 
     def _solved(self, piece: Piece) -> Iterator[Piece]:
         """Without the bound indices that its equations settle."""
         spend(10)
-        piece = piece._replace(region=tuple(dict.fromkeys(fact for fact in piece.region if not _is_idle(fact))))
+        piece = piece._replace(region=tuple(dict.fromkeys(filterfalse(_is_idle, _with_floors_named(piece.region)))))
         if any(not fact.poly.atoms for fact in piece.region):
             return
         tests = (atom for fact in piece.region for atom in fact.poly.atoms if atom.kind in TESTS and atom.arg.whole)
@@ -106,12 +109,6 @@ class Windows:
     def _solution(self, piece: Piece) -> tuple[Atom, Poly] | None:
         """A bound index, and the only value that it can have. The equation stays, to say whether it has one."""
         zeros = [fact.poly for fact in piece.region if fact.signs == NULL]
-        # `s * floor(m / s) == m` is linear in m, once another equation gives the floor.
-        for zero in list(zeros):
-            for floor in sorted(atom for atom in zero.atoms if atom.kind is Kind.FLOOR and atom.free & {*piece.bound}):
-                if (own := zero.linear_in(floor)) and own[0].number in (1, -1):
-                    lines = filter(None, (each.linear_in(floor) for each in zeros))
-                    zeros = zeros + [rest - slope * own[0] * own[1] for slope, rest in lines]
         options = [
             (line[0].number not in (1, -1), len(zero.free.intersection(piece.bound)), index, line)
             for zero in zeros
@@ -134,7 +131,7 @@ class Windows:
         return piece._replace(factors=factors, region=region)
 
     def _renamed(self, piece: Piece) -> Piece:
-        """With the same names as other pieces for the indices that are left. They are compared at each value of those."""
+        """With common names for the indices that are left, since pieces are compared at each value of those."""
         left = sorted(piece.bound, key=lambda index: sorted(index.arg.terms.items()))
         bound = tuple(self.algebra.table.atom(Kind.INDEX, old.arg, name=f"$left {n}") for n, old in enumerate(left))
         return self._with(piece, {old: new.poly for old, new in zip(left, bound, strict=True)})._replace(bound=bound)
@@ -166,6 +163,8 @@ class Windows:
     def _vanish(self, region: Region, pieces: Sequence[Piece]) -> bool:
         """Whether their products add up to zero in a region."""
         algebra = self.algebra
+        if not add(multiply(map(self._unopened, piece.factors)) for piece in pieces):
+            return True
         try:
             for fact in sorted(region, key=lambda fact: fact.signs != NULL):
                 algebra = algebra.given(Fact(algebra.rebuild(fact.poly), fact.signs))
@@ -178,6 +177,25 @@ class Windows:
 
         summed = add(multiply(map(value, piece.factors)) for piece in pieces)
         return replace(self.case, algebra=algebra).vanishes(summed)
+
+    def _unopened(self, factor: Factor) -> Poly:
+        """With an entry of a definition as an unknown. Most pieces cancel without what it stands for."""
+        expr, values = factor
+        if not isinstance(expr, Element):
+            return self.translator.poly(expr, values)
+        return self.algebra.entry(f"{expr.name}=", [self.translator.poly(each, values) for each in expr.subscripts])
+
+
+def _with_floors_named(region: Region) -> Region:
+    """Where `t == floor(m / s)`, the other facts say t for that floor: `s * floor(m / s) == m` becomes linear."""
+    for zero in (fact for fact in region if fact.signs == NULL):
+        floors = [atom for atom in zero.poly.atoms if atom.kind is Kind.FLOOR and atom.free]
+        if len(floors) == 1 and (own := zero.poly.linear_in(floors[0])) and own[0].number in (1, -1):
+            lines = {fact: line for fact in region if fact != zero and (line := fact.poly.linear_in(floors[0]))}
+            named = {fact: Fact(rest - slope * own[0] * own[1], fact.signs) for fact, (slope, rest) in lines.items()}
+            if named:
+                return _with_floors_named(tuple(named.get(fact, fact) for fact in region))
+    return region
 
 
 def _is_idle(fact: Fact) -> bool:

@@ -91,6 +91,8 @@ class Evaluator:
         self.read: dict[Cell | Expr, None] = {}
         """The entries and constants used so far."""
         self.kinks: list[Gap] = []
+        self.touched: set[object] = set()
+        """The kinks that the point lies on."""
         self.continued = False
         """Whether a root or logarithm of a negative number, outside every definition, takes its principal value."""
         self._known: dict[Cell | Expr, Real] = {}
@@ -211,7 +213,9 @@ class Evaluator:
         """The sign of a difference at which the expression has a kink."""
         gap = Gap(left, right, at)
         self.kinks.append(gap)
-        return self.sign(self.gap(gap))
+        if not (side := self.sign(self.gap(gap))):
+            self.touched.add((left, right, *at.items()))
+        return side
 
     def sign(self, value: Real) -> int:
         if isinstance(value, Noisy):
@@ -264,7 +268,11 @@ class Evaluator:
         places = list(self.all_values(reduction.indices, at))
         values = [self.value(reduction.body, place) for place in places]
         self.kinks += [Gap(reduction.body, reduction, place) for place in places[:2] if reducer.side]
-        return reducer.value(self, values)
+        whole = reducer.value(self, values)
+        for place, value in zip(places, values, strict=True) if reducer.side else ():
+            if not self.arithmetic.minus(value, whole):
+                self.touched.add((reduction, *place.items()))
+        return whole
 
     def _of_matrix(self, node: Det | LogDet | Inverse, at: At) -> Real:
         determinant = node if isinstance(node, Det) else Det.of(node)
@@ -345,5 +353,6 @@ class Evaluator:
                 low, high = box.get(split.cell, (self.mp.zero, self.mp.one))
                 boxes += [box | {split.cell: part} for part in ((low, split.root), (split.root, high))]
             self.read |= inner.read
+            self.touched |= inner.touched
             self.kinks += [gap for gap in inner.kinks if not self.theory.is_noisy(sympy.Tuple(*gap[:2]))]
         return self.arithmetic.sum(parts)

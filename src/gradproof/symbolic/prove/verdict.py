@@ -1,6 +1,7 @@
 """Proving or refuting one claim. The algebra and the search for a counterexample check each other."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from ..algebra.budget import OutOfSteps, Unsupported, budget
@@ -11,8 +12,10 @@ from ..closed import difference
 from ..formula import Claim, Formula, with_gradients
 from ..nodes import Expect
 from ..notation import show, show_claim
+from .kinks import exception
 from .proof import Counterexample, Proof
 from .search import Search
+from .shrink import Shrinker
 
 PROOF_STEPS = 600_000
 FIRST_PROOF_STEPS = 80_000
@@ -29,16 +32,16 @@ FULL_SEARCH = 400, 120_000
 def prove(formula: Formula, claim: Claim, *, explain: bool = True, has_points: bool = False) -> Proof:
     """Prove or refute a claim, for all sizes, values and free indices. Every machine gives the same answer.
 
-    With `explain`, a refutation has the difference of the two sides, if that is short. With `has_points`, the
+    With `explain`, a refutation has a plain counterexample and says how the sides differ. With `has_points`, the
     assumptions are known to hold somewhere, if only at sizes too large for the search.
     """
     text = show_claim(formula, claim)
     if claim.steps:
         return _of_chain(text, (prove(formula, each, explain=explain, has_points=has_points) for each in claim.steps))
     try:
-        proof = _verdict(formula, claim, Proof("undecided", text), has_points)
-        gap = difference(formula, claim.left, claim.right) if explain and proof.counterexample else None
-        return proof if gap is None else replace(proof, difference=show(gap, with_gradients(formula.arrays)))
+        search = _search(formula, claim)
+        proof = _verdict(search, Proof("undecided", text), has_points)
+        return _explained(formula, search, proof) if explain and proof.counterexample else proof
     except (OutOfSteps, RecursionError):
         return Proof("undecided", text, reason="the claim is too large to work through")
     except Unsupported as error:
@@ -60,26 +63,40 @@ def _of_chain(text: str, links: Iterable[Proof]) -> Proof:
 
 def counterexamples(formula: Formula, claim: Claim) -> Iterator[Counterexample]:
     """All that a full search finds."""
-    with budget(PROOF_STEPS):
-        search = Search(Derivatives(theory_of(formula)), claim)
+    search = _search(formula, claim)
     return iter(lambda: search.run(*FULL_SEARCH), None)
 
 
-def _verdict(formula: Formula, claim: Claim, proof: Proof, has_points: bool) -> Proof:
+def _search(formula: Formula, claim: Claim) -> Search:
     derivatives = Derivatives(theory_of(formula))
-    theory = derivatives.theory
-    if any(side.has(Expect) for side in claim.written) and any(map(theory.is_noisy, formula.assumptions)):
-        raise Unsupported("expect takes the noise as uniform, but the formula assumes something else of it")
     with budget(PROOF_STEPS):
         search = Search(derivatives, claim)
         derivatives.expanded(claim.left - claim.right)
+    return search
+
+
+def _explained(formula: Formula, search: Search, proof: Proof) -> Proof:
+    if search.found is not None:
+        failure = Shrinker(search, *search.found).run()
+        with suppress(OutOfSteps, Unsupported), budget(PROOF_STEPS):
+            if plainer := search.confirmed(failure.point, failure.at, continued=False):
+                except_on = exception(search, failure) if failure.is_on_kink else None
+                proof = replace(proof, counterexample=plainer, exception=except_on)
+    gap = difference(formula, search.claim.left, search.claim.right)
+    return proof if gap is None else replace(proof, difference=show(gap, with_gradients(formula.arrays)))
+
+
+def _verdict(search: Search, proof: Proof, has_points: bool) -> Proof:
+    claim, theory = search.claim, search.derivatives.theory
+    if any(side.has(Expect) for side in claim.written) and any(map(theory.is_noisy, theory.forward.assumptions)):
+        raise Unsupported("expect takes the noise as uniform, but the formula assumes something else of it")
     if found := search.run(*FIRST_LOOK):
         return _refuted(proof, found)
-    outcome = attempt(derivatives.theory, *claim.written, FIRST_PROOF_STEPS)
+    outcome = attempt(theory_of(theory.forward), *claim.written, FIRST_PROOF_STEPS)
     if not outcome.proved:
         if found := search.run(*FULL_SEARCH):
             return _refuted(proof, found)
-        outcome = attempt(derivatives.theory, *claim.written, PROOF_STEPS)
+        outcome = attempt(theory_of(theory.forward), *claim.written, PROOF_STEPS)
     proved, assumes, reason = outcome
     if proved and (found := search.run(*(SECOND_LOOK if assumes else LAST_GLANCE))):
         return _refuted(proof, found)
