@@ -8,7 +8,16 @@ from sympy import Expr, S
 
 from ..formula import as_written
 from ..functions import RULES, Floor, Round
-from ..indices import free_indices, is_integral, nonzero_divisors, on_axes, renaming, substitute, symbol_names
+from ..indices import (
+    free_indices,
+    fresh_name,
+    is_integral,
+    nonzero_divisors,
+    on_axes,
+    renaming,
+    substitute,
+    symbol_names,
+)
 from ..nodes import (
     Compare,
     Diff,
@@ -61,10 +70,17 @@ class Condition:
     def text(self, arrays: Arrays) -> str:
         # Conditions that contradict each other leave no sign.
         operators = [_OPERATORS[self.signs]] if self.signs else ["<", ">="]
-        is_det = isinstance(self.expr, Det)
-        shown = show(LogDet(*self.expr.args), arrays).removeprefix("log") if is_det else show(self.expr, arrays)
+        shown = _determinant_text(self.expr, arrays) if isinstance(self.expr, Det) else show(self.expr, arrays)
         text = ", ".join(f"{shown} {operator} 0" for operator in operators)
         return f"{text} where {' and '.join(show(guard, arrays) for guard in self.guards)}" if self.guards else text
+
+
+def _determinant_text(determinant: Det, arrays: Arrays) -> str:
+    """With the same bound names wherever the matrix was met, so that it is listed once."""
+    taken = {symbol.name for symbol in determinant.free_symbols}
+    row, column = (Index(fresh_name(name, taken), determinant.indices[0].size) for name in "pq")
+    renamed = substitute(determinant.body, dict(zip(determinant.indices, (row, column), strict=True)))
+    return show(LogDet(renamed, row, column), arrays).removeprefix("log")
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from sympy import Expr
 
 from ..formula import Argument, Formula, as_written
 from ..indices import free_indices
-from ..nodes import Delta, Diff, Element, Expect, Index, evaluated, names_in, parts_of
+from ..nodes import Delta, Diff, Element, Expect, Index, Inverse, evaluated, names_in, parts_of
 from ..recurrence import Recurrence
 from ..reverse import reverse
 from ..workload import workload
@@ -65,10 +65,10 @@ class Theory:
         """Whether `expr` reads, directly or through definitions, at any subscript but an index of that axis."""
         if expr.has(Diff) or not self._straying.isdisjoint(names_in(expr)):
             return True
+        reads = [(entry.subscripts, self.formula.arrays[entry.name].sizes) for entry in expr.atoms(Element)]
+        reads += [(each.subscripts, tuple(index.size for index in each.indices)) for each in expr.atoms(Inverse)]
         return not all(
-            isinstance(at, Index) and at.size == size
-            for entry in expr.atoms(Element)
-            for at, size in zip(entry.subscripts, self.formula.arrays[entry.name].sizes, strict=True)
+            isinstance(at, Index) and at.size == size for read in reads for at, size in zip(*read, strict=True)
         )
 
     def has_windows(self, expr: Expr) -> bool:

@@ -1,6 +1,6 @@
 """Compact forms of gradients and other expressions, each proved equal to what it replaces."""
 
-from .forms import ClosedForm, closed_gradient, difference, expectation, simplify, total_derivative
+from .forms import ClosedForm, closed_gradient, difference, expectation, simplify, supporting_forms, total_derivative
 from .terms import length
 
 __all__ = [
@@ -10,5 +10,6 @@ __all__ = [
     "expectation",
     "length",
     "simplify",
+    "supporting_forms",
     "total_derivative",
 ]

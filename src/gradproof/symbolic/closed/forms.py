@@ -1,7 +1,7 @@
 """What reports and refutations ask for. Nothing is returned in place of an expression unless proved equal to it."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from sympy import Expr, Tuple
@@ -15,6 +15,7 @@ from ..builder.formulas import NOWHERE
 from ..formula import Claim, Definition, Formula
 from ..indices import unshadowed
 from ..nodes import Element, Expect, names_in, rebuilt
+from .indexing import in_own_names, with_windows, without_idle_tests
 from .means import clips_scaled, without_expect
 from .shorten import Identity, Shortener, share_of
 from .terms import every_bracket, length
@@ -27,6 +28,8 @@ STEPS_PER_LINE = 30_000
 MAX_FORMS_TRIED = 3
 MAX_WRITTEN_OUT = 1500
 """The `length` past which a gradient is not written out in terms of the cotangents."""
+MAX_STEP = 70
+"""The `length` past which a gradient names the parts of a backward step, and does not write them out."""
 MAX_DIFFERENCE = 45
 """The `length` past which a difference says less than the counterexample."""
 
@@ -42,21 +45,47 @@ class ClosedForm:
 
 
 def closed_gradient(formula: Formula, name: str) -> ClosedForm:
-    """The gradient for an input or a definition, in terms of the forward names and the cotangents."""
-    return _closed_gradient(theory_of(formula), name)
+    """The gradient for an input or a definition, in terms of the forward names, the cotangents and any recurrence."""
+    theory = theory_of(formula)
+    found = _closed_gradient(theory, theory.gradient.names[name])
+    return replace(found, definition=in_own_names(theory, name, found.definition))
+
+
+def supporting_forms(formula: Formula, forms: Iterable[ClosedForm]) -> list[ClosedForm]:
+    """The other gradients that some closed forms name, such as a backward recurrence, in the order of the sweep."""
+    theory, found = theory_of(formula), dict[str, ClosedForm]()
+    gradients = theory.formula.defined.keys() - formula.defined.keys()
+    waiting = [(form.proved, name) for form in forms for name in sorted(names_in(form.definition.body) & gradients)]
+    for is_tidied, name in waiting:  # The list grows.
+        if name not in found:
+            raw = theory.formula.defined[name]
+            found[name] = form = _closed_gradient(theory, name) if is_tidied else ClosedForm(raw, False)
+            waiting += [(form.proved, each) for each in sorted(names_in(form.definition.body) & gradients)]
+    return [found[name] for name in theory.formula.defined if name in found]
 
 
 @lru_cache(maxsize=256)
 def _closed_gradient(theory: Theory, name: str) -> ClosedForm:
-    raw = theory.formula.defined[theory.gradient.names[name]]
-    if (whole := _written_out(theory, raw.body)) is not None:
-        shortener = Shortener(theory)
-        whole = unshadowed(whole, [index.name for index in raw.indices])
+    raw = theory.formula.defined[name]
+    whole = _written_out(theory, raw.body)
+    if (whole is None or length(whole) > MAX_STEP) and (members := _gathering(theory)):
+        whole = _written_out(theory, raw.body, members)
+    if whole is not None:
+        shortener, scope = Shortener(theory), [index.name for index in raw.indices]
+        whole = unshadowed(without_idle_tests(whole), scope)
         forms = [*shortener.forms(whole)[: MAX_FORMS_TRIED - 1], whole]
+        if (windowed := with_windows(forms[0], shortener.expander.linear)) != forms[0]:
+            forms = [windowed, forms[0], whole]
         if (found := _first_proof(theory, raw.head, forms)) and not (found[1] and _is_vacuous(theory, raw, found[0])):
             form, assumes = found
             return ClosedForm(raw.with_body(form), True, assumes, _used(shortener, form))
     return ClosedForm(raw, False)
+
+
+def _gathering(theory: Theory) -> set[str]:
+    """The gradients in or after a backward recurrence that gather several terms, as that of an LSTM's gates does."""
+    states = theory.states.keys() - theory.forward.defined.keys()
+    return {each.name for each in theory.formula.definitions if each.body.is_Add and theory.sources(each.body) & states}
 
 
 def _is_vacuous(theory: Theory, raw: Definition, form: Expr) -> bool:
@@ -84,10 +113,10 @@ def total_derivative(formula: Formula, expr: Expr, element: Element) -> Expr:
     """What `diff(expr, element)` stands for: the declared derivative through every definition, in forward names."""
     derivatives = Derivatives(theory_of(formula))
     with budget(STEPS_PER_FORM):
-        return _in_own_names(formula, derivatives.total(derivatives.expanded(expr), element))
+        return _without_new_names(formula, derivatives.total(derivatives.expanded(expr), element))
 
 
-def _in_own_names(formula: Formula, derivative: Expr) -> Expr:
+def _without_new_names(formula: Formula, derivative: Expr) -> Expr:
     if not names_in(derivative) <= theory_of(formula).formula.arrays.keys():
         raise Unsupported("a derivative through a recurrence is a recurrence")
     return derivative
@@ -108,7 +137,7 @@ def difference(formula: Formula, left: Expr, right: Expr) -> Expr | None:
     theory = theory_of(formula)
     try:
         with budget(STEPS_PER_FORM):
-            gap = without_expect(theory, _in_own_names(formula, Derivatives(theory).expanded(left - right)))
+            gap = without_expect(theory, _without_new_names(formula, Derivatives(theory).expanded(left - right)))
     except (OutOfSteps, Unsupported):
         return None
     # A gradient that the right side names may be best left as it is.
@@ -158,11 +187,12 @@ def _used(shortener: Shortener, form: Expr) -> tuple[Identity, ...]:
 
 def _written_out(theory: Theory, expr: Expr, kept: Collection[str] = ()) -> Expr | None:
     """With the gradients of intermediates replaced by their definitions, or None if that is too long."""
-    for definition in reversed(theory.formula.definitions[len(theory.forward.definitions) :]):
-        if definition.name in names_in(expr) and definition.name not in kept and definition.name not in theory.states:
-            expr = _replaced(expr, definition)
-            if length(expr) > MAX_WRITTEN_OUT:
-                return None
+    gradients = theory.formula.definitions[len(theory.forward.definitions) :]
+    opened = [each for each in reversed(gradients) if each.name not in kept and each.name not in theory.states]
+    while definition := next((each for each in opened if each.name in names_in(expr)), None):
+        expr = _replaced(expr, definition)
+        if length(expr) > MAX_WRITTEN_OUT:
+            return None
     return expr
 
 

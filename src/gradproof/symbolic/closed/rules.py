@@ -10,7 +10,7 @@ from sympy import Expr, S
 
 from ..formula import Formula
 from ..indices import canonical, free_indices, rebound, substitute
-from ..nodes import Compare, Delta, Element, Index, Stop, Sum, Surrogate, Where, rebuilt
+from ..nodes import Amax, Amin, Compare, Delta, Element, Index, Stop, Sum, Surrogate, Where, rebuilt
 from ..sums import Guard, product, total, unguarded
 from .terms import base_and_exponent
 
@@ -80,9 +80,10 @@ def _raised(value: Expr, exponent: Expr) -> Expr:
 
 
 def applied(rule: Rule, expr: Expr, guards: tuple[Guard, ...] = ()) -> Expr:
-    """`expr` with the rule used where it fits, except in tests, subscripts and the factors that it moved across."""
+    """`expr` with the rule used, but not in subscripts or the factors that it moved across. Tests only name extremes."""
     wanted = outline(rule.pattern)
-    if wanted not in outlines(expr) or isinstance(expr, Compare):
+    is_extreme = isinstance(rule.pattern, Amax | Amin) and isinstance(rule.value, Element)
+    if wanted not in outlines(expr) or (isinstance(expr, Compare) and not is_extreme):
         return expr
     if (value := _matched(rule, expr, guards)) is not None:
         return value
@@ -93,7 +94,8 @@ def applied(rule: Rule, expr: Expr, guards: tuple[Guard, ...] = ()) -> Expr:
     if isinstance(expr, Where):
         test, *branches = expr.args
         cases = zip(branches, (True, False), strict=True)
-        return Where(test, *(applied(rule, branch, (*guards, Guard(test, holds))) for branch, holds in cases))
+        changed = (applied(rule, branch, (*guards, Guard(test, holds))) for branch, holds in cases)
+        return Where(applied(rule, test, guards), *changed)
     return rebuilt(expr, lambda child: applied(rule, child, guards))
 
 

@@ -10,6 +10,7 @@ from ..algebra.identities import value_among
 from ..algebra.theory import Theory
 from ..indices import canonical, free_indices, unshadowed
 from ..nodes import Element, Sum, Where, names_in
+from .indexing import without_idle_tests
 from .rules import Rule, applied, divisions, exchanged, outline, outlines, rules_of
 from .terms import Expander, Term, TooLong, every_bracket, factored, length, with_fractions
 
@@ -45,7 +46,8 @@ class Shortener:
         if length(expr) > MAX_LENGTH:
             return []
         try:
-            path = self._descent(self.expander.terms(expr))
+            terms = self.expander.terms(without_idle_tests(expr))
+            path = self._descent(self._each_alone(terms) if self._has_rivals(_flat(terms)) else terms)
             flat = _flat(path[-1])
             if (other := exchanged(flat, _rules(self.theory))) != flat:
                 path += self._descent(self.expander.terms(other))
@@ -56,6 +58,19 @@ class Shortener:
             return []
         scope = {index.name for index in free_indices(expr)}
         return [unshadowed(form, scope) for form in forms if length(form) < length(expr)]
+
+    def _has_rivals(self, flat: Expr) -> bool:
+        """Whether two definitions name one part, as the softmaxes of the rows and of the columns name `exp(s)`."""
+        named = {
+            (rule.pattern, rule.value)
+            for rule in _rules(self.theory)
+            if rule.others and not isinstance(rule.pattern, Element)
+        }
+        found = [outline(pattern) for pattern, _ in named if outline(pattern) in outlines(flat)]
+        return len(found) > len(set(found))
+
+    def _each_alone(self, terms: list[Term]) -> list[Term]:
+        return self.expander.terms(_flat([each for term in terms for each in self._descent([term])[-1]]))
 
     def _opened(self, terms: list[Term], opens: Callable[[Expr], bool]) -> list[list[Term]]:
         """The form with more brackets multiplied out, if enough cancels to make it shorter."""

@@ -9,7 +9,7 @@ from sympy import Expr, S
 
 from ..functions import Sigmoid
 from ..indices import canonical, free_indices, rebound, substitute
-from ..nodes import Compare, Delta, Element, Reduction, Stop, Sum, Surrogate, Where, compare
+from ..nodes import Compare, Delta, Element, Index, Reduction, Stop, Sum, Surrogate, Where, compare
 from ..sums import Guard, guarded, product, total, unguarded
 
 MAX_TERMS = 32
@@ -101,7 +101,7 @@ class Expander:
 
     def terms(self, expr: Expr) -> list[Term]:
         found = [self.trim(term) for part in sympy.Add.make_args(expr) for term in self._factor(part)]
-        return _collected(term._replace(factors=_merged_exponentials(term.factors)) for term in found)
+        return _collected(_on_diagonal(term._replace(factors=_merged_exponentials(term.factors))) for term in found)
 
     def carries(self, expr: Expr) -> bool:
         return bool(expr.has(Delta)) or any(entry.name in self.linear for entry in expr.atoms(Element))
@@ -163,6 +163,16 @@ def _collected(terms: Iterable[Term]) -> list[Term]:
     if len(found) > MAX_TERMS:
         raise TooLong
     return [term for term in found.values() if term.number]
+
+
+def _on_diagonal(term: Term) -> Term:
+    """`delta(c, t) * p[c] / p[t]` as `delta(c, t)`."""
+    for delta in (base for base in term.powers if isinstance(base, Delta) and isinstance(base.args[0], Index)):
+        rest = term.factors / delta
+        moved = substitute(rest, {delta.args[0]: delta.args[1]})
+        if length(moved) < length(rest):
+            term = Term(term.number, delta, term.guards).times(Term.of(moved))
+    return term
 
 
 def _merged_exponentials(factors: Expr) -> Expr:

@@ -40,6 +40,7 @@ from .numbers import Arithmetic, Cell, Noisy, Real, Solved, solved
 MAX_ARGUMENT = 300
 """Of exp and the like. Beyond it, a tail that decides a comparison could be lost even in the confirming precision."""
 MAX_NESTED_STEPS = 6
+CONTINUED = ("log", "log1p")
 
 At = Mapping[Index, int]
 
@@ -312,10 +313,12 @@ class Evaluator:
         for test in rule.domain(*expr.args):
             gap = Gap(test.left, test.right, at, SIGNS_OF[test.operator])
             margin = self.gap(gap)
-            if not (self.continued and margin) and self.sign(margin) not in gap.wanted:
+            if not (self.continued and margin and rule.value in CONTINUED) and self.sign(margin) not in gap.wanted:
                 raise Undefined(f"{show(evaluated(test), self.theory.formula.arrays)} does not hold", gap)
         if isinstance(expr, sympy.log):  # no argument is too large for it
             return self.logarithm(value)
+        if others and any(isinstance(arg, mp.mpc) for arg in (value, *others)):
+            raise Undefined("a function of a number that is not real")
         if abs(value) ** (2 if isinstance(expr, sympy.erf) else 1) > MAX_ARGUMENT:
             raise Unsupported("a number too large to trust")
         self.arithmetic.require_visible(value**2, mp.one)  # cos(t) is 1 - t^2 / 2
