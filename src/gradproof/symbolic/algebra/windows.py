@@ -96,8 +96,8 @@ class Windows:
                 outcomes = {
                     a: int(signs == (NULL if a.kind is Kind.ZERO else POSITIVE)) for a in alike if a.arg == test.arg
                 }
-                region = (Fact(fact.poly.fixing(outcomes), fact.signs) for fact in piece.region)
-                yield from self._solved(piece._replace(region=(*region, fact_of(test.arg, signs))))
+                settled = (Fact(fact.poly.fixing(outcomes), fact.signs) for fact in piece.region)
+                yield from self._solved(piece._replace(region=(*settled, fact_of(test.arg, signs))))
         elif (found := self._solution(piece)) is not None:
             index, value = found
             rest = tuple(each for each in piece.bound if each != index)

@@ -80,7 +80,7 @@ def _raised(value: Expr, exponent: Expr) -> Expr:
 
 
 def applied(rule: Rule, expr: Expr, guards: tuple[Guard, ...] = ()) -> Expr:
-    """`expr` with the rule used, but not in subscripts or the factors that it moved across. Tests only name extremes."""
+    """`expr` with the rule used, but not in subscripts or the factors that it moved across. Tests name extremes."""
     wanted = outline(rule.pattern)
     is_extreme = isinstance(rule.pattern, Amax | Amin) and isinstance(rule.value, Element)
     if wanted not in outlines(expr) or (isinstance(expr, Compare) and not is_extreme):
