@@ -1,7 +1,7 @@
 import pytest
 
 import gradproof as gp
-from gradproof.symbolic.closed import closed_gradient, expectation, length, simplify, total_derivative
+from gradproof.symbolic.closed import closed_gradient, expectation, length, simplify, supporting_forms, total_derivative
 from gradproof.symbolic.formula import with_gradients
 from gradproof.symbolic.nodes import Expect, names_in
 from gradproof.symbolic.notation import show, show_equation
@@ -39,7 +39,7 @@ def test_each_closed_form_is_proved_as_printed_and_names_no_inner_gradient(name)
     for argument in read.inputs:
         closed = closed_gradient(read, argument.name)
         assert closed.proved
-        assert names_in(closed.definition.body) <= {*read.arrays, *(f"d{output}" for output in read.outputs)}
+        assert read.recurrences or names_in(closed.definition.body) <= {*read.arrays, *(f"d{y}" for y in read.outputs)}
         assert prove(read, parse_claim(printed(read, closed), read))
 
 
@@ -93,3 +93,40 @@ def test_a_difference_is_defined_wherever_the_sides_are():
 def test_a_closed_form_states_its_conditions():
     assert gp.derive("cosine_similarity").closed_form("a").endswith("\n# assuming square_a[...] > 0")
     assert "assuming" not in gp.derive("batchnorm").closed_form("x")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            "input x[N, C]\nindex t[N] in C\np[n, c] = exp(x[n, c]) / sum(k, exp(x[n, k]))\n"
+            "output L = -mean(n, log(p[n, t[n]]))",
+            "dx[n, c] = (p[n, c] - delta(c, t[n])) * dL / N",
+        ),
+        (
+            "input x[N, N]\nP[i, j] = exp(x[i, j]) / sum(m, exp(x[i, m]))\n"
+            "Q[i, j] = exp(x[i, j]) / sum(m, exp(x[m, j]))\noutput L = -sum(i, log(P[i, i]) + log(Q[i, i]))",
+            "dx[i, j] = (P[i, j] + Q[i, j] - 2 * delta(i, j)) * dL",
+        ),
+        (
+            "input x[T], w[K]\noutput y[t in T - K + 1] = sum(k, w[k] * x[t + k])",
+            "dx[i] = sum(k, where(0 <= i - k < T + 1 - K, dy[i - k] * w[k], 0))",
+        ),
+        (
+            "input x[N, T]\nconst P = 1\nz[n, t in T + 2 * P] = where(P <= t < T + P, x[n, t - P], 0)\n"
+            "output y[n, t in T + 2 * P] = 2 * z[n, t]",
+            "dx[n, t] = 2 * dy[n, t + P]",
+        ),
+    ],
+)
+def test_a_closed_form_is_the_known_one_in_the_authors_indices(text, expected):
+    assert printed(formula(text), closed_gradient(formula(text), "x")) == expected
+
+
+def test_the_closed_form_of_a_recurrence_rests_on_the_backward_recurrence():
+    read = formula("input a[T], x[T]\nz[t] = a[t] * where(t > 0, h[t - 1], 0)\nh[t] = z[t] + x[t]\noutput y[t] = h[t]")
+    form = closed_gradient(read, "x")
+    assert [printed(read, each) for each in (form, *supporting_forms(read, [form]))] == [
+        "dx[t] = dh[t]",
+        "dh[t] = dy[t] + where(t + 1 < T, a[t + 1] * dh[t + 1], 0)",
+    ]

@@ -304,6 +304,12 @@ class Algebra(Scalars):
         bound, _, body = self._named((index,), body)
         return self.atom(Kind.PRODUCT, body, bound=bound)
 
+    def _log_of_factor(self, factor: Poly) -> Poly:
+        if (atom := factor.atom) is None or atom.kind is not Kind.PRODUCT:
+            return super()._log_of_factor(factor)
+        indices, body = self.opened(atom)  # No factor of it is zero.
+        return self.test(indices[0].arg, NONNEGATIVE) * self.total(indices, self.log(body))
+
     def largest(self, indices: Indices, body: Poly) -> Poly:
         """The maximum of `body`. The sizes must be positive."""
         body = reduced(body, frozenset(indices))

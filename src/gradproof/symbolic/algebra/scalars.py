@@ -227,12 +227,6 @@ class Scalars(Knowledge):
         return by_cases(poly, lambda poly: multiply(of_term(*item) for item in reduced(poly).terms.items()))
 
     def log(self, poly: Poly) -> Poly:
-        def of_factor(factor: Poly) -> Poly:
-            atom = factor.atom
-            if atom is not None and atom.kind in (Kind.EXP, Kind.GROUP):
-                return atom.arg if atom.kind is Kind.EXP else self.log(atom.arg)
-            return self.atom(Kind.LOG, factor)
-
         def flat(poly: Poly) -> Poly:
             number, factors = factored(self.table, poly)
             if not number:
@@ -240,9 +234,16 @@ class Scalars(Knowledge):
             if any(0 in self.signs(factor) for factor, _ in factors):
                 return self.atom(Kind.LOG, poly)
             primes = [self.atom(Kind.LOG, constant(prime)) * count for prime, count in _primes(number)]
-            return add([*primes, *(of_factor(factor) * count for factor, count in factors)])
+            return add([*primes, *(self._log_of_factor(factor) * count for factor, count in factors)])
 
         return by_cases(poly, flat)
+
+    def _log_of_factor(self, factor: Poly) -> Poly:
+        """Of one that is not zero."""
+        atom = factor.atom
+        if atom is not None and atom.kind in (Kind.EXP, Kind.GROUP):
+            return atom.arg if atom.kind is Kind.EXP else self.log(atom.arg)
+        return self.atom(Kind.LOG, factor)
 
     def sin(self, poly: Poly) -> Poly:
         return by_cases(poly, lambda angle: self._turn(angle)[1])
