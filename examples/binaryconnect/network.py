@@ -112,8 +112,10 @@ class Layer:
 
     def binarize_backward(self, dwb: Array, noise: Array | None) -> Array:
         if noise is not None and self.mode is Mode.STOCHASTIC:
-            return binary_stochastic.backward(dwb, self.w, noise)[0]
-        return binary_deterministic.backward(dwb, self.w)[0] if self.mode is Mode.DETERMINISTIC else dwb
+            (dwb,) = binary_stochastic.backward(dwb, self.w, noise)
+        elif self.mode is Mode.DETERMINISTIC:
+            (dwb,) = binary_deterministic.backward(dwb, self.w)
+        return dwb
 
     def forward(self, x: Array, noise: Array | None, is_first: bool) -> Trace:
         wb = self.binarize(noise)

@@ -190,3 +190,10 @@ def test_a_constant_keeps_the_keyword_wanted():
     assert derivation.backward(1.0, 3.0, 5.0, wanted=10, wanted_2="b") == (None, 30)
     a = torch.tensor(3.0, requires_grad=True)
     assert torch.autograd.grad(derivation.apply(a, 5.0, wanted=10), a) == (50,)
+
+
+def test_a_loop_leaves_the_name_range_to_the_formula():
+    text = "input x[T]\nconst range = 2\noutput h[t] = x[t] + range * where(t > 0, h[t - 1], 0)"
+    for target, x in ("numpy", np.ones(3)), ("torch", torch.ones(3)):
+        exec(gp.derive(text).source(target), namespace := {})
+        assert namespace["backward"](x, x, range=3)[0].tolist() == [13, 4, 1]

@@ -28,7 +28,7 @@ FUNCTIONS = {
     "jvp": "The change of the outputs, given a tangent for each input.",
     "double_backward": "The backward of `backward`: the gradient for each cotangent, then for each input.",
 }
-_PRAGMAS = "# ruff: noqa: E501, RET504, RUF100\n# mypy: no-warn-return-any\n# fmt: off"
+_PRAGMAS = "# ruff: noqa: E501, RET504, RUF100, SIM300\n# mypy: no-warn-return-any\n# fmt: off"
 _IMPORTS = [
     {
         "functools": "import functools",

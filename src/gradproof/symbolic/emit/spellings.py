@@ -82,7 +82,7 @@ SPELLINGS: dict[str, Spelling] = {
     "window": Spelling("_window({all})", noun="{0}_window", is_borrowed=True),
     "shifted": Spelling("_shifted({all}, axis={axis})", noun="{0}_shifted"),
     "packed": Spelling("_packed({0})", "{0}", needs=(ATOM,), is_borrowed=True),
-    "all true": Spelling("np.ones({0}, bool)", "torch.ones({0}, dtype=torch.bool, device={device})", "mask"),
+    "all true": Spelling("np.ones({0}, np.bool_)", "torch.ones({0}, dtype=torch.bool, device={device})", "mask"),
     "range": Spelling("np.arange({0})", "torch.arange({0}, device={device})", "range_{0}"),
     "real": Spelling("{real}({0})"),
     "integer": Spelling("np.int64({0})", "{integer}({0})"),

@@ -73,6 +73,7 @@ class LoopSource:
     def lines(self, target: Target, names: Names, local_names: Mapping[str, str]) -> Iterator[str]:
         loop, real = self.loop, local_names["real"]
         t, count = names[loop.counter.name], _length(loop.count, names)
+        steps = f"{'_' * ('range' in names.taken)}range({count})"
         # Under vmap, torch cannot write a row into an array.
         stores = {
             name: names.fresh(f"{name}_rows") if axis or target == "torch" else names[name]
@@ -114,7 +115,7 @@ class LoopSource:
                 else f"{store}: dict[int, Any] = {{}}"
             )
         yield from (f"{names[loop.rows[row].name]} = {names[row.otherwise]}" for row in self.handed_on)
-        yield f"for {t} in {f'range({count})' if loop.recurrence.direction > 0 else f'reversed(range({count}))'}:"
+        yield f"for {t} in {steps}{'[::-1]' * (loop.recurrence.direction < 0)}:"
         body = [f"{names[each.name]} = {fetched(row)}" for row, each in loop.rows.items() if row not in self.handed_on]
         body += (line for line, _ in schedule.lines())
         copied = [name for name in stores if name not in written.values()]
@@ -126,7 +127,7 @@ class LoopSource:
             if target == "numpy":
                 yield from [f"{names[name]} = np.moveaxis({store}, 0, {axis})"] * bool(axis)
             else:
-                stacked = f"torch.stack([{store}[{t}] for {t} in range({count})], {axis})"
+                stacked = f"torch.stack([{store}[{t}] for {t} in {steps}], {axis})"
                 yield f"{names[name]} = {stacked} if {store} else {real}(0).new_zeros({shape(name, axis)})"
 
 

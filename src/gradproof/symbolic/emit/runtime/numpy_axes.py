@@ -15,9 +15,7 @@ def _stack(axes: str, layout: Any, batch: str, rows: str, columns: str) -> tuple
     If that takes a copy, its inner loop is long and dense.
     """
     length, strides = dict(zip(axes, layout[0], strict=True)), layout[1]
-    densest = min(
-        rows + columns, key=lambda axis: (length.get(axis, 1) < 8, abs(strides[axes.index(axis)])), default=""
-    )
+    densest = min(rows + columns, key=lambda axis: (length[axis] < 8, abs(strides[axes.index(axis)])))
     groups = (columns, rows) if densest in rows else (rows, columns)
     order = [axes.index(axis) for axis in batch + "".join(groups) if axis in axes]
     return order, [math.prod(length.get(axis, 1) for axis in group) for group in (*batch, *groups)], densest in rows
@@ -58,12 +56,8 @@ def _product(path: str, a: Any, b: Any) -> Any:
     matrices = []
     for x, (axes, lengths, is_transposed) in zip((b, a) if is_swapped else (a, b), stacks, strict=True):
         x = x.transpose(axes).reshape(lengths)
-        is_dense = (
-            x.flags.c_contiguous
-            or x.mT.flags.c_contiguous
-            or x.strides[-2] >= x.strides[-1] * lengths[-1] == x.itemsize * lengths[-1]
-        )
-        x = x if is_dense else np.ascontiguousarray(x)
+        is_dense = x.strides[-2] >= x.strides[-1] * lengths[-1] == x.itemsize * lengths[-1]
+        x = x if is_dense or x.mT.flags.c_contiguous else np.ascontiguousarray(x)
         matrices.append(x.mT if is_transposed else x)
     return (matrices[0] @ matrices[1]).reshape(shape).transpose(order)
 

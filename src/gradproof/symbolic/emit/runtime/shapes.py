@@ -4,6 +4,8 @@ import functools
 import numbers
 from typing import Any
 
+_range = range  # for a formula that takes the name
+
 
 @functools.lru_cache(maxsize=256)
 def _matched(declarations: tuple[str, ...], *shapes: Any) -> dict[str, Any]:
