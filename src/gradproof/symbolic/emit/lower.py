@@ -93,7 +93,7 @@ class Lowering:
 
     def defined_if(self, *exprs: Expr) -> list[Compare]:
         """Integers have no NaN. These tests fail where one was read off its axis, or divided by zero."""
-        parts = [part for expr in exprs for part in sympy.preorder_traversal(expr)]
+        parts = [part for expr in exprs for part in _whole_parts(expr)]
         entries = [part for part in parts if isinstance(part, Element)]
         divisors = [part.args[0].as_numer_denom()[1] for part in parts if isinstance(part, Floor)]
         tests = [test for entry in entries for test in entry_limits(entry, self.formula.arrays[entry.name].sizes)]
@@ -114,7 +114,7 @@ class Lowering:
             place = self.program.cast(self.integer(expr), "integer")
         else:
             place = self.program.elementwise("whole", "integer", self._lowered(expr, True))
-        return self.or_else(self.defined_if(*_integral_parts(expr)), place, S.NegativeOne, is_real=False)
+        return self.or_else(self.defined_if(expr), place, S.NegativeOne, is_real=False)
 
     def count(self, size: Expr) -> Expr:
         """How many values an index of this size has."""
@@ -310,11 +310,11 @@ class Lowering:
         return self.or_else(tests, self.subscripts.read(op, [subscripts[index] for index in axes], filler), filler)
 
 
-def _integral_parts(subscript: Expr) -> list[Expr]:
-    """All of it but the floors of real values."""
-    if is_integral(subscript):
-        return [subscript]
-    return [] if isinstance(subscript, Floor) else [part for arg in subscript.args for part in _integral_parts(arg)]
+def _whole_parts(expr: Expr) -> list[Expr]:
+    """All of it but the floors of real values, which are NaN by themselves where they are undefined."""
+    if isinstance(expr, Floor) and not is_integral(expr):
+        return []
+    return [expr, *(part for arg in expr.args for part in _whole_parts(arg))]
 
 
 def _digits(number: Expr) -> str:
