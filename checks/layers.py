@@ -86,7 +86,7 @@ def learned_step_size(x, step, grad_scale):
 
 
 def binary_xnor(w):
-    return w.abs().mean(1, keepdim=True) * straight_through(sign(w), closed_clamp(w, -1, 1))
+    return (w * sign(w)).mean(1, keepdim=True) * straight_through(sign(w), closed_clamp(w, -1, 1))
 
 
 def binary_bitnet(w):
@@ -105,7 +105,10 @@ def contrastive_loss(a, b, logit_scale):
 
 
 def multivariate_gaussian_nll(x, mu, factor, diagonal):
-    return -torch.distributions.LowRankMultivariateNormal(mu, factor, diagonal, validate_args=False).log_prob(x).mean()
+    """From the whole covariance, as the formula is. Woodbury's identity is more accurate where the diagonal is tiny."""
+    covariance, errors = factor @ factor.T + diagonal.diag(), (x - mu).T
+    distances = (errors * torch.linalg.solve(covariance, errors)).sum(0)
+    return (distances.mean() + torch.linalg.slogdet(2 * torch.pi * covariance).logabsdet) / 2
 
 
 LAYERS = {

@@ -6,7 +6,7 @@ import pytest
 
 import gradproof as gp
 from checks.layers import CONSTANTS, TWICE_DIFFERENTIABLE
-from checks.truths import NAMES, as_layer, formula
+from checks.truths import NAMES, as_layer, formula, longest
 from gradproof import settings
 
 
@@ -24,4 +24,5 @@ def test_against_autograd(name, device):
 # With a surrogate, the function to take differences of depends on the point: test_reference.py does that.
 @pytest.mark.parametrize("name", [name for name in NAMES if not formula(name).surrogate_inputs])
 def test_against_finite_differences(name):
-    explore(name, jvp=True)
+    short = longest(name) and dict.fromkeys(formula(name).size_names, range(1, longest(name) + 1))
+    explore(name, jvp=True, sizes=short)

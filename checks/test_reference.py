@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import gradproof as gp
-from checks.truths import NAMES, against_autograd, against_differences, as_layer, hold
+from checks.truths import NAMES, against_autograd, against_differences, as_layer, hold, longest
 
 
 @pytest.fixture(params=NAMES)
@@ -24,7 +24,7 @@ def test_against_autograd(name, module, device):
 
 
 def test_against_finite_differences(name, module):
-    hold(against_differences, name, module)
+    hold(against_differences, name, module, max_size=longest(name))
 
 
 def test_fake_quantize_is_torchs_own_operator(device):

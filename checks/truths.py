@@ -19,6 +19,11 @@ def formula(name):
     return gp.derive(name, **CONSTANTS.get(name, {}))
 
 
+def longest(name):
+    """Finite differences take some lines for each row of each input, and a line runs a loop nine times."""
+    return 3 if formula(name).formula.recurrences else None
+
+
 def as_layer(name, module, forward=None):
     derivatives = {"jvp": module.jvp, "double_backward": module.double_backward}
     layer = gp.from_numpy(forward or module.forward, module.backward, **derivatives)
@@ -40,7 +45,7 @@ def against_differences(name, module, arguments, seed):
     return gp.check(as_layer(name, module, forward), *arguments, **options)
 
 
-def hold(truth, name, module, device="cpu"):
+def hold(truth, name, module, device="cpu", max_size=None):
     """Draw sizes, values and the seed of the cotangents. A draw too ill-conditioned to judge is drawn again."""
 
     # The draws are small already, and each failure prints its own case, so nothing is shrunk.
@@ -51,7 +56,7 @@ def hold(truth, name, module, device="cpu"):
         database=None,
         phases=[hypothesis.Phase.generate],
     )
-    @hypothesis.given(gp.strategies.formula_arguments(formula(name), device=device), st.integers(0, 2**16))
+    @hypothesis.given(gp.strategies.formula_arguments(formula(name), device=device, max_size=max_size or 8), st.integers(0, 2**16))
     def every_draw(arguments, seed):
         try:
             truth(name, module, arguments, seed)
