@@ -7,7 +7,7 @@ from sympy import Expr, S
 
 from ..formula import Definition
 from ..indices import entry_limits, free_indices, fresh_index, symbol_names, unshadowed
-from ..nodes import Diff, Element, Expect, Index, compare, element, evaluated
+from ..nodes import Diff, Element, Expect, Index, compare, element, evaluated, parts_of
 from ..recurrence import Recurrence
 from ..slopes import paths
 from ..sums import Guard, guarded, product, total
@@ -96,7 +96,31 @@ class Derivatives:
         if target.name in recurrence.axes:  # No step depends on a later one, and no entry on its own array's step.
             steps = (recurrence.step_of(state) - indices[recurrence.axes[target.name]]) * recurrence.direction
             body = guarded([Guard(compare(steps, ">" if target.name == state.name else ">=", S.Zero), True)], body)
+        else:
+            for axis, index in enumerate(indices):
+                own = [(each.body, recurrence.step_of(each)) for each in recurrence.definitions]
+                if all(self._reads_at(*each, target.name, axis, recurrence) for each in own):
+                    steps = (recurrence.step_of(state) - index) * recurrence.direction
+                    body = guarded([Guard(compare(steps, ">=", S.Zero), True)], body)
         return Definition(_tangent_name(state.name, target), (*state.indices, *indices), body)
+
+    def _reads_at(self, expr: Expr, step: Index, target: str, axis: int, recurrence: Recurrence) -> bool:
+        """Whether, but for earlier steps, `expr` reads the target only with its own step on that axis."""
+        theory = self.theory
+
+        def is_at_step(entry: Element) -> bool:
+            spend(5)
+            if entry.name in recurrence.axes or target not in theory.sources(entry):
+                return True
+            if entry.name in theory.states:
+                return False
+            if entry.name == target:
+                return bool(entry.subscripts[axis] == step)
+            return self._reads_at(
+                theory.formula.defined[entry.name].body_at(entry.subscripts), step, target, axis, recurrence
+            )
+
+        return all(map(is_at_step, sorted(parts_of(unshadowed(expr, [step.name]), Element), key=Element.sort_key)))
 
 
 def _tangent_name(state: str, target: Element) -> str:

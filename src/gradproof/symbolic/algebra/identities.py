@@ -1,6 +1,8 @@
 """Whether two expressions are equal wherever both are defined."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,12 +12,12 @@ from sympy import Expr
 from ..indices import canonical, free_indices, substitute
 from ..nodes import Compare, Index
 from ..notation import Arrays
-from .budget import OutOfSteps, Unsupported, budget
+from .budget import OutOfSteps, Unsupported, budget, steps_left
 from .conditions import Condition, Conditions
 from .decide import MAX_DEPTH, STEPS_PER_LEMMA, Case
 from .derivatives import Derivatives
 from .factors import without_content
-from .induction import Steps
+from .induction import Steps, has_running_totals
 from .knowledge import Contradiction, Law
 from .linear import ANY, NONZERO, NULL, POSITIVE, Fact, Signs
 from .polynomials import TESTS, Kind, Poly, Table, monomial, multiply
@@ -50,6 +52,22 @@ class Setting:
             return True
         return Steps(self.case, self.translator).vanishes(self._gap(left, right))
 
+    def is_evident_by_steps(self, left: Expr, right: Expr) -> bool:
+        """Most claims about a recurrence need no tactic, and tactics would spend the steps that induction needs."""
+        theory = self.derivatives.theory
+        if theory.sources(sympy.Tuple(left, right)).isdisjoint(theory.states):
+            return False
+        plain = copy(self)
+        plain.case = replace(self.case, depth=MAX_DEPTH)
+        ways = [plain.equal, plain.equal_by_induction]
+        if has_running_totals(self._gap(left, right)):
+            ways.reverse()
+        for way in ways:
+            with suppress(OutOfSteps), budget(steps_left() // 3):
+                if way(left, right):
+                    return True
+        return False
+
     def equal_by_induction(self, left: Expr, right: Expr) -> bool:
         """The claim is used at other values of its indices, where a condition on its own values need not hold."""
         gap = self._gap(left, right)
@@ -61,7 +79,7 @@ class Setting:
             general.take(each for each in self._taken if each.is_general)
             content, rest = without_content(gap)  # A denominator may be zero at other steps.
             gap = general.case.algebra.rebuild(rest * monomial({atom: n for atom, n in content.items() if n > 0}))
-        return Steps(general.case, general.translator).by_induction(gap)
+        return Steps(replace(general.case, depth=self.case.depth), general.translator).by_induction(gap)
 
     @property
     def _values(self) -> Values:
@@ -215,7 +233,7 @@ def _given_sizes(
         with budget(steps):
             conditions, setting = _prepared(theory, sizes, left, right)
             setting.take(given)
-            if not setting.equal(left, right):
+            if not (setting.is_evident_by_steps(left, right) or setting.equal(left, right)):
                 before = setting.case
                 setting.take(conditions.of_outputs() if outputs else ())
                 is_equal = setting.case is not before and setting.equal(left, right)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
+from itertools import chain, islice
 
 from .budget import OutOfSteps, budget, spend, steps_left
 from .decide import MAX_DEPTH, Case
@@ -24,16 +25,10 @@ class Steps:
         """True only if `poly` is zero throughout the case."""
         if not self.unfolder.states_in(poly):
             return self.case.vanishes(poly)
-        # Most claims need a step or two, and no tactic.
-        plain, forms = replace(self.case, depth=MAX_DEPTH), list[Poly]()
-        for form in _within_share(self.unfolder.forms(poly)):
-            if plain.within(steps_left() // (4 * SHARE), form):
-                return True
-            forms.append(form)
-        if self.case.depth >= MAX_DEPTH:
-            return False
-        solved = list(_within_share(self.unfolder.solved(poly)))
-        return any(self.case.within(steps_left() // SHARE, form) for form in (*forms[:1], *solved, *forms[1:3]))
+        forms = _within_share(self.unfolder.forms(poly))
+        if self.case.depth < MAX_DEPTH:  # Tactics are slow, so they get only the likeliest forms.
+            forms = chain(islice(forms, 1), _within_share(self.unfolder.solved(poly)), islice(forms, 3))
+        return any(self.case.within(steps_left() // SHARE, form) for form in forms)
 
     def may_need_induction(self, poly: Poly) -> bool:
         running = {atom for atom in poly.inside if atom.bound and _is_running(atom)}
@@ -133,6 +128,10 @@ class Steps:
             return algebra.applied(atom, [of_poly(arg, count) for arg in atom.args])
 
         return list(dict.fromkeys(of_poly(poly, count) for count in (last.poly + 1, size)))
+
+
+def has_running_totals(poly: Poly) -> bool:
+    return any(atom.bound and _is_running(atom) for atom in poly.inside)
 
 
 def _is_running(reduction: Atom) -> bool:

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cmp_to_key
+from functools import cached_property, cmp_to_key
 from itertools import combinations, pairwise
 
 from .factors import factored
-from .linear import ANY, NONNEGATIVE, NONZERO, NULL, POSITIVE, Fact, sign_product
+from .linear import ANY, NONNEGATIVE, NONZERO, NULL, POSITIVE, Fact, Signs, sign_product
 from .polynomials import ONE, TESTS, ZERO, Atom, Kind, Number, Poly, constant, multiply
 from .reductions import Algebra
+from .regions import Regions, fact_of
 
 MAX_ENDS = 8
 
@@ -21,12 +22,16 @@ class Stretches:
         self.products = [atom for atom in sorted(poly.inside) if atom.kind is Kind.PRODUCT and atom.free <= free]
         self.ends = list(dict.fromkeys(end for atom in self.products for end in self._ends(atom)))
         self._facts: list[Fact] = []
-        if len(self.ends) > MAX_ENDS:
+        if len(self.ends) > MAX_ENDS or not all(end.whole for end in self.ends):
             self.products, self.ends = [], []
+
+    @cached_property
+    def _regions(self) -> Regions:
+        return Regions(self.algebra)
 
     def open_orders(self) -> Iterator[Poly]:
         """The differences of ends whose order is not known."""
-        return (a - b for a, b in combinations(self.ends, 2) if self.algebra.signs(a - b) >= NONZERO)
+        return (a - b for a, b in combinations(self.ends, 2) if self._signs(a - b) >= NONZERO)
 
     def cut(self) -> Algebra:
         """The case in which each product is written in stretches. The order of all ends must be known."""
@@ -44,7 +49,11 @@ class Stretches:
         return self._is_up_to(b, a) - self._is_up_to(a, b)
 
     def _is_up_to(self, a: Poly, b: Poly) -> bool:
-        return self.algebra.signs(b - a) <= NONNEGATIVE
+        return self._signs(b - a) <= NONNEGATIVE
+
+    def _signs(self, gap: Poly) -> Signs:
+        """As whole numbers have them. None at all if the case is empty."""
+        return Signs(n for n in self.algebra.signs(gap) if not self._regions.excludes((), fact_of(gap, Signs([n]))))
 
     def _ends(self, product: Atom) -> list[Poly]:
         """Between two neighbours among these, every test that compares the index has one outcome."""
@@ -57,7 +66,7 @@ class Stretches:
         for low, high in pairwise(ordered):
             if not (self._is_up_to(first, low) and self._is_up_to(high, last)) or self._is_up_to(high, low):
                 continue
-            if algebra.signs(high - low - 1) == NULL:
+            if self._signs(high - low - 1) <= NULL:
                 yield algebra.rebuild(product.arg, {index: low - shift})
                 continue
             # The whole stretch is below each point, on it or above it, since the point and its successor are ends.

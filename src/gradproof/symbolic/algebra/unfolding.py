@@ -11,11 +11,20 @@ from .polynomials import ONE, ZERO, Atom, Kind, Number, Poly, add, multiply
 from .reductions import Algebra
 from .translate import Translator
 
-MAX_UNFOLDINGS = 4
 MAX_FORMS = 12
 
 Change = Callable[[str, Sequence[Poly]], Poly | None]
 """What to write for an entry of an array, or None to keep it."""
+
+Position = tuple[Poly | None, Number]
+"""A step as what it is counted from, or None if a sum binds that, and how much later it is."""
+
+
+def _position(recurrence: Recurrence, name: str, subscripts: Sequence[Poly]) -> Position:
+    step = subscripts[recurrence.axes[name]]
+    offset = step.terms.get((), 0)
+    is_summed = any(index.name[0] in "#~" for index in step.free)
+    return None if is_summed else step - offset, offset * recurrence.direction
 
 
 def replaced(algebra: Algebra, poly: Poly, names: Collection[str], change: Change) -> Poly:
@@ -60,37 +69,41 @@ class Unfolder:
         return list({id(each): each for each in found}.values())
 
     def forms(self, poly: Poly) -> Iterator[Poly]:
-        """`poly`, and then what it becomes as more and more steps are unfolded."""
+        """`poly`, and then what it becomes as steps are unfolded. The smallest form so far is taken further."""
         yield poly
-        level, seen = [poly], {poly}
-        for _ in range(MAX_UNFOLDINGS):
-            before, level = level, []
-            for form in (self.stepped(each, recurrence) for each in before for recurrence in self.recurrences_in(each)):
-                if form not in seen:
-                    yield form
-                    seen.add(form)
-                    level.append(form)
-                if len(seen) >= MAX_FORMS:
-                    return
+        waiting, seen = [poly], {poly}
+        while waiting:
+            waiting.remove(smallest := min(waiting, key=lambda form: len(form.inside)))
+            for recurrence in self.recurrences_in(smallest):
+                positions = self._positions(smallest, recurrence)
+                # One between two others may be all that is needed: h[t], where the claim has tanh(z[t]) and h[t + 1].
+                between = [{(base, n)} for base, n in positions if {(base, n - 1), (base, n + 1)} <= {*positions}]
+                for chosen in (dict(positions).items(), *between):
+                    if len(seen) >= MAX_FORMS:
+                        return
+                    if (form := self._unfolded(smallest, recurrence, chosen)) not in seen:
+                        yield form
+                        seen.add(form)
+                        waiting.append(form)
 
     def stepped(self, poly: Poly, recurrence: Recurrence) -> Poly:
-        """With the latest step of a recurrence written out: t before t - 1. Steps t and s are each the latest."""
+        """With the latest step of a recurrence written out: t, and not t - 1. Steps t and s are each the latest."""
+        return self._unfolded(poly, recurrence, dict(self._positions(poly, recurrence)).items())
 
-        def position(name: str, subscripts: Sequence[Poly]) -> tuple[Poly | None, Number]:
-            step = subscripts[recurrence.axes[name]]
-            offset = step.terms.get((), 0)
-            is_summed = any(index.name[0] in "#~" for index in step.free)
-            return None if is_summed else step - offset, offset * recurrence.direction
+    def _positions(self, poly: Poly, recurrence: Recurrence) -> list[Position]:
+        """The earliest first."""
+        entries = (atom for atom in self.states_in(poly) if atom.name in recurrence.axes)
+        found = dict.fromkeys(_position(recurrence, atom.name, atom.args) for atom in entries)
+        return sorted(found, key=lambda position: position[1])
 
+    def _unfolded(self, poly: Poly, recurrence: Recurrence, chosen: Collection[Position]) -> Poly:
         def change(name: str, subscripts: Sequence[Poly]) -> Poly | None:
-            if position(name, subscripts) not in latest.items():
+            if _position(recurrence, name, subscripts) not in chosen:
                 return None
             body = self.translator.unfolded(self.theory.formula.defined[name], subscripts)
             return replaced(self.algebra, body, names, change)  # h[t] may read c[t]
 
-        entries = [atom for atom in self.states_in(poly) if atom.name in recurrence.axes]
         names = recurrence.axes.keys() & self.theory.states.keys() & self.theory.formula.defined.keys()
-        latest = dict(sorted((position(atom.name, atom.args) for atom in entries), key=lambda each: each[1]))
         return replaced(self.algebra, poly, names, change)
 
     def solved(self, poly: Poly) -> Iterator[Poly]:
@@ -127,13 +140,17 @@ class Unfolder:
         algebra, direction, t = self.algebra, self.theory.states[name].direction, subscripts[axis]
         s, r = algebra.spare([own[axis].arg] * 2, [index for each in subscripts for index in each.free])
 
-        def at(poly: Poly, step: Atom) -> Poly:
-            return algebra.rebuild(poly, dict(zip(own, subscripts, strict=True)) | {own[axis]: step.poly})
+        def at(poly: Poly, step: Poly) -> Poly:
+            return algebra.rebuild(poly, dict(zip(own, subscripts, strict=True)) | {own[axis]: step})
 
-        def is_past(step: Atom) -> Poly:
-            return algebra.test((t - step.poly) * direction, NONNEGATIVE)
+        def is_past(step: Poly) -> Poly:
+            return algebra.test((t - step) * direction, NONNEGATIVE)
 
-        between = is_past(r) * algebra.test((r.poly - s.poly) * direction, POSITIVE)
-        value = algebra.total((s,), is_past(s) * at(gain, s) * algebra.product((r,), 1 + between * (at(decay, r) - 1)))
+        # A gradient decays by a[r + 1]. A claim counts that by its own subscript, which is on the axis too.
+        is_ahead = any(own[axis].poly - direction in atom.args for atom in decay.inside if atom.kind is Kind.ENTRY)
+        step = r.poly + direction * is_ahead
+        between = is_past(step) * algebra.test((step - s.poly) * direction, POSITIVE)
+        decayed = algebra.product((r,), 1 + between * (at(decay, step) - 1))
+        value = algebra.total((s,), is_past(s.poly) * at(gain, s.poly) * decayed)
         inside = multiply(algebra.within(each, index.arg) for each, index in zip(subscripts, own, strict=True))
         return value if inside == ONE else inside * value + (1 - inside) * algebra.entry(f"{name}!", subscripts)

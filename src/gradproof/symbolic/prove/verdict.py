@@ -19,7 +19,10 @@ from .shrink import Shrinker
 
 PROOF_STEPS = 600_000
 FIRST_PROOF_STEPS = 80_000
-"""Enough for nearly every true claim. A false one would use them all, so the search comes before the rest."""
+"""Enough for nearly every true claim. A false one would use them all, so the search comes before the rest.
+
+A recurrence gets three times as many, since they are shared among unfolding, induction and the tactics.
+"""
 FIRST_LOOK = 3, 6_000
 """Trials and steps. Most false claims fail at the first points tried, long before the algebra would give up."""
 SECOND_LOOK = 12, 15_000
@@ -92,7 +95,7 @@ def _verdict(search: Search, proof: Proof, has_points: bool) -> Proof:
         raise Unsupported("expect takes the noise as uniform, but the formula assumes something else of it")
     if found := search.run(*FIRST_LOOK):
         return _refuted(proof, found)
-    outcome = attempt(theory_of(theory.forward), *claim.written, FIRST_PROOF_STEPS)
+    outcome = attempt(theory_of(theory.forward), *claim.written, FIRST_PROOF_STEPS * (3 if theory.states else 1))
     if not outcome.proved:
         if found := search.run(*FULL_SEARCH):
             return _refuted(proof, found)
