@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, cmp_to_key
-from itertools import combinations, pairwise
+from itertools import combinations
 
 from .factors import factored
 from .linear import ANY, NONNEGATIVE, NONZERO, NULL, POSITIVE, Fact, Signs, sign_product
@@ -58,22 +58,28 @@ class Stretches:
     def _ends(self, product: Atom) -> list[Poly]:
         """Between two neighbours among these, every test that compares the index has one outcome."""
         points = [point + step for point in _points(product).values() for step in (0, 1)]
-        return [self.algebra.rebuild(end) + _shift(product) for end in (ZERO, product.bound[0].arg, *points)]
+        return [self._position(product, end) for end in (ZERO, product.bound[0].arg, *points)]
+
+    def _position(self, product: Atom, index: Poly) -> Poly:
+        return self.algebra.rebuild(index) + _shift(product)
 
     def _stretches(self, product: Atom, ordered: list[Poly]) -> Iterator[Poly]:
         algebra, (index,), shift = self.algebra, product.bound, _shift(product)
-        first, last, *_ = self._ends(product)
-        for low, high in pairwise(ordered):
-            if not (self._is_up_to(first, low) and self._is_up_to(high, last)) or self._is_up_to(high, low):
+
+        def rank(end: Poly) -> int:
+            return ordered.index(self._position(product, end))
+
+        for n in range(rank(ZERO), rank(index.arg)):
+            low, high = ordered[n : n + 2]
+            if self._is_up_to(high, low):
                 continue
             if self._signs(high - low - 1) <= NULL:
                 yield algebra.rebuild(product.arg, {index: low - shift})
                 continue
-            # The whole stretch is below each point, on it or above it, since the point and its successor are ends.
             outcomes = {}
             for test, point in _points(product).items():
-                is_above = self._is_up_to(algebra.rebuild(point) + shift + 1, low)
-                is_on = not is_above and not self._is_up_to(high, algebra.rebuild(point) + shift)
+                is_above = rank(point + 1) <= n
+                is_on = not is_above and rank(point) <= n
                 is_rising = (test.arg - index.poly).free.isdisjoint([index])
                 outcomes[test] = int(is_on if test.kind is Kind.ZERO else not is_on and is_above == is_rising)
             number, factors = factored(algebra.table, product.arg.fixing(outcomes))
