@@ -74,6 +74,9 @@ OTHERS = [
     ("sum(k, asin(x[k] / 2) + acos(x[k] / 2))", "y = N * pi / 2"),
     ("sum(k, atan2(x[k], s))", "dx[i] = dy * s / (x[i]^2 + s^2)"),
     ("sum(k, lgamma(x[k] + 1) - lgamma(x[k]))", "dx[i] = dy / x[i]"),
+    ("sum(k, max(x[k], 0))", "dx[i] = dy * where(x[i] > 0, 1, where(x[i] < 0, 0, 1 / 2))"),
+    ("sum(k, clip(x[k], -1, s))", "ds = dy * sum(k, where(x[k] > s or s < -1, 1, 0))"),
+    ("amax(k, x[k])", "dx[i] = where(x[i] >= y, dy / sum(k, where(x[k] >= y, 1, 0)), 0)"),
     ("sum(k, digamma(x[k]))", "dx[i] = dy * polygamma(1, x[i])"),
     (
         "sum(k, where(x[k] > 0 and s > 0 or x[k] < -1, x[k], 0))",

@@ -82,6 +82,8 @@ def check_proofs(text, seed):
             elif proof.counterexample:
                 assert not (closed.proved and not closed.assumes and claim == printed), proof
                 tally["refutations"] += fails(formula, proof.claim, proof.counterexample)
+                if proof.exception:
+                    tally["exceptions"] += holds(formula, proof.claim, [*stated, *elsewhere(proof.exception)], points)
     except Exception as error:
         error.add_note(f"{text}\nseed {seed}: {printed}; {claims}")
         raise
@@ -115,13 +117,38 @@ def judged(text, rng, tally, *, is_true=False):
         elif proof.counterexample:
             # Of a chain, the step that is named must be the one that fails there.
             step = int(re.search(r"\d+", proof.step)[0]) if proof.step else 1
-            tally["refutations"] += fails(formula, " = ".join(typed.split(" = ")[step - 1 :][:2]), proof.counterexample)
+            link = " = ".join(typed.split(" = ")[step - 1 :][:2])
+            if proof.exception:
+                tally["exceptions"] += holds(formula, link, elsewhere(proof.exception), points)
+            tally["refutations"] += fails(formula, link, proof.counterexample)
         if rng.random() < 0.1:
             tally["reports"] += bool(derivation.report())
     except Exception as error:
         error.add_note(text)
         raise
     return proof.status
+
+
+def elsewhere(exception):
+    """The conditions under which a claim that "holds except where ..." is said to hold."""
+    parts, conditions, is_assumed = [""], [], False
+    for piece in exception.removeprefix("holds except where ").split(", "):
+        is_open = sum(map(parts[-1].count, "([")) > sum(map(parts[-1].count, ")]"))
+        if is_open or piece.isidentifier():
+            parts[-1] += f", {piece}"
+        else:
+            parts.append(piece)
+    for part in parts[1:]:
+        if is_assumed := is_assumed or part.startswith("assuming "):
+            conditions.append(part.removeprefix("assuming "))
+        elif tie := re.match(r"(?:or )?(am..\((.*)\)) is tied", part):
+            *binders, term = map(ast.unparse, read(tie[1]).args)
+            conditions.append(f"sum({', '.join(binders)}, where({term} == {tie[1]}, 1, 0)) == 1")
+        else:
+            place = read(part.removeprefix("or ").partition(" for some ")[0].replace(" = ", " != "))
+            test, *guards = map(ast.unparse, place.values if isinstance(place, ast.BoolOp) else [place])
+            conditions.append(f"{test} where {' and '.join(guards)}" if guards else test)
+    return conditions
 
 
 def admits(derivation, at):

@@ -159,6 +159,11 @@ def test_a_let_and_each_step_of_a_chain_are_shown_as_typed():
     assert "Step 2 is wrong." in prose(document, "Claims")
 
 
+def test_a_claim_that_fails_only_on_a_kink_says_so():
+    document = gp.derive("input x[N]\noutput y[i] = max(x[i], 0)\nclaim dx[i] = where(x[i] > 0, dy[i], 0)").document
+    assert "refuted It holds except where x[i] = 0." in prose(document, "Claims")
+
+
 def test_every_comment_is_kept_in_its_place():
     document = gp.derive(
         "# one\ninput x[N]\n\n# two\n\n# three\noutput y[i] = x[i]  # four\n\n# five\n\nclaim y[i] = x[i]\n# six"

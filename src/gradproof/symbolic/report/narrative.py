@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from sympy import Expr, S
 
@@ -18,11 +19,11 @@ from ...document.model import (
     Paragraph,
     say,
 )
-from ..closed import closed_gradient
+from ..closed import closed_gradient, supporting_forms
 from ..formula import Definition, Formula
 from ..functions import RULES
 from ..indices import symbol_names, unshadowed
-from ..nodes import Delta, Expect, Index, Where, compare, names_in
+from ..nodes import Delta, Expect, Index, Where, compare
 from ..prove import Proof
 from ..reducers import REDUCERS
 from ..reverse import Gradient, reverse
@@ -187,24 +188,25 @@ class _Writer:
             suffix = f"-{number}" if number > 1 else ""
             yield Figure(f"plots/{self.formula.name}{suffix}.svg", graph.plot, caption)
 
-    def gradients_in(self, forms: Sequence[Expr]) -> Iterator[Block]:
-        """The other gradients that the forms are written in. That of a recurrence cannot be written out."""
-        derived = self.gradient.formula
-        needed = derived.needed_by(name for form in forms for name in names_in(form)) - self.formula.arrays.keys()
-        if definitions := [each for each in derived.definitions if each.name in needed]:
+    def supporting(self, definitions: Sequence[Definition]) -> Iterator[Block]:
+        """The other gradients that closed forms are written in. That of a recurrence cannot be written out."""
+        if definitions:
             yield Paragraph(["where"])
-            yield from map(self.defined, definitions)
-            yield from (forward.order(each, self.math) for each in derived.recurrences if needed & each.axes.keys())
+        yield from map(self.defined, definitions)
+        for recurrence in self.gradient.formula.recurrences:
+            if shown := tuple(each for each in definitions if each.name in recurrence.axes):
+                yield forward.order(replace(recurrence, definitions=shown), self.math)
 
     def closed_forms(self) -> Iterator[Block]:
         forms = {each.name: closed_gradient(self.formula, each.name) for each in self.formula.inputs}
         for form in forms.values():
             yield self.defined(form.definition)
-        yield from self.gradients_in([form.definition.body for form in forms.values()])
+        others = supporting_forms(self.formula, forms.values())
+        yield from self.supporting([form.definition for form in others])
         if unproved := self.names(name for name, form in forms.items() if not form.proved):
             yield Paragraph(say("No closed form was proved for {}, so the chain rule's result is shown.", unproved))
         if proved := [form for form in forms.values() if form.proved]:
             subject = "The rest is" if unproved else "Each input's gradient is" if proved[1:] else "This is"
             verdict = "{} {} equal to the result of the chain rule, for all sizes and values"
-            conditions = list(dict.fromkeys(condition for form in proved for condition in form.assumes))
+            conditions = list(dict.fromkeys(condition for form in (*proved, *others) for condition in form.assumes))
             yield Paragraph([*say(verdict, subject, Badge("proved", "good")), *forward.assuming(conditions), "."])
