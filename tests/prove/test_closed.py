@@ -47,7 +47,7 @@ def test_each_closed_form_is_proved_as_printed_and_names_no_inner_gradient(name)
     ("name", "expected"),
     [
         ("binary_losses", "dx[i] = (p[i] - t[i]) * dloss / N"),
-        ("soft_labels", "dx[n, j] = (p[n, j] - t[n, j]) * dloss / N"),
+        ("soft_labels", "dx[n, c] = (p[n, c] - t[n, c]) * dloss / N"),
     ],
 )
 def test_fractions_cancel_and_assumptions_are_used(name, expected):

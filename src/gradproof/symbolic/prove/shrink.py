@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
+from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 from sympy import Expr
@@ -36,7 +38,9 @@ class Shrinker:
         self.search, self.best = search, Failure(point, at, True)
 
     def run(self) -> Failure:
-        for stage in (self._leave_kinks, self._shrink_sizes, self._round_values):
+        # One draw at each size comes first: from a long sequence, the thorough way would run out of steps.
+        hastily, thoroughly = (partial(self._shrink_sizes, draws) for draws in (1, None))
+        for stage in (self._leave_kinks, hastily, thoroughly, self._round_values):
             with suppress(OutOfSteps), budget(STEPS_PER_STAGE):
                 stage()
         return self.best
@@ -57,10 +61,10 @@ class Shrinker:
             grown = {size: point.symbols[size] + more for size in self.search.sizes if point.symbols[size] + more <= 3}
             yield from (self.search.drawn(point.symbols | grown, pool) for pool in (GENERIC, positive, GENERIC))
 
-    def _shrink_sizes(self) -> None:
+    def _shrink_sizes(self, draws: int | None) -> None:
         def shrunk(size: Expr) -> bool:
             smaller = range(bool(size.is_positive), min(int(self.best.point.symbols[size]), MAX_TRIED_SIZE + 1))
-            return any(self._take(self._resized({size: Fraction(n)})) for n in smaller)
+            return any(self._take(islice(self._resized({size: Fraction(n)}), draws)) for n in smaller)
 
         while any(map(shrunk, sorted(self.search.sizes, key=lambda size: -self.best.point.symbols[size]))):
             pass
