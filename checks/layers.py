@@ -107,7 +107,7 @@ def contrastive_loss(a, b, logit_scale):
 def multivariate_gaussian_nll(x, mu, factor, diagonal):
     """From the whole covariance, as the formula is. Woodbury's identity is more accurate where the diagonal is tiny."""
     covariance, errors = factor @ factor.T + diagonal.diag(), (x - mu).T
-    distances = (errors * torch.linalg.solve(covariance, errors)).sum(0)
+    distances = (errors * (covariance.inverse() @ errors)).sum(0)
     return (distances.mean() + torch.linalg.slogdet(2 * torch.pi * covariance).logabsdet) / 2
 
 

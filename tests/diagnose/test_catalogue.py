@@ -9,7 +9,8 @@ from tests.diagnose.mutants import mutants
 
 def points(formula):
     """Well-conditioned arguments; then larger and smaller ones, which reach the branches past a threshold."""
-    maker = after_formula(formula, torch.empty(0, dtype=torch.float64))
+    steps = {"T": 3} if formula.formula.recurrences else None
+    maker = after_formula(formula, torch.empty(0, dtype=torch.float64), steps)
     first = next(argument.name for argument in formula.arguments if argument.kind == "input")
     return [maker.make(maker.ordinary.with_kinds({first: kind})) for kind in ("ordinary", "large", "small")]
 
@@ -24,4 +25,5 @@ def test_each_term_dropped_doubled_or_negated_fails_and_is_named(name):
             continue
         with pytest.raises(gp.GradientError) as caught:
             gp.check(mutant.layer, *arguments, against=mutant.formula, wrt=[mutant.name], probes=[])
-        assert mutant.judge(caught.value.result) == "right", f"{mutant.factor} x {mutant.term.text}\n{caught.value}"
+        named = mutant.judge(caught.value.result, mutant.equals(arguments))
+        assert named == "right", f"{mutant.factor} x {mutant.term.text}\n{caught.value}"
