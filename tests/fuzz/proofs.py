@@ -1,4 +1,4 @@
-"""Holds what the prover prints against the interpreter: closed forms, near misses of them, and claims on sizes."""
+"""Holds what the prover prints against the interpreter: closed forms, true claims, and near misses of both."""
 
 import ast
 import contextlib
@@ -8,7 +8,7 @@ from collections import Counter
 from itertools import pairwise
 
 import gradproof as gp
-from gradproof.symbolic.closed import closed_gradient
+from gradproof.symbolic.closed import closed_gradient, supporting_forms
 from gradproof.symbolic.notation import show_equation
 from tests.fuzz.formulas import point
 from tests.fuzz.interpreter import Formula, Run, read
@@ -22,32 +22,19 @@ SLIPS = [
     (r"where\([^(),]*,", "where(1 > 0,"),
     (r"(\w\[[\w, ]+\])", r"where(\1 == 0, 1, \1)"),
 ]
-# A wrong boundary, offset or start, some of which show only at a late step; then a wrong sign, order or function.
 NEAR_MISSES = [
     *SLIPS[:6],
-    *[
-        (r"([-+]) 1\b", r"\1 2"),
-        (r"([-+]) 2\b", r"\1 1"),
-        (r" [-+] [12DP]\b", ""),
-        (r" - ", " + "),
-        (r">= (\d)", r"!= \1"),
-    ],
-    *[(r", 0\)", ", 1)"), (r", [1b]\)", ", 0)"), (r"\bJ\b(?!\])", "min(J, 6)"), (r"\bJ\b(?!\])", "(J - 1)")],
-    *[(r"\[t\]", "[min(t, 4)]"), (r"(\w+\[t\])", r"where(t == 5, 0, \1)"), (r"(\w+\[t\])", r"where(t == 0, 0, \1)")],
-    *[
-        (r"(\w+\[t\])", r"where(t == J - 1, 0, \1)"),
-        (r"\bd([hfg])\[", r"dy["),
-        (r"\bM - 1 - ", ""),
-        (r"\b[SD] \* ", ""),
-    ],
-    *[
-        (r"\[(\w), (\w)\]", r"[\2, \1]"),
-        (r" and ", " or "),
-        (r" or ", " and "),
-        (r"\bprod\b", "sum"),
-        (r"\bfloor\b", "round"),
-    ],
-    *[(r"tan\(atan\b", "atan(tan"), (r"\bdigamma\b", "lgamma"), (r"\babs\b", ""), SLIPS[-1]],
+    SLIPS[-1],
+    # A wrong offset, start or boundary.
+    *[(r"([-+]) 1\b", r"\1 2"), (r"([-+]) 2\b", r"\1 1"), (r" [-+] [12DP]\b", ""), (r">= (\d)", r"!= \1")],
+    *[(r", 0\)", ", 1)"), (r", [1b]\)", ", 0)"), (r"\bJ\b(?!\])", "(J - 1)"), (r"\bM - 1 - ", "")],
+    *[(r"(\w+\[t\])", rf"where(t == {step}, 0, \1)") for step in ("0", "J - 1")],
+    # What shows only on a long axis.
+    *[(r"\bJ\b(?!\])", "min(J, 6)"), (r"\[t\]", "[min(t, 4)]"), (r"(\w+\[t\])", r"where(t == 5, 0, \1)")],
+    # A wrong sign, array, stride, order or function.
+    *[(" - ", " + "), (r"\bd[hfg]\[", "dy["), (r"\b[SD] \* ", ""), (r"\[(\w), (\w)\]", r"[\2, \1]")],
+    *[(" and ", " or "), (" or ", " and "), (r"\bprod\b", "sum"), (r"\bfloor\b", "round"), (r"\babs\b", "")],
+    *[(r"tan\(atan\b", "atan(tan"), (r"\bdigamma\b", "lgamma")],
 ]
 ASSUMPTIONS = ["x[q] > 0", "x[q] < 0", "x[q] != 0", "N > 2", "sum(q, x[q]) == 0"]
 ON_SIZES = ["min(N, 2) = 2", "max(N - 2, 0) = N - 2", "sum(k in N - 2, 1) = N - 2", "sum(k in 1, x[k]) = x[0]"]
@@ -61,14 +48,16 @@ def check_proofs(text, seed):
     derivation, formula = gp.derive(text), Formula(text)
     points = [point(formula, rng, plain=True) for _ in range(POINTS)]
     closed = closed_gradient(derivation.formula, rng.choice(formula.inputs))
-    sides = closed.definition.head, closed.definition.body
-    printed = show_equation(*sides, derivation.gradient.formula.arrays)
+    forms, arrays = [closed, *supporting_forms(derivation.formula, [closed])], derivation.gradient.formula.arrays
+    equations = [show_equation(form.definition.head, form.definition.body, arrays) for form in forms]
+    printed = equations[0]
     name = rng.choice(list(formula.definitions))
     head = f"{name}[{', '.join('ab'[: len(formula.shapes[name])])}]".removesuffix("[]")
     claims = [slipped(printed, rng), rng.choice([*ON_SIZES, f"diff({head}, x[p]) = 0", f"d{head} = 0", printed])]
     try:
-        if closed.proved:
-            tally["closed forms"] += holds(formula, printed, [*stated, *closed.assumes], points)
+        for form, equation in zip(forms, equations, strict=True):
+            if form.proved:
+                tally["closed forms"] += holds(formula, equation, [*stated, *form.assumes], points)
         if rng.random() < 0.2:
             tally["reports"] += bool(derivation.report())
         for claim in claims:

@@ -193,6 +193,10 @@ class _Writer:
         if definitions:
             yield Paragraph(["where"])
         yield from map(self.defined, definitions)
+        for whole in (each.name for each in definitions if each.name in self.math.words.totals):
+            of = self.math.words.totals[whole]
+            meaning = "{} is the whole gradient for the output {}, and {} is the part of it that is given."
+            yield Paragraph(say(meaning, *self.names([whole, of, self.gradient.names[of]])))
         for recurrence in self.gradient.formula.recurrences:
             if shown := tuple(each for each in definitions if each.name in recurrence.axes):
                 yield forward.order(replace(recurrence, definitions=shown), self.math)
