@@ -6,7 +6,8 @@ from itertools import accumulate, pairwise
 from .layout import broken
 from .model import Equation, Tex
 
-_GAP = re.compile(r" (?=[-+*/] )|(?<=,) ")
+_GAP = re.compile(r" (?=[-+*/] )(?![-+] \d+ [<>=!])|(?<=,) ")
+"""Before an operator or after a comma, but not within a test such as `t + 1 < T`."""
 NARROWEST, INDENT = 24, 2
 
 
