@@ -56,7 +56,9 @@ def hold(truth, name, module, device="cpu", max_size=None):
         database=None,
         phases=[hypothesis.Phase.generate],
     )
-    @hypothesis.given(gp.strategies.formula_arguments(formula(name), device=device, max_size=max_size or 8), st.integers(0, 2**16))
+    @hypothesis.given(
+        gp.strategies.formula_arguments(formula(name), device=device, max_size=max_size or 8), st.integers(0, 2**16)
+    )
     def every_draw(arguments, seed):
         try:
             truth(name, module, arguments, seed)
