@@ -8,7 +8,7 @@ from gradproof.symbolic.parse import parse
 
 HERE = Path(__file__).parent
 CATALOGUE = sorted((HERE.parents[1] / "derivations").glob("*.grad"))
-STATUS = {"true": "proved", "false": "refuted", "undecided": "undecided", "beyond": "undecided"}
+STATUS = {"true": "proved", "false": "refuted", "kinked": "refuted", "undecided": "undecided", "beyond": "undecided"}
 
 formula = cache(parse)
 
@@ -25,4 +25,5 @@ def labelled(path):
 
 
 CORPUS = labelled(HERE.parent / "corpus" / "formulas.toml")
+PAPERS = labelled(HERE.parent / "corpus" / "papers.toml")
 FURTHER = labelled(HERE / "claims.toml")

@@ -9,7 +9,7 @@ from gradproof.symbolic.algebra.identities import attempt
 from gradproof.symbolic.algebra.theory import theory_of
 from gradproof.symbolic.parse import parse_claim
 from gradproof.symbolic.prove import prove
-from tests.prove.cases import CATALOGUE, CORPUS, FURTHER, HERE, STATUS, formula
+from tests.prove.cases import CATALOGUE, CORPUS, FURTHER, HERE, PAPERS, STATUS, formula
 
 VECTORS = "input x[N], z[N]\nconst eps = 1e-5\noutput y[i] = x[i] * z[i]"
 
@@ -18,12 +18,13 @@ def verdict(text, claim):
     return prove(formula(text), parse_claim(claim, formula(text)))
 
 
-@pytest.mark.parametrize(("name", "text", "claim", "label"), CORPUS + FURTHER, ids=lambda part: part[:24].strip())
+@pytest.mark.parametrize(("name", "text", "claim", "label"), CORPUS + FURTHER + PAPERS, ids=lambda part: part[:24].strip())
 def test_each_labelled_claim_gets_its_verdict(name, text, claim, label):
     proof = verdict(text, claim)
     assert proof.status == STATUS[label], proof
     assert bool(proof) == (label == "true")
-    assert (proof.counterexample is not None) == (label == "false")
+    assert (proof.counterexample is not None) == (label in ("false", "kinked"))
+    assert label != "kinked" or "holds except where" in str(proof)
 
 
 def test_the_algebra_alone_proves_no_false_claim():
