@@ -16,7 +16,7 @@ import sympy
 from gradproof.symbolic.closed import closed_gradient
 from gradproof.symbolic.parse import parse, parse_claim
 from gradproof.symbolic.prove import prove
-from tests.prove.cases import CATALOGUE, CORPUS, FURTHER, HERE, formula, labelled
+from tests.prove.cases import CATALOGUE, CORPUS, FURTHER, HERE, PAPERS, STATUS, formula, labelled
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -32,10 +32,13 @@ def report(name: str, times: list[float]) -> None:
 
 def score(name: str, cases: list[tuple[str, str, str, str]]) -> None:
     verdicts, times = Counter[str](), []
-    for _, text, claim, label in cases:
+    for formula_name, text, claim, label in cases:
         parsed, started = parse_claim(claim, formula(text)), time.process_time()
-        verdicts[f"{label} {prove(formula(text), parsed).status}"] += 1
+        status = prove(formula(text), parsed).status
         times.append(time.process_time() - started)
+        verdicts[f"{label} {status}"] += 1
+        if status != STATUS[label]:
+            print(f"  {label} but {status}: {formula_name}: {claim}")
     report(name, times)
     print("  " + ", ".join(f"{count} {verdict}" for verdict, count in sorted(verdicts.items())))
 
@@ -58,7 +61,7 @@ def main() -> None:
         theirs = seconds(partial(sympy_batchnorm, size))
         print(f"  SymPy at N = {size}: {theirs * 1e3:.0f} ms, {theirs / ours:.1f}x")
     unseen = labelled(HERE.parent / "corpus" / "unseen_claims.toml")
-    for name, cases in (("corpus", CORPUS), ("further claims", FURTHER), ("unseen claims", unseen)):
+    for name, cases in (("corpus", CORPUS), ("further claims", FURTHER), ("papers", PAPERS), ("unseen claims", unseen)):
         score(name, cases)
     catalogue = [parse(path.read_text(encoding="utf-8")) for path in CATALOGUE]
     report("catalogue claims", [seconds(partial(prove, each, claim)) for each in catalogue for claim in each.claims])

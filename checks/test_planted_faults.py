@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gradproof(ignore=True)
 
 REFERENCE = Path(__file__).parents[1] / "reference"
 FAULTS = {
-    "a dropped term": ("batchnorm", "    dx -= dbeta / N\n", ""),
+    "a dropped term": ("batchnorm", "dx -= dbeta / N", "pass"),
     "N - 1 for N": ("batchnorm", "sum_dy_x / N", "sum_dy_x / max(N - 1, 1)"),
     "Sign(0) = 0": ("binary_deterministic", "return wb.reshape(", "return (wb * (w != 0)).reshape("),
 }

@@ -18,7 +18,9 @@ def verdict(text, claim):
     return prove(formula(text), parse_claim(claim, formula(text)))
 
 
-@pytest.mark.parametrize(("name", "text", "claim", "label"), CORPUS + FURTHER + PAPERS, ids=lambda part: part[:24].strip())
+@pytest.mark.parametrize(
+    ("name", "text", "claim", "label"), CORPUS + FURTHER + PAPERS, ids=lambda part: part[:24].strip()
+)
 def test_each_labelled_claim_gets_its_verdict(name, text, claim, label):
     proof = verdict(text, claim)
     assert proof.status == STATUS[label], proof

@@ -116,7 +116,7 @@ def main_job(install, folder):
     expect(install.gradproof(*check, cwd=folder), 0, r"PASS +batchnorm ", r"PASS +binary_deterministic ", "PASSED")
     assert "batchnorm" in (folder / "reports/measured/verification.html").read_text(encoding="utf-8")
 
-    plant(folder / "reference/batchnorm.py", "    dx -= dbeta / N\n", "")
+    plant(folder / "reference/batchnorm.py", "dx -= dbeta / N", "pass")
     expect(install.gradproof(*check, "-x", cwd=folder), 1, "FAIL batchnorm: dx is wrong", "Gate FAILED")
 
 

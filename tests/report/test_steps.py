@@ -76,7 +76,7 @@ def test_batch_norm_takes_the_classic_route():
     assert "sum(p, x[p, l'] - mu[l'])" in variance[-2]
     assert variance[-1] == "2 * (x[k, l'] - mu[l']) * delta(l, l') / N"
     assert "sum(p, x[p, l'] - mu[l']) = 0" in prose(document, "Jacobian")
-    assert [left for left, _ in equations(document, "Closed form")] == ["dx[k, l]", "dgamma[l]", "dbeta[l]"]
+    assert [left for left, _ in equations(document, "Closed form")] == ["dx[i, j]", "dgamma[j]", "dbeta[j]"]
 
 
 def test_the_same_rules_find_the_route_in_a_formula_of_other_names():

@@ -1,0 +1,1 @@
+"""Twenty formulas from papers, each with true and false claims and with a version in plain PyTorch."""
