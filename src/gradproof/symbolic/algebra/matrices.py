@@ -1,5 +1,7 @@
 """Determinants and inverses in normal form. A matrix is an entry, and the two indices that are its row and column."""
 
+from collections.abc import Iterator
+from itertools import combinations
 from typing import TYPE_CHECKING
 
 from sympy import Expr
@@ -7,7 +9,7 @@ from sympy import Expr
 from ..nodes import Inverse, LogDet, Reduction
 from .factors import without_content
 from .linear import NEGATIVE, NONZERO, NULL, POSITIVE
-from .polynomials import Kind, Monomial, Number, Poly, constant, monomial, ratio, single
+from .polynomials import TESTS, Atom, Kind, Monomial, Number, Poly, constant, monomial, ratio, single
 from .scalars import by_cases
 
 if TYPE_CHECKING:
@@ -76,21 +78,55 @@ def times_inverse(algebra: "Algebra", indices: "Indices", term: Monomial) -> Pol
             k, i = atom.args[side].atom, atom.args[3 - side]
             if k is None or k not in indices or k in whole.free | i.free or k.arg != whole.bound[0].arg:
                 continue
-            partner = single(factor for factor in term if k in factor[0].free and factor[0] != atom)
-            if partner.atom is None or partner.atom.kind is not Kind.ENTRY:
-                continue
             own, entry = algebra.opened(whole, taken=single(term).free)
             own = own if side == 2 else own[::-1]
-            leads = (each for each in sorted(entry.terms) if (a := single(each).atom) and a.free.issuperset(own))
-            if (lead := next(leads, None)) is None:
+            if (lead := _lead(own, entry)) is None:
                 continue
-            for m in (each for each in partner.atom.args if k not in each.free and algebra.is_within(each, k.arg)):
-                if _at(algebra, own, single(lead), k.poly, m) == partner:
-                    others = _at(algebra, own, entry - single(lead) * entry.terms[lead], k.poly, m)
-                    value = _unit(algebra, own, entry, i, m) - algebra.total((k,), atom.poly * others)
-                    rest = single(factor for factor in term if k not in factor[0].free) * ratio(1, entry.terms[lead])
-                    return algebra.total(tuple(index for index in indices if index != k), rest * value)
+            unbound = tuple(index for index in indices if index not in atom.free)
+            for inner, partner in _regrouped(algebra, unbound, tuple(each for each in term if each[0] != atom), lead):
+                for m in _subscripts(algebra, partner, k):
+                    rest = _divided(algebra, partner, _at(algebra, own, lead, k.poly, m))
+                    if rest is not None and k not in rest.free:
+                        others = _at(algebra, own, entry - lead, k.poly, m)
+                        value = _unit(algebra, own, entry, i, m) - algebra.total((k,), atom.poly * others)
+                        return algebra.total(tuple(each for each in indices if each not in (k, *inner)), rest * value)
     return None
+
+
+def _lead(indices: "Indices", entry: Poly) -> Poly | None:
+    """The first term that ties row and column together other than by a test."""
+    for term, c in sorted(entry.terms.items()):
+        tying = [atom for atom, _ in term if atom.free.issuperset(indices)]
+        if tying and not any(atom.kind in TESTS for atom in tying):
+            return single(term) * c
+    return None
+
+
+def _regrouped(algebra: "Algebra", indices: "Indices", term: Monomial, lead: Poly) -> Iterator[tuple["Indices", Poly]]:
+    """The term with some indices summed first. A sum in `lead`, as of a Gram matrix, has merged with the outer one."""
+    count = sum(len(atom.bound) for atom in lead.atoms if atom.kind is Kind.SUM and atom.free)
+    for inner in (each for length in sorted({0, count}) for each in combinations(indices, length)):
+        yield inner, algebra.total(inner, single(term))
+
+
+def _subscripts(algebra: "Algebra", poly: Poly, k: Atom) -> list[Poly]:
+    """Those that could be the other index of a matrix entry at `k`."""
+    beside = frozenset[Atom]().union(*(atom.inside for atom in poly.atoms if k in atom.free))
+    found = dict.fromkeys(arg for atom in sorted(beside) if atom.kind is Kind.ENTRY for arg in atom.args)
+    return [each for each in found if each.free <= poly.free - {k} and algebra.is_within(each, k.arg)]
+
+
+def _divided(algebra: "Algebra", top: Poly, bottom: Poly) -> Poly | None:
+    """Of two single terms, if nothing that may be zero is left in the denominator."""
+    if len(top.terms) != 1 or len(bottom.terms) != 1:
+        return None
+    ((above, a),), ((below, b),) = top.terms.items(), bottom.terms.items()
+    powers = dict(above)
+    for atom, exponent in below:
+        if not (0 < exponent <= powers.get(atom, 0) or algebra.signs(atom.poly) <= NONZERO):
+            return None
+        powers[atom] = powers.get(atom, 0) - exponent
+    return monomial(powers) * ratio(a, b)
 
 
 def _at(algebra: "Algebra", indices: "Indices", entry: Poly, i: Poly, j: Poly) -> Poly:

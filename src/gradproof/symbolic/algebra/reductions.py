@@ -260,9 +260,14 @@ class Algebra(Scalars):
     def _named(self, indices: Indices, body: Poly) -> tuple[Indices, Indices, Poly]:
         """Canonical indices, those that they stand for, and the body in terms of them."""
 
+        def places(index: Atom, atom: Atom) -> list[bool]:
+            found = [index in arg.free for arg in atom.args]
+            # Which subscript of a symmetric inverse comes first depends on the names.
+            return sorted(found) if atom.kind is Kind.INVERSE else found
+
         def role(index: Atom) -> tuple[object, ...]:
             uses = [
-                (atom.shape, exponent, [index in arg.free for arg in atom.args])
+                (atom.shape, exponent, places(index, atom))
                 for term in body.terms
                 for atom, exponent in term
                 if index in atom.free
