@@ -168,6 +168,7 @@ class Conditions:
             for factor in expr.args if expr.is_Mul else [expr.base]:
                 self._record(factor, signs, place, known)
             return
+        place = replace(place, guards=self._without_partners(expr, place.guards))
         whole = sympy.Tuple(expr, *place.guards)
         averaged = place.averaged and self.theory.is_noisy(whole)
         if (expr.is_Rational and sympy.sign(expr) in signs) or (averaged and (known or signs == ANY)):
@@ -177,6 +178,15 @@ class Conditions:
         earlier = self._found.get(key)
         signs = signs if earlier is None else signs & earlier.signs
         self._found[key] = Condition(expr, signs, place.guards, free_indices(whole) - self.fixed, known, averaged)
+
+    def _without_partners(self, expr: Expr, guards: tuple[Compare, ...]) -> tuple[Compare, ...]:
+        """If nothing else reads j, then `i != j` for some j says only that the axis has two entries."""
+        for guard in guards:
+            i, j, others = guard.left, guard.right, [each for each in guards if each != guard]
+            is_pair = guard.operator == "!=" and isinstance(i, Index) and isinstance(j, Index) and i != j
+            if is_pair and i.size == j.size and {i, j} - self.fixed - free_indices(sympy.Tuple(expr, *others)):
+                return self._without_partners(expr, tuple(dict.fromkeys([compare(i.size, ">", 1), *others])))
+        return guards
 
     def _visit(self, expr: Expr, place: _Place) -> None:
         spend(1)
