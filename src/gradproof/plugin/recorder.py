@@ -51,6 +51,8 @@ class Recorder:
         self.outside: list[Entry] = []
         self.lost_outside: list[str] = []
         self.expectations = Expectations()
+        self.is_ignoring = False
+        """Whether the running test's results count for nothing. Finding what it expects searches the whole heap."""
         results.listeners.append(self.record)
         attempts.on_error.append(self.record_error)
 
@@ -61,7 +63,7 @@ class Recorder:
 
     def record(self, result: Result) -> None:
         self.published.append(Published(result, attempts.current.get()))
-        if not result.passed:
+        if not (result.passed or self.is_ignoring):
             self.expectations.look()
 
     def record_error(self, attempt: Attempt) -> None:
@@ -103,6 +105,14 @@ class Recorder:
             from ..checking.layers.pytorch.hardware import seed_generators
 
             seed_generators(self.settings.seed)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        self.is_ignoring = bool(marked(item).get("ignore"))
+        try:
+            return (yield)
+        finally:
+            self.is_ignoring = False
 
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
         if isinstance(collector, pytest.Module):  # It may draw values as it is imported.
