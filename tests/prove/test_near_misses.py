@@ -1,5 +1,6 @@
 """Recurrences, windows, products and matrices: each rule proves its claim, and none that is one slip away."""
 
+import numpy as np
 import pytest
 
 import gradproof as gp
@@ -54,3 +55,46 @@ def test_a_pole_of_the_gamma_function_is_outside_the_domain():
 def test_a_claim_that_fails_only_late_in_a_sequence_is_refuted():
     derivation = gp.derive("input x[T]\noutput h[t] = where(t > 0, h[t - 1], 0) + 1 + 0 * x[t]")
     assert derivation.prove("h[T - 1] = min(T, 300)").counterexample.sizes["T"] > 300
+
+
+def test_what_a_proof_assumes_of_a_matrix_can_be_assumed():
+    text, claim = "input S[N, N]\noutput y = logdet(a, b, S[a, b])\n", "dS[i, j] = dy * inv(p, q, S[p, q])[j, i]"
+    derivation = gp.derive(f"{text}assume {gp.derive(text).prove(claim).assumes[0]}")
+    assert (proof := derivation.prove(claim))
+    assert proof.assumes == ()
+    assert derivation.admits(np.eye(400) / 10)
+    assert not derivation.admits(np.ones((2, 2)))
+    assert r"\det" in derivation.report("latex")
+    for line in ("z = det(p, q, S[p, q])", "assume det(p, q, S[p, q]) > 0", "claim det(p, q, S[p, q]) = 1"):
+        with pytest.raises(gp.FormulaError, match="det can be used only in assume"):
+            gp.derive(text + line)
+
+
+def test_a_chain_whose_steps_assume_contradictory_things_is_not_proved():
+    derivation = gp.derive("input x[N]\noutput y = x[0]")
+    assert derivation.prove("1 + 0 * lgamma(x[i]) = sign(x[i]) = -1 + 0 * lgamma(-x[i])").status == "undecided"
+    assert derivation.prove("x[i] / x[i] = 1 = x[j] / x[j]").assumes == ("x[i] != 0", "x[j] != 0")
+
+
+@pytest.mark.parametrize("claim", ["delta(k in 1, ix[i]) = delta(0, ix[i])", "delta(i in N - 1, N - 1) = 0"])
+def test_an_index_that_is_only_in_a_delta_is_printed_with_its_range(claim):
+    proof = gp.derive("input w[K]\nindex ix[N] in K\noutput y[i] = w[ix[i]]").prove(claim)
+    assert (proof.status, proof.claim) == ("proved", claim)
+
+
+@pytest.mark.parametrize(
+    "claim",
+    [
+        "sign(polygamma(25, 10^30 * exp(s))) = 1",
+        "sign(pi - atan2(1, -exp(290)^5)) = 1",
+        "sign(pi / 2 - atan2(1, exp(-290)^5)) = 1",
+    ],
+)
+def test_an_extreme_second_argument_refutes_nothing(claim):
+    assert gp.derive("input s\noutput y = s").prove(claim).status != "refuted"
+
+
+def test_a_gradient_is_not_refuted_where_the_layer_reads_off_an_axis():
+    derivation = gp.derive("input U[W], x\nk = clip(floor(x), 0, W - 2)\noutput y = U[k] + U[k + 1]")
+    assert derivation.prove("sum(j, dU[j]) = 2 * dy").status != "refuted"
+    assert derivation.prove("sum(j, dU[j]) = 3 * dy").counterexample.sizes == {"W": 2}

@@ -1,5 +1,6 @@
 """Recurrences and their derivatives, against plain loops under torch autograd."""
 
+import re
 import tracemalloc
 
 import numpy as np
@@ -200,3 +201,11 @@ def test_check_holds_a_layer_against_a_recurrence():
 def test_what_cannot_be_stepped_through_is_refused(text, message):
     with pytest.raises(gp.FormulaError, match=message):
         gp.derive(f"input x[T]\n{text}")
+
+
+@pytest.mark.parametrize("step", ["h_before", "h_start", "dh_after"])
+def test_the_step_index_may_have_a_name_that_the_loop_wants(step):
+    text = "input x[T]\nh[t] = x[t] * where(t > 1, h[t - 1], t) + t * where(t > 0, h[t - 1], 1)\noutput y[t] = h[t]"
+    plain, renamed, x = gp.derive(text), gp.derive(re.sub(r"\bt\b", step, text)), np.arange(2.0, 6.0)
+    np.testing.assert_array_equal(renamed.forward(x), plain.forward(x))
+    np.testing.assert_array_equal(renamed.backward(x, x), plain.backward(x, x))

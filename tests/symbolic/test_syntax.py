@@ -25,7 +25,7 @@ CALLS = {
     "logdet": "logdet(p, q, delta(p, q) + x[p])",
     "inv": "inv(p, q, delta(p, q) + x[p])[0, 0]",
 }
-FREE_WORDS = [*CALLS, "let", "and"]
+FREE_WORDS = [*CALLS, "det", "let", "and"]
 ROLES = {
     "array": "input x[N]{0}W[i] = x[i]\noutput y[i] = all * where(W[i] > 0 and W[i] < 1, W[i], 0)",
     "scalar": "input x[N]{0}W = 2\noutput y[i] = all * where(0 < W and W < 3, x[i] * W / 2, 0)",
@@ -45,7 +45,7 @@ def assert_reads_back(formula):
 
 
 def test_no_word_is_newly_reserved():
-    assert {*CALLABLE} - RESERVED == {*CALLS}
+    assert {*CALLABLE} - RESERVED == {*CALLS, "det"}
     for word, text in itertools.product(FREE_WORDS, ROLES.values()):
         text = text.replace("W", word).format(f"\nall = {CALLS.get(word, 1)}\n")
         assert_reads_back(parse(f"{text}\nlet g[k] = dx[k]\nclaim g[k] = dx[k]"))

@@ -10,7 +10,7 @@ from sympy import Expr
 from .formula import Definition, Formula
 from .functions import RULES, Abs
 from .indices import fresh_name, on_axes, ordered_indices
-from .nodes import Compare, Element, Stop, Surrogate, Where, names_in
+from .nodes import Compare, Det, Element, LogDet, Stop, Surrogate, Where, compare, evaluated, names_in, parts_of
 from .sums import Guard, guarded
 
 MAX_UNFOLDINGS = 6
@@ -76,6 +76,18 @@ def _pieces(node: Expr) -> tuple[Expr, ...]:
     return tuple(node.args[:1]) if isinstance(node, Stop | Surrogate) else RULES[type(node)].pieces(*node.args)
 
 
+def without_determinants(test: Compare) -> Compare:
+    """With `det(...) != 0` as a test of `logdet`, which generated code has and which does not underflow."""
+    if (
+        isinstance(test, Compare)
+        and isinstance(test.left, Det)
+        and test.operator == "!="
+        and evaluated(test.right) == 0
+    ):
+        test = compare(LogDet(*test.left.args, evaluate=False), ">", -(10**30))
+    return test.func(*map(without_determinants, test.args), evaluate=False) if parts_of(test, Det) else test
+
+
 def violations(formula: Formula) -> Formula:
     """A formula with one output for each assumption: 1 at the entries where it fails."""
     tests: list[Definition] = []
@@ -83,5 +95,7 @@ def violations(formula: Formula) -> Formula:
         indices = ordered_indices(test)
         name = fresh_name("violated", {*formula.names, *(each.name for each in tests)})
         applies = (Guard(limit, True) for limit in on_axes(test, lambda name: formula.arrays[name].sizes))
-        tests.append(Definition(name, indices, guarded(applies, Where(test, 0, 1)), (1,) * len(indices)))
+        tests.append(
+            Definition(name, indices, guarded(applies, Where(without_determinants(test), 0, 1)), (1,) * len(indices))
+        )
     return replace(formula, definitions=(*formula.definitions, *tests), outputs=tuple(each.name for each in tests))

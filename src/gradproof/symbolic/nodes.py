@@ -192,6 +192,14 @@ class Inverse(Reduction):
         return tuple(self.body.args[1:])
 
 
+class Det(Reduction):
+    """`Det(entry, row, column)`. Only conditions hold one: a singular matrix has no inverse and no logarithm."""
+
+    @classmethod
+    def of(cls, node: LogDet | Inverse) -> Expr:
+        return cls(node.entry if isinstance(node, Inverse) else node.body, *node.indices, evaluate=False)
+
+
 class Delta(Node):
     """The Kronecker delta of two integer expressions."""
 

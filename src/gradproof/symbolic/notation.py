@@ -32,12 +32,14 @@ def show(expr: Expr, arrays: Arrays | None = None, *, as_written: bool = False) 
 
 
 def show_equation(left: Expr, right: Expr, arrays: Arrays, *, as_written: bool = False) -> str:
-    """Text that reads back as this claim: a free index states its range on any axis of another size."""
+    """Text that reads back as this claim: a free index states its range unless an axis gives it."""
     return _show_sides((left, right), arrays, as_written)
 
 
 def _show_sides(sides: tuple[Expr, ...], arrays: Arrays, as_written: bool) -> str:
-    return " = ".join(map(Notation(arrays, as_written, free_indices(sympy.Tuple(*sides))).doprint, sides))
+    free = free_indices(whole := sympy.Tuple(*sides))
+    on_no_axis = [index for index in free if not axes_under(index, whole, arrays)]
+    return " = ".join(map(Notation(arrays, as_written, free, on_no_axis).doprint, sides))
 
 
 def show_claim(formula: Formula, claim: Claim) -> str:
@@ -127,9 +129,11 @@ def decimal(number: sympy.Rational) -> str | None:
 class Notation(StrPrinter):
     printmethod = "_notation"
 
-    def __init__(self, arrays: Arrays, as_written: bool, free: Collection[Index] = ()) -> None:
+    def __init__(
+        self, arrays: Arrays, as_written: bool, free: Collection[Index] = (), on_no_axis: Collection[Index] = ()
+    ) -> None:
         super().__init__({"order": "none" if as_written else None})
-        self._arrays, self._free = arrays, free
+        self._arrays, self._free, self._on_no_axis = arrays, free, on_no_axis
 
     def _print(self, expr: Expr, **options: Any) -> str:
         # SymPy finds a method by class name, and has its own for some of these.
@@ -158,7 +162,7 @@ class Notation(StrPrinter):
 
     def _evaluated(self, expr: Expr) -> str:
         """A subscript or a size, which keeps no order of its author's."""
-        return str(Notation(self._arrays, False, self._free).doprint(expr))
+        return str(Notation(self._arrays, False, self._free, self._on_no_axis).doprint(expr))
 
     def binder(self, index: Index, body: Expr) -> str:
         is_evident = index.name == BATCH.name or axes_under(index, body, self._arrays) == {index.size}
@@ -180,9 +184,12 @@ class Notation(StrPrinter):
         return f"[{', '.join(texts)}]" if texts else ""
 
     def _print_Delta(self, delta: Node) -> str:
-        sides = [(side, unfloored(side, self._arrays)) for side in delta.args]
-        texts = (self._print(side) if side == bare else self._evaluated(bare) for side, bare in sides)
-        return f"delta({', '.join(texts)})"
+        def text(side: Expr) -> str:
+            if side in self._on_no_axis:
+                return self._with_range(side)
+            return self._print(side) if (bare := unfloored(side, self._arrays)) == side else self._evaluated(bare)
+
+        return f"delta({', '.join(map(text, delta.args))})"
 
     def _print_Compare(self, test: Compare) -> str:
         return f"{self._print(test.left)} {test.operator} {self._print(test.right)}"

@@ -12,7 +12,7 @@ from .algebra import matrices
 from .algebra.linear import ANY, NONNEGATIVE, POSITIVE, Signs, sign_sum
 from .algebra.polynomials import Poly, multiply
 from .indices import inverse
-from .nodes import Amax, Amin, Inverse, LogDet, Mean, MissingRule, Prod, Reduction, Sum, Where, compare
+from .nodes import Amax, Amin, Det, Inverse, LogDet, Mean, MissingRule, Prod, Reduction, Sum, Where, compare
 
 if TYPE_CHECKING:
     from .algebra.reductions import Algebra, Indices
@@ -104,6 +104,10 @@ REDUCERS: dict[type, Reducer] = {
         "logdet", _transposed_inverse, lambda at, solved: at.logarithm(abs(solved.determinant)),
         lambda algebra, indices, entry: algebra.log(matrices.determinant(algebra, indices, entry)),
         "", empty=0, signs=lambda terms: ANY,
+    ),
+    Det: Reducer(
+        "det", lambda own, whole: whole * _transposed_inverse(own, whole), lambda at, solved: solved.determinant,
+        matrices.determinant, "", empty=1, signs=lambda terms: ANY,
     ),
     Inverse: Reducer(
         "inv", _inverse_slope, lambda at, solved, i, j: solved.inverse[i][j], matrices.inverse,

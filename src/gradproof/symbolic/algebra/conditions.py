@@ -20,6 +20,7 @@ from ..indices import (
 )
 from ..nodes import (
     Compare,
+    Det,
     Diff,
     Element,
     Expect,
@@ -40,7 +41,6 @@ from ..reducers import reducer_of, ties
 from .budget import spend
 from .derivatives import Derivatives
 from .linear import ANY, NONNEGATIVE, NONZERO, NULL, POSITIVE, SIGNS_OF, Signs
-from .matrices import Det
 
 STEPS_PER_OPERATION = 4
 """What SymPy takes to put other indices into an expression."""
@@ -80,7 +80,7 @@ def _determinant_text(determinant: Det, arrays: Arrays) -> str:
     taken = {symbol.name for symbol in determinant.free_symbols}
     row, column = (Index(fresh_name(name, taken), determinant.indices[0].size) for name in "pq")
     renamed = substitute(determinant.body, dict(zip(determinant.indices, (row, column), strict=True)))
-    return show(LogDet(renamed, row, column), arrays).removeprefix("log")
+    return show(Det(renamed, row, column), arrays)
 
 
 @dataclass(frozen=True)

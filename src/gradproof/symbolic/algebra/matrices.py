@@ -4,9 +4,6 @@ from collections.abc import Iterator
 from itertools import combinations
 from typing import TYPE_CHECKING
 
-from sympy import Expr
-
-from ..nodes import Inverse, LogDet, Reduction
 from .factors import without_content
 from .linear import NEGATIVE, NONZERO, NULL, POSITIVE
 from .polynomials import TESTS, Atom, Kind, Monomial, Number, Poly, constant, monomial, ratio, single
@@ -14,14 +11,6 @@ from .scalars import by_cases
 
 if TYPE_CHECKING:
     from .reductions import Algebra, Indices
-
-
-class Det(Reduction):
-    """`Det(entry, row, column)`. Only conditions hold one: a singular matrix has no inverse and no logarithm."""
-
-    @classmethod
-    def of(cls, node: LogDet | Inverse) -> Expr:
-        return cls(node.entry if isinstance(node, Inverse) else node.body, *node.indices, evaluate=False)
 
 
 def matrix(algebra: "Algebra", indices: "Indices", entry: Poly) -> Poly:

@@ -30,7 +30,6 @@ from .budget import Unsupported, spend
 from .decide import STEPS_PER_LEMMA, Case
 from .derivatives import Derivatives
 from .linear import ANY, NONNEGATIVE, NULL, POSITIVE, SIGNS_OF, Signs, sign_of, sign_power, sign_product, sign_sum
-from .matrices import Det, determinant
 from .noise import expected
 from .polynomials import ONE, Kind, Poly, Table, add, constant, multiply, plain
 from .reductions import Algebra, Indices
@@ -240,7 +239,7 @@ class Translator:
 
     def _reduction(self, reduction: Reduction, values: Values) -> Poly:
         algebra, (indices, inner) = self.algebra, self._bind(reduction, values)
-        law = determinant if isinstance(reduction, Det) else reducer_of(reduction).law
+        law = reducer_of(reduction).law
         if not isinstance(reduction, Inverse):
             return law(algebra, indices, self.poly(reduction.body, inner))
         value = law(algebra, indices, *(self.poly(part, inner) for part in reduction.body.args))
@@ -282,8 +281,6 @@ class Translator:
 
         if isinstance(expr, Element) and expr.name in self._supposed:
             return self._supposed[expr.name]
-        if isinstance(expr, Det):
-            return ANY
         if isinstance(expr, Element) and (definition := self.theory.formula.defined.get(expr.name)):
             subscripts = [self.poly(subscript, values) for subscript in expr.subscripts]
             if self._in_range(definition, subscripts) != ONE:

@@ -14,6 +14,7 @@ from ..nodes import (
     BATCH,
     Compare,
     Delta,
+    Det,
     Diff,
     Element,
     Expect,
@@ -42,6 +43,7 @@ MAX_PARTS, MAX_LEVELS = 20_000, 100
 SPLIT_HINT = "Give a part of it a definition of its own."
 
 REDUCTIONS = {reducer.name: node for node, reducer in REDUCERS.items()}
+OF_MATRICES = (Det, LogDet, Inverse)
 FUNCTIONS = {rule.name: node for node, rule in reversed(RULES.items()) if not rule.is_internal}
 FORMS = {"where": Where, "delta": Delta, "stop": Stop, "surrogate": Surrogate, "diff": Diff, "expect": Expect}
 ARITIES = {name: RULES[node].arity for name, node in FUNCTIONS.items()}
@@ -70,9 +72,12 @@ def require_valid(
             raise Invalid(f"unknown name {expr.name}")
         require_rank(expr.name, len(arrays[expr.name].sizes), len(expr.subscripts))
         children = tuple(map(as_subscript, expr.subscripts))
+    elif isinstance(expr, Det):
+        hint = "Its absolute value is exp(logdet(p, q, A[p, q]))."
+        raise Invalid(f"det can be used only in assume {usage('det')} != 0", hint)
     elif isinstance(expr, Reduction) and type(expr) in REDUCERS:
         require_indices(expr.indices)
-        if isinstance(expr, LogDet | Inverse):
+        if isinstance(expr, OF_MATRICES):
             require_square(REDUCERS[type(expr)].name, expr.indices)
         if isinstance(expr, Inverse):
             is_picked = isinstance(expr.body, Picked) and len(expr.subscripts) == 2
@@ -127,8 +132,9 @@ def require_square(name: str, indices: Sequence[Index]) -> None:
 
 
 def usage(reduction: str) -> str:
-    matrix = {"logdet": "logdet(p, q, A[p, q])", "inv": "inv(p, q, A[p, q])[i, j]"}
-    return matrix.get(reduction, f"{reduction}(i, x[i])")
+    if REDUCTIONS.get(reduction) in OF_MATRICES:
+        return f"{reduction}(p, q, A[p, q])" + "[i, j]" * (REDUCTIONS[reduction] is Inverse)
+    return f"{reduction}(i, x[i])"
 
 
 def require_distinct(names: list[str]) -> None:

@@ -8,6 +8,7 @@ import sympy
 from sympy import Expr
 
 from ...errors import Place
+from ..domains import without_determinants
 from ..formula import (
     Argument,
     Array,
@@ -158,7 +159,7 @@ class Builder:
 
     def assume(self, test: Compare) -> Compare:
         """It holds for all values of its free indices."""
-        for side in sides_of(test):
+        for side in sides_of(without_determinants(test)):
             require_valid(side, self.arrays, self._known)
         _require_unmistakable(test, free_indices(test), self._bare)
         self._assumptions.append(assumption_of(test, self.arrays))

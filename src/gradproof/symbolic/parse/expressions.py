@@ -13,6 +13,7 @@ from ..builder.expressions import (
     CALLABLE,
     FORMS,
     FUNCTIONS,
+    OF_MATRICES,
     REDUCTIONS,
     SPLIT_HINT,
     Invalid,
@@ -29,7 +30,7 @@ from ..builder.expressions import (
 )
 from ..indices import free_indices, is_subscript, renaming, symbol_names
 from ..junctions import Junction, Test, nested
-from ..nodes import BATCH, Element, Index, Inverse, Literal, LogDet, Picked, compare
+from ..nodes import BATCH, Element, Index, Inverse, Literal, Picked, compare
 from ..subscripts import floored
 from .scope import Scope, bare_name, flattened, leading_token, subscripts_of, subtrees, visible
 from .syntax import Syntax
@@ -177,7 +178,7 @@ def _subscripts(items: Iterable[Syntax], sizes: Iterable[Expr], scope: Scope) ->
 def _bound(call: Syntax, scope: Scope) -> tuple[list[Token], Scope]:
     """The indices of a reduction, and the scope of its body."""
     name, (*heads, body) = leading_token(call), subtrees(call)
-    is_matrix = REDUCTIONS[name] in (LogDet, Inverse)
+    is_matrix = REDUCTIONS[name] in OF_MATRICES
     scope.require_binders(call, scope.indices)
     sizes = binders(heads, scope)
     inner = scope.bind(sizes, [body], dict.fromkeys(sizes, scope.side(call)) if is_matrix else None)

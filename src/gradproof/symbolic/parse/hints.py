@@ -101,7 +101,6 @@ _WRITTEN_AS = {
 RECIPES = {name: text for names, text in _WRITTEN_AS.items() for name in names.split()}
 """Functions that are no part of the language, as it writes them."""
 _REMARKS = {
-    "det": "Its absolute value is exp(logdet(p, q, A[p, q])).",
     "gamma": "For x > 0 it is exp(lgamma(x[i])).",
     "range": "A range is its size alone: sum(j in N, ...).",
     "not": "Turn the test round, or swap the branches of its where.",

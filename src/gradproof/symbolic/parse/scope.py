@@ -7,10 +7,10 @@ from lark import Token, Tree
 from sympy import Expr
 
 from ...errors import FormulaError
-from ..builder.expressions import CALLABLE, REDUCTIONS, require_rank, usage
+from ..builder.expressions import CALLABLE, OF_MATRICES, REDUCTIONS, require_rank, usage
 from ..builder.formulas import RESERVED
 from ..formula import Argument, Array
-from ..nodes import BATCH, Index, Inverse, LogDet
+from ..nodes import BATCH, Index
 from ..notation import show
 from .hints import RECIPES, for_function, suggestion
 from .syntax import Source, Syntax
@@ -91,7 +91,7 @@ class Scope:
     def require_binders(self, call: Syntax, indices: Collection[str]) -> None:
         """That a reduction starts with indices, whose ranges do not depend on these."""
         name, heads = leading_token(call), subtrees(call)[:-1]
-        is_matrix = REDUCTIONS[name] in (LogDet, Inverse)
+        is_matrix = REDUCTIONS[name] in OF_MATRICES
         if not heads or (is_matrix and len(heads) != 2) or heads[0].data == "entry":
             takes = "the indices of a row and a column, then the entry" if is_matrix else "its indices, then its body"
             raise self.source.error(name, f"{name} takes {takes}", f"Write {usage(name)}.")

@@ -14,12 +14,12 @@ from sympy import Expr, S
 from ..algebra.budget import Unsupported, spend
 from ..algebra.derivatives import Derivatives
 from ..algebra.linear import ANY, NONZERO, POSITIVE, SIGNS_OF, Signs
-from ..algebra.matrices import Det
 from ..formula import as_written
 from ..functions import RULES, Floor, in_simpler_terms
 from ..nodes import (
     Compare,
     Delta,
+    Det,
     Diff,
     Element,
     Expect,
@@ -69,6 +69,10 @@ class Undefined(Exception):
     def __init__(self, cause: str, gap: Gap | None = None) -> None:
         super().__init__(cause)
         self.gap = gap
+
+
+class OffAxis(Undefined):
+    pass
 
 
 class _Split(Exception):
@@ -162,7 +166,7 @@ class Evaluator:
         where = tuple(at[each] if isinstance(each, Index) else int(self.value(each, at)) for each in entry.subscripts)
         cell, sizes = (name, where), self.theory.formula.arrays[name].sizes
         if cell not in self._known and not all(0 <= n < self.size(size) for n, size in zip(where, sizes, strict=True)):
-            raise Undefined(f"{show(entry)} is out of range")
+            raise OffAxis(f"{show(entry)} is out of range")
         return cell
 
     def _entry(self, entry: Element, at: At) -> Real:
@@ -283,13 +287,11 @@ class Evaluator:
         if entries not in self._matrices:
             self._matrices[entries] = solved(self.arithmetic, [entries[n * size : (n + 1) * size] for n in range(size)])
         matrix = self._matrices[entries]
-        if isinstance(node, Det):
-            return matrix.determinant
-        if not matrix.determinant:
+        if not matrix.determinant and not isinstance(node, Det):
             raise Undefined("a matrix is singular", Gap(determinant, S.Zero, at, NONZERO))
         subscripts = [int(self.value(each, at)) for each in node.subscripts] if isinstance(node, Inverse) else []
         if not all(0 <= subscript < size for subscript in subscripts):
-            raise Undefined("a subscript of an inverse is out of range")
+            raise OffAxis("a subscript of an inverse is out of range")
         return reducer_of(node).value(self, matrix, *subscripts)
 
     def logarithm(self, value: Real) -> Real:
@@ -319,9 +321,10 @@ class Evaluator:
             return self.logarithm(value)
         if others and any(isinstance(arg, mp.mpc) for arg in (value, *others)):
             raise Undefined("a function of a number that is not real")
-        if abs(value) ** (2 if isinstance(expr, sympy.erf) else 1) > MAX_ARGUMENT:
-            raise Unsupported("a number too large to trust")
-        self.arithmetic.require_visible(value**2, mp.one)  # cos(t) is 1 - t^2 / 2
+        for arg in (value, *others):
+            if abs(arg) ** (2 if isinstance(expr, sympy.erf) else 1) > MAX_ARGUMENT:
+                raise Unsupported("a number too large to trust")
+            self.arithmetic.require_visible(arg**2, mp.one)  # cos(t) is 1 - t^2 / 2
         if rule.value in ("asin", "acos") and not self.arithmetic.minus(abs(value), mp.one):
             value = mp.sign(value)  # Their slope is infinite there, so rounding error would grow.
         result = getattr(mp, rule.value)(value, *others)

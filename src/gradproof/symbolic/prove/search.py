@@ -17,7 +17,7 @@ from ..algebra.derivatives import Derivatives
 from ..algebra.linear import ANY, NULL, Signs
 from ..formula import Claim
 from ..nodes import Element, Index
-from .evaluate import At, Evaluator, Gap, Point, Undefined
+from .evaluate import At, Evaluator, Gap, OffAxis, Point, Undefined
 from .numbers import Cell, Real, arithmetic
 from .proof import Counterexample
 
@@ -65,7 +65,11 @@ class Search:
         self._random = random.Random(0)
         conditions = Conditions(derivatives, (), derivatives.theory.forward.size_tests, exact=True)
         self._conditions = [each for each in conditions.of_outputs() if each.signs != ANY]
-        bodies = [each.body for each in derivatives.theory.forward.definitions]
+        theory, forward = derivatives.theory, derivatives.theory.forward
+        has_gradients = not theory.sources(sympy.Tuple(*claim.written)) <= forward.arrays.keys()
+        outputs = (forward.defined[name] for name in forward.outputs if has_gradients)
+        self._straying = [output for output in outputs if theory.may_stray(output.head)]
+        bodies = [each.body for each in forward.definitions]
         self._text = sympy.Tuple(claim.left, claim.right, *bodies, *self.formula.assumptions)
         numbers = self._text.atoms(sympy.Rational) | {constant.default for constant in self.formula.constants}
         self._numbers = sorted(Fraction(number.p, number.q) for number in numbers)
@@ -233,6 +237,19 @@ class Search:
                     if evaluator.sign(evaluator.gap(gap)) not in condition.signs:
                         raise Undefined(f"{condition.text(self.formula.arrays)} does not hold", gap)
 
+    def lacks_gradients(self, point: Point) -> bool:
+        """Whether the claim names gradients, and the loss has none since an output reads off an axis."""
+        for output in self._straying:
+            evaluator = self.evaluator(point)
+            for at in evaluator.all_values(output.indices, {}):
+                try:
+                    evaluator.value(output.head, at)
+                except OffAxis:
+                    return True
+                except (Undefined, Unsupported):
+                    continue
+        return False
+
     def _compare(self, evaluator: Evaluator, places: list[At]) -> Counterexample | None:
         failure, defined = None, False
         for at in places:
@@ -264,6 +281,8 @@ class Search:
 
     def confirmed(self, point: Point, at: At, continued: bool) -> Counterexample | None:
         """The counterexample, if two higher precisions agree on it: rounding error would shrink between them."""
+        if self.lacks_gradients(point):
+            return None
         gaps = []
         for digits in (CONFIRMING_DIGITS // 2, CONFIRMING_DIGITS):
             evaluator = self.evaluator(point, digits)

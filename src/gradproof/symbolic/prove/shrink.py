@@ -127,7 +127,7 @@ class Shrinker:
                             failure = Failure(point, place, self._is_on_kink(point, place))
                             if not failure.is_on_kink:
                                 break
-        return failure
+        return None if failure is None or search.lacks_gradients(point) else failure
 
     def _is_on_kink(self, point: Point, at: At) -> bool:
         """Some tests are met with equality all around a point, as `i == j` is. Those are no kinks."""

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+import sympy
+
 from ..algebra.budget import OutOfSteps, Unsupported, budget
 from ..algebra.derivatives import Derivatives
 from ..algebra.identities import attempt
@@ -39,9 +41,10 @@ def prove(formula: Formula, claim: Claim, *, explain: bool = True, has_points: b
     assumptions are known to hold somewhere, if only at sizes too large for the search.
     """
     text = show_claim(formula, claim)
-    if claim.steps:
-        return _of_chain(text, (prove(formula, each, explain=explain, has_points=has_points) for each in claim.steps))
     try:
+        if claim.steps:
+            links = (prove(formula, each, explain=explain, has_points=has_points) for each in claim.steps)
+            return _of_chain(formula, claim, text, links)
         search = _search(formula, claim)
         proof = _verdict(search, Proof("undecided", text), has_points)
         return _explained(formula, search, proof) if explain and proof.counterexample else proof
@@ -51,7 +54,7 @@ def prove(formula: Formula, claim: Claim, *, explain: bool = True, has_points: b
         return Proof("undecided", text, reason=str(error))
 
 
-def _of_chain(text: str, links: Iterable[Proof]) -> Proof:
+def _of_chain(formula: Formula, chain: Claim, text: str, links: Iterable[Proof]) -> Proof:
     before: list[Proof] = []
     for number, link in enumerate(links, 1):
         if link.status == "refuted":
@@ -61,7 +64,20 @@ def _of_chain(text: str, links: Iterable[Proof]) -> Proof:
     for number, link in enumerate(before, 1):
         if not link:
             return replace(link, claim=text, step=f"step {number} is undecided: {link.claim.splitlines()[-1]}")
-    return Proof("proved", text, tuple(dict.fromkeys(condition for link in before for condition in link.assumes)))
+    assumes = tuple(dict.fromkeys(condition for link in before for condition in link.assumes))
+    if not any(len(link.assumes) == len(assumes) for link in before):  # What two steps assume may be contradictory.
+        left, right = (sympy.Add(*(each.written[side] for each in chain.steps), evaluate=False) for side in (0, 1))
+        search = _search(formula, replace(chain, written=(left, right)))
+        search.run(*SECOND_LOOK)
+        if search.nowhere_defined:
+            search.run(*FULL_SEARCH)
+        if search.nowhere_defined:
+            return Proof("undecided", text, reason=_without_points(search))
+    return Proof("proved", text, assumes)
+
+
+def _without_points(search: Search) -> str:
+    return f"no point was found at which the claim is defined: {search.obstacle}"
 
 
 def counterexamples(formula: Formula, claim: Claim) -> Iterator[Counterexample]:
@@ -108,7 +124,7 @@ def _verdict(search: Search, proof: Proof, has_points: bool) -> Proof:
     if proved and search.nowhere_defined and (found := search.run(*FULL_SEARCH)):
         return _refuted(proof, found)
     if search.nowhere_defined:
-        return replace(proof, reason=f"no point was found at which the claim is defined: {search.obstacle}")
+        return replace(proof, reason=_without_points(search))
     if not proved:
         return replace(proof, reason=reason + "; no counterexample was found" * search.defined)
     if search.unreal:

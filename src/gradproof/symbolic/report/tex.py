@@ -13,6 +13,7 @@ from ..junctions import Junction, Test, merged
 from ..nodes import (
     Compare,
     Delta,
+    Det,
     Diff,
     Element,
     Expect,
@@ -102,8 +103,10 @@ class TexPrinter:
                     Box(r"\delta", LETTER_EM),
                     [self.words.subscript(evaluated(side)) if side.has(Floor) else side for side in expr.args],
                 )
-            case LogDet():
+            case Det() | LogDet():
                 determinant = tight(self._matrix(expr.body, expr), Binding.POWER).after(r"\det", 3 * LETTER_EM)
+                if isinstance(expr, Det):
+                    return determinant.bound(Binding.PRODUCT)
                 return fenced(determinant, r"\lvert", r"\rvert").after(r"\log", 3 * LETTER_EM).bound(Binding.PRODUCT)
             case Inverse():
                 matrix = self._matrix(expr.entry, expr)

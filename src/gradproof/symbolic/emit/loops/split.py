@@ -90,6 +90,7 @@ class _Splitter(Rewriter):
         self.stepped = [name for each in formula.recurrences for name in each.axes]
         self.loops: dict[str, Loop] = {}
         """By the name of the first definition."""
+        self._taken |= {_counter(formula, each).name for each in formula.recurrences}
 
     def rewritten(self, definition: Definition) -> Definition:
         recurrence = self.formula.recurrence_of(definition.name)
@@ -102,10 +103,7 @@ class _Step:
     def __init__(self, outside: Rewriter, recurrence: Recurrence) -> None:
         self.outside, self.recurrence = outside, recurrence
         first = recurrence.step_of(recurrence.definitions[0])
-        taken = outside.formula.names | symbol_names(*(each.body for each in recurrence.definitions)) - {first.name}
-        self.counter = sympy.Symbol(
-            fresh_name(first.name if first.name.isidentifier() else "t", taken), integer=True, nonnegative=True
-        )
+        self.counter = _counter(outside.formula, recurrence)
         self.count, self.t, self.indices = first.size, first, tuple[Index, ...]()
         self.axes = dict(recurrence.axes)
         self.members = {each.name: each for each in recurrence.definitions}
@@ -256,6 +254,13 @@ class _Step:
         self.members[left.name], self.axes[left.name] = left, 0
         self.computed[left.name] = self._named(left.name, 0)
         return left.at(t + offset, *indices[1:])
+
+
+def _counter(formula: Formula, recurrence: Recurrence) -> sympy.Symbol:
+    """The number of the step, named after the index if that name is free."""
+    name = recurrence.step_of(recurrence.definitions[0]).name
+    taken = formula.names | symbol_names(*(each.body for each in recurrence.definitions)) - {name}
+    return sympy.Symbol(fresh_name(name if name.isidentifier() else "t", taken), integer=True, nonnegative=True)
 
 
 def _is_whole(entry: Element, array: Array) -> bool:
