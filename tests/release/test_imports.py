@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-HEAVY = {"torch", "sympy", "numpy", "hypothesis", "scipy"}
+HEAVY = {"torch", "sympy", "numpy", "hypothesis", "scipy", "jax"}
 
 
 def loaded(code, folder):
@@ -39,4 +39,4 @@ def test_derive_and_build_load_no_torch(tmp_path):
     (tmp_path / "derivations/square.grad").write_text("input x[N]\noutput y[i] = x[i]^2\nclaim dx[i] = 2*x[i]*dy[i]")
     modules = loaded(commands("derive relu", "derive relu --emit torch", "build", "build --check"), tmp_path)
     assert "sympy" in modules
-    assert "torch" not in modules
+    assert not {"torch", "jax"} & modules

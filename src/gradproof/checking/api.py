@@ -9,6 +9,7 @@ from gradproof import attempts, settings
 from gradproof.checking.diagnose.api import Diagnosis
 from gradproof.checking.diagnose.culprits import culprits
 from gradproof.checking.judge import Report, judge
+from gradproof.checking.layers.jax.entry import Given, in_tensors
 from gradproof.checking.layers.pytorch.catching import intercept
 from gradproof.checking.layers.pytorch.preparing.against import as_formula, prepare_against
 from gradproof.checking.layers.pytorch.preparing.omissions import advice, left_out
@@ -51,7 +52,7 @@ def check(
 ) -> Result:
     """Judge the gradients of `layer(*args, **kwargs)` at these values, in their own dtype, with no tolerances.
 
-    The truth is the layer's own forward pass, or `against`: a plain PyTorch function or module, or a formula.
+    The truth is the layer's own forward pass, or `against`: a plain function or module, or a formula.
     A wrong gradient or forward value raises `GradientError`, evidence too weak for a verdict `Inconclusive`, and a
     call that cannot be checked `UsageError`.
 
@@ -72,6 +73,7 @@ def examine(
 ) -> tuple[Result, Report]:
     """The result, and the live objects behind it."""
     with explained(name_of(layer)):
+        layer, args, kwargs, wrt = in_tensors(Given(layer, args, kwargs, wrt), options.against is not None)
         call = prepare_against(options.against, as_formula(options.against), layer, args, kwargs, wrt)
         report = judge(call, options)
     if wrt is None and report.start:

@@ -10,7 +10,7 @@ from functools import partial
 
 from gradproof.checking import messages
 from gradproof.checking.evidence import Reading
-from gradproof.checking.layers.base import LayerError
+from gradproof.checking.layers.base import LayerError, NoForwardMode
 from gradproof.checking.layers.pytorch.adapter import TorchLayer
 from gradproof.checking.layers.pytorch.preparing.against import ReferenceCall, reference_for
 from gradproof.checking.layers.pytorch.preparing.prepare import LayerCall
@@ -25,7 +25,7 @@ from gradproof.checking.layers.pytorch.running.refusals import is_refusal
 from gradproof.checking.layers.pytorch.state.isolation import isolated
 from gradproof.checking.numerics.tensors import all_finite, dtype_name, magnitudes, moved
 from gradproof.checking.options import Options
-from gradproof.checking.probes import PROBES
+from gradproof.checking.probes import JAX_PROBES, NAMES, PROBES
 from gradproof.checking.probes.base import Baseline, JudgeCall
 from gradproof.checking.start import Start, begin, begin_as_needed, reference_truth
 from gradproof.checking.truth.entries import Truth
@@ -37,8 +37,8 @@ from gradproof.errors import UsageError
 from gradproof.results import Result, Verdict
 
 SECOND_ORDER = " (order 2)"
-EARLY = ("first_call",)
-"""These probes run before any truth is sought, since what they find would make the layer look unrepeatable."""
+EARLY = ("first_call", "value_under_vjp")
+"""These probes run before any truth is sought, since what they find would be taken for another fault."""
 MOVED_VALUES = "moved_values"
 """It is part of the rule for a pass, so it runs whatever the probes. But it can be waived like one."""
 
@@ -114,8 +114,8 @@ class Report:
 def judge(call: LayerCall, options: Options) -> Report:
     """Judge the call at its values. Raises only `UsageError` and `FormulaError`."""
     for name in (*(options.probes or ()), *options.waive.keys() - {MOVED_VALUES}):
-        if name not in PROBES:
-            raise UsageError(f"there is no probe {name!r}; the probes are {', '.join(PROBES)}")
+        if name not in NAMES:
+            raise UsageError(f"there is no probe {name!r}; the probes are {', '.join(NAMES)}")
     started = time.perf_counter()
     report = Report(call, options, None if options.against is None else reference_for(call, options.against))
     with report.resumed():
@@ -157,13 +157,18 @@ def _judge(report: Report) -> None:
         _probe(
             report,
             Baseline(start, judge_call, report.not_checked, options.waive),
-            [name for name in PROBES if name not in EARLY],
+            [name for name in NAMES if name not in EARLY],
         )
     if is_open or report.failures:
         return
     truth = truth if is_exact else None
     if options.jvp:
-        report.add(judge_tangents(subject, first, truth or earned_replay(subject, first.cotangents)))
+        try:
+            report.add(judge_tangents(subject, first, truth or earned_replay(subject, first.cotangents)))
+        except LayerError as error:
+            if not isinstance(error.error, NoForwardMode):
+                raise
+            report.not_checked["forward mode"] = str(error.error)
     if options.order == 2 and not report.failures:
         _second_order(report, start, truth)
 
@@ -246,9 +251,10 @@ def _away_from_zero(report: Report, start: Start, judge_call: JudgeCall) -> None
 
 
 def _probe(report: Report, baseline: Baseline, names: Sequence[str]) -> None:
-    for name in filter(report.options.runs, names):
+    probes = JAX_PROBES if report.call.bridge else PROBES
+    for name in (name for name in probes if name in names and report.options.runs(name)):
         try:
-            failures = list(PROBES[name](baseline))
+            failures = list(probes[name](baseline))
         except LayerError as error:
             if not is_refusal(error.error):
                 report.raised(error, name)

@@ -30,7 +30,7 @@ UNDECIDED = {
     "ill conditioned": "at these values, rounding in {precision} could hide a zeroed or doubled {place}; use "
     "better-conditioned values or a wider dtype",
     "blunt": "finite differences in {precision} could not have seen a zeroed or doubled {place}; pass against= with a "
-    "plain PyTorch version, let the kernel take float64, or check smaller sizes",
+    "plain version, let the kernel take float64, or check smaller sizes",
     "saturated": "{name} is off only in tiny entries, by what rounding or underflow in {precision} could do; use "
     "values at which it does not saturate",
     "kinks": "so many kinks or ties meet here that {name} could not be placed among them; use other values",

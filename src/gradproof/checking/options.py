@@ -6,6 +6,9 @@ from typing import Any
 
 from gradproof.errors import UsageError
 
+ALWAYS = ("value_under_vjp",)
+"""Without these a pass would mean less, so they run whatever `probes` lists. They can be waived."""
+
 
 @dataclass(frozen=True)
 class Options:
@@ -36,4 +39,4 @@ class Options:
             raise UsageError('waive needs a reason for each probe: waive={"mutation": "why"}')
 
     def runs(self, probe: str) -> bool:
-        return probe not in self.waive and (self.probes is None or probe in self.probes)
+        return probe not in self.waive and (self.probes is None or probe in self.probes or probe in ALWAYS)

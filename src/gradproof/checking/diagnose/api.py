@@ -61,7 +61,7 @@ class Diagnosis:
             is_given = self._report.reference and self._report.reference.formula
             names = [] if is_given else list(filter(None, map(causes.confirmed_input, self._symptoms)))
             if names and (found := self._read()):
-                return correction(found, names)
+                return correction(found, names, with_code=not self._report.call.bridge)
         return []
 
     @property

@@ -40,7 +40,7 @@ def read(report: Report, lengths: Sequence[Sequence[tuple[int, str]]]) -> Read |
     return Read(formula, dict(enumerate(names)), signature.options) if is_small else None
 
 
-def correction(found: Read, names: list[str]) -> list[str]:
+def correction(found: Read, names: list[str], with_code: bool) -> list[str]:
     """For the gradients of these inputs."""
     formula, given = found.formula, f", with {', '.join(found.options)}," * bool(found.options)
     statements = [line for line in formula.text.splitlines() if line and not line.startswith("#")]
@@ -49,5 +49,7 @@ def correction(found: Read, names: list[str]) -> list[str]:
         "the right gradient is:",
         *(f"    {line}" for name in names for line in formula.closed_form(name).splitlines()),
     ]
+    if not with_code:
+        return lines
     code = ["or in PyTorch:", *(f"    {line}" for line in formula.sketch(names).splitlines())]
     return lines + code * (len(code) <= MAX_LINES)

@@ -18,7 +18,7 @@ from gradproof.errors import UsageError
 def culprits(report: Report) -> list[str]:
     """The ops that fail alone, or else the wrong parameter that is nearest the loss."""
     start, failed = report.start, {reading.key for reading in report.failures}
-    if not start or start.call is not report.call:
+    if not start or start.call is not report.call or report.call.bridge:
         return []
     is_one_op = len(start.run.nodes) <= len(start.hand_written) + len(start.run.leaves) and len(start.hand_written) == 1
     if start.hand_written and not is_one_op and (lines := list(_failing_ops(report))):

@@ -58,7 +58,7 @@ def exploration(
     waive: Mapping[str, str] | None = None,
     approx: float | None = None,
     seed: int | None = None,
-    dtypes: Sequence[torch.dtype | str] | None = None,
+    dtypes: Sequence[Any] | None = None,
     devices: Sequence[torch.device | str] | None = None,
     max_examples: int | None = None,
     seconds: float | None = None,
@@ -116,7 +116,7 @@ def request_for(
         formula, shapes = as_formula(shapes, kwargs), None
         if formula is None or args or inputs:
             raise UsageError('shapes must be text, such as "N H, H", or with no other arguments a Derivation')
-    return Request(layer, args, kwargs, wrt, shapes, sizes, inputs, formula, against)
+    return Request(layer, args, kwargs, wrt, shapes, sizes, inputs, formula, against).in_tensors()
 
 
 def taking(
@@ -166,7 +166,8 @@ def _listed(name: str, given: Any, convert: Callable[[Any], Any]) -> list[Any]:
 
 
 def _dtype(given: Any) -> torch.dtype:
-    dtype = getattr(torch, given.removeprefix("torch."), None) if isinstance(given, str) else given
+    name = given if isinstance(given, str) else getattr(given, "__name__", None) or getattr(given, "name", None)
+    dtype = getattr(torch, name.removeprefix("torch."), None) if isinstance(name, str) else given
     if not isinstance(dtype, torch.dtype) or not (dtype.is_floating_point or dtype.is_complex) or dtype.itemsize < 2:
         raise UsageError(f"dtypes takes floating dtypes of 16 bits or more, such as torch.float32, not {given!r}")
     return dtype

@@ -25,8 +25,10 @@ from gradproof.checking.explore.spaces import Setting, Space
 from gradproof.checking.explore.switches import Switches
 from gradproof.checking.explore.trials import Runner
 from gradproof.checking.explore.values import REGIONS
+from gradproof.checking.layers.base import Bridge
 from gradproof.checking.layers.pytorch.preparing.prepare import LayerCall
 from gradproof.checking.layers.pytorch.values.names import name_of
+from gradproof.checking.numerics.tensors import dtype_name, is_inexact, shortest
 from gradproof.errors import UsageError
 from gradproof.results import Result
 
@@ -168,7 +170,9 @@ class _Text(str):
     __repr__ = str.__str__
 
 
-def _literal(tensor: Tensor, requires_grad: bool) -> _Text:
+def _literal(tensor: Tensor, requires_grad: bool, bridge: Bridge | None) -> _Text:
+    if bridge:
+        return _Text(bridge.literal(_numbers(tensor.tolist(), tensor.dtype), tensor.dtype))
     extras = f", device={str(tensor.device)!r}" * (tensor.device.type != "cpu") + ", requires_grad=True" * requires_grad
     return _Text(f"torch.tensor({_numbers(tensor.tolist(), tensor.dtype)}, dtype={tensor.dtype}{extras})")
 
@@ -176,9 +180,8 @@ def _literal(tensor: Tensor, requires_grad: bool) -> _Text:
 def _numbers(values: Any, dtype: torch.dtype) -> str:
     if isinstance(values, list):
         return f"[{', '.join(_numbers(value, dtype) for value in values)}]"
-    if isinstance(values, float):  # The fewest digits that give the same number in this dtype.
-        rounded = (float(f"{values:.{digits}g}") for digits in range(1, 18))
-        values = next(short for short in rounded if torch.tensor(short, dtype=dtype).item() == values)
+    if isinstance(values, float):
+        values = shortest(values, lambda short: torch.tensor(short, dtype=dtype).item())
     return repr(values)
 
 
@@ -187,6 +190,8 @@ def _is_writable(call: LayerCall) -> bool:
     is_plain = all(isinstance(leaf, Tensor | int | float | str | None) for leaf in call.arguments.leaves)
     is_passed = len(call.arguments.slot_of) == len(call.slots) and not any(slot.captured for slot in call.slots)
     if not (is_plain and is_passed) or sum(x.numel() for x in call.given) > MAX_WRITTEN_OUT:
+        return False
+    if call.bridge and not all(call.bridge.has_dtype(x.dtype) for x in call.given if is_inexact(x)):
         return False
     return all(x.layout == torch.strided and x.is_contiguous() and x.numel() and x.isfinite().all() for x in call.given)
 
@@ -201,7 +206,8 @@ def reproduce(said: Spelling, space: Space, draw: Draw, call: LayerCall) -> str:
     else:
         function = "explore"
         options = {name: text for name, text in said.options.items() if name not in ("max_examples", "seconds")}
-        options |= {"dtypes": f"[{setting.dtype}]"} if setting.dtype else {}
+        if setting.dtype:
+            options["dtypes"] = repr([dtype_name(setting.dtype) if call.bridge else setting.dtype])
         options |= {"devices": repr([str(setting.device)])} if setting.device else {}
         options["replay"] = repr(draw.token)
     return _call_text(said, function, said.args, options)
@@ -211,9 +217,11 @@ def written_out(said: Spelling, call: LayerCall) -> str | None:
     """A call of `check` with the arguments as literals, if they are few and plain."""
     if not _is_writable(call):
         return None
-    literals: Any = [_literal(x, slot.varies) for x, slot in zip(call.given, call.slots, strict=True)]
+    literals: Any = [_literal(x, slot.varies, call.bridge) for x, slot in zip(call.given, call.slots, strict=True)]
     values, kwargs = call.arguments.fill(literals)
     options = {name: text for name, text in said.options.items() if name in CHECK_OPTIONS}
+    if call.bridge and any(is_inexact(slot.tensor) and not slot.varies for slot in call.slots):
+        options["wrt"] = repr([slot.name for slot in call.variables])
     return _call_text(said, "check", list(map(repr, values)), options | ({"kwargs": repr(kwargs)} if kwargs else {}))
 
 

@@ -22,7 +22,7 @@ from gradproof.checking.explore.values import MASKS, SHIFTED
 from gradproof.checking.judge import Report
 from gradproof.checking.numerics.tensors import all_finite
 from gradproof.checking.options import Options
-from gradproof.checking.probes import PROBES
+from gradproof.checking.probes import NAMES
 from gradproof.checking.probes.memory import Poisoning
 from gradproof.results import FORWARD
 
@@ -44,7 +44,7 @@ def masked(draw: Draw) -> list[str]:
 def narrowed(options: Options, draw: Draw) -> Options:
     """What may be asked of the layer at this draw. At -inf, that is only the first derivative."""
     if any(isinstance(value, bool) for value in draw.switches.values()):
-        options = replace(options, probes=[name for name in PROBES if options.runs(name) and name not in IN_PLACE])
+        options = replace(options, probes=[name for name in NAMES if options.runs(name) and name not in IN_PLACE])
     if masked(draw):
         options = replace(options, order=1, jvp=False, probes=list(filter(options.runs, AT_INFINITY)))
     return options

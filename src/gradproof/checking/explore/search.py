@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from gradproof import settings
 from gradproof.checking.explore.calibrate import calibrate, find_start
+from gradproof.checking.explore.compiling import Shapes
 from gradproof.checking.explore.draw import GIVEN
 from gradproof.checking.explore.plan import RANDOM_DRAWS, Plan
 from gradproof.checking.explore.trials import FAILED, NOT_FINITE, WEAK, Found, Runner, Trial
@@ -53,6 +54,7 @@ class Search:
         extra = settings.active.examples(RANDOM_DRAWS)
         if max_examples is not None:
             extra = max_examples - len(runner.trials) - len(plan.sweep)
+        shapes = Shapes(self.left_out) if runner.space.bridge else None
         for done, (draw, probed) in enumerate(itertools.chain(plan.sweep, plan.random(extra))):
             is_spent = max_examples is not None and len(runner.trials) >= max_examples
             if runner.is_late or (is_spent and done < len(plan.sweep)):
@@ -60,6 +62,7 @@ class Search:
                 self.left_out["further draws"] = f"{self.cut_by}= cut the run short"
             if runner.is_late or is_spent or (done >= HOPELESS_DRAWS and self.obstacle):
                 return
+            draw = shapes.within_bounds(draw) if shapes else draw
             trial = runner.search(draw, probed)
             # A size should not go untried for unlucky values, or because a long random mask has an empty row.
             if trial.outcome in (NOT_FINITE, WEAK) and draw.kinds == self.base.kinds:

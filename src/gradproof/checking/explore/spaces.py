@@ -16,6 +16,8 @@ from gradproof.checking.explore.makers import Maker, Rules, after_example, after
 from gradproof.checking.explore.segments import Segments
 from gradproof.checking.explore.sizes import allowed_sizes, nearest
 from gradproof.checking.explore.sources import Outside
+from gradproof.checking.layers.base import Bridge
+from gradproof.checking.layers.jax.entry import Given, in_tensors
 from gradproof.checking.layers.pytorch.preparing.against import prepare_against, reference_for
 from gradproof.checking.layers.pytorch.preparing.prepare import LayerCall
 from gradproof.checking.layers.pytorch.running.call import Slot
@@ -50,6 +52,11 @@ class Request:
     inputs: Callable[..., Any] | None
     formula: "Derivation | None"
     against: Any
+
+    def in_tensors(self) -> "Request":
+        """The same, with a JAX function and its arrays in terms of tensors."""
+        given = in_tensors(Given(self.layer, self.args, self.kwargs, self.wrt), self.against is not None)
+        return replace(self, **given._asdict())
 
     def named(self, args: Sequence[Any]) -> dict[str, Any]:
         """The arguments by name, the positional ones first."""
@@ -114,6 +121,10 @@ class Space:
     def __init__(self, request: Request, setting: Setting) -> None:
         self.request, self.setting = replace(request, layer=setting.convert_layer(request.layer)), setting
         self.has_default_wrt = request.wrt is None
+
+    @property
+    def bridge(self) -> Bridge | None:
+        return self.request.layer if isinstance(self.request.layer, Bridge) else None
 
     @contextmanager
     def call(self, draw: Draw) -> Iterator[LayerCall]:
@@ -228,6 +239,8 @@ class FactorySpace(Space):
         defaults: dict[str, Any] = {"dtype": torch.get_default_dtype(), "device": torch.get_default_device()}
         self.told = {name: value for name, value in defaults.items() if name in needed}
         self.told |= {name: wish for name, wish in vars(setting).items() if name in signature.parameters and wish}
+        if self.bridge and "dtype" in self.told:
+            self.told["dtype"] = self.bridge.dtype(self.told["dtype"])
         listed = request.sizes if isinstance(request.sizes, Mapping) else ()
         axes = allowed_sizes(dict.fromkeys([*(n for n in needed if n not in defaults), *listed]), request.sizes)
         try:
@@ -243,11 +256,14 @@ class FactorySpace(Space):
                 made = self.factory(**draw.sizes, **self.told)
             except Exception as error:
                 raise Outside(f"inputs raised {type(error).__name__}: {error}") from error
-        made = replace(self.setting, **dict.fromkeys(self.told)).convert(made)
-        if isinstance(made, Mapping):
-            yield replace(self.request, kwargs={**(self.request.kwargs or {}), **made}).prepare(())
-        else:
-            yield self.request.prepare(made if isinstance(made, tuple | list) else (made,))
+        is_named = isinstance(made, Mapping)
+        args, kwargs = ((), made) if is_named else (made if isinstance(made, tuple | list) else (made,), {})
+        request = replace(self.request, args=args, kwargs={**(self.request.kwargs or {}), **kwargs}).in_tensors()
+        self.request = replace(self.request, layer=request.layer)
+        given = request.kwargs or {}
+        setting = replace(self.setting, **dict.fromkeys(self.told.keys() - ({"dtype"} if self.bridge else set())))
+        args, kwargs = setting.convert((request.args, {name: given[name] for name in kwargs}))
+        yield replace(request, kwargs={**given, **kwargs}).prepare(args)
 
 
 def spaces_for(request: Request, setting: Setting) -> list[Space]:
@@ -264,7 +280,8 @@ def spaces_for(request: Request, setting: Setting) -> list[Space]:
         raise UsageError("explore needs example arguments, or shapes=, or inputs=, or a formula as against=")
     own = [parameter.dtype for parameter in module.parameters()][:1] if module else []
     has_noise = request.formula and any(argument.kind == "noise" for argument in request.formula.arguments)
-    dtypes = [setting.dtype] if setting.dtype else own or KERNEL_DTYPES
+    usual = [each for each in KERNEL_DTYPES if not isinstance(request.layer, Bridge) or request.layer.has_dtype(each)]
+    dtypes = [setting.dtype] if setting.dtype else own or usual
     # A module's parameters could be mistaken for noise, so a module is taken to draw its own.
     noises = (True,) if not has_noise else (False,) if own else (True, False)
     return [DescribedSpace(request, setting, dtype, with_noise) for dtype in dtypes for with_noise in noises]

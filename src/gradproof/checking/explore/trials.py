@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from gradproof.checking.explore.caller import Caller
+from gradproof.checking.explore.compiling import EAGER
 from gradproof.checking.explore.draw import BATCH, Draw
 from gradproof.checking.explore.fringe import excuse, narrowed
 from gradproof.checking.explore.sources import Outside
@@ -15,6 +16,7 @@ from gradproof.checking.explore.values import EXTREME
 from gradproof.checking.judge import EARLY, Report
 from gradproof.checking.layers.pytorch.preparing.omissions import left_out
 from gradproof.checking.options import Options
+from gradproof.checking.probes import NAMES
 from gradproof.errors import FormulaError, UsageError
 from gradproof.results import FORWARD, Result
 
@@ -102,6 +104,8 @@ class Runner:
     def report(self, draw: Draw, probed: bool, reseed: int = 0) -> Iterator[Report]:
         samples = self.options.samples if draw == self.space.example else NOISE_SAMPLES
         probes = self.options.probes if probed else list(filter(self.options.runs, EARLY))
+        if probed and self.space.bridge and self.trials and self.trials[0].outcome != FAILED:
+            probes = [name for name in NAMES if self.options.runs(name) and name not in EAGER]
         options = replace(self.options, samples=samples, probes=probes, seed=self.options.seed + reseed)
         with self.caller.call(draw) as call:
             report = self.caller.judge(call, narrowed(options, draw))

@@ -1,6 +1,9 @@
 """What the sources of truth need of a layer, whatever its framework."""
 
-from typing import Literal, NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 
@@ -20,6 +23,44 @@ class LayerError(Exception):
         first_line = next(iter(str(error).strip().splitlines()), "")
         super().__init__(f"{stage} raised {type(error).__name__}" + (f": {first_line[:200]}" if first_line else ""))
         self.stage, self.error = stage, error
+
+
+class NoForwardMode(NotImplementedError):
+    """The layer has none by design, so it is not at fault."""
+
+    def __init__(self) -> None:
+        super().__init__("a custom_vjp has no forward mode")
+
+
+class Bridge(ABC):
+    """A function of another framework, made to take and give tensors under autograd."""
+
+    __wrapped__: Callable[..., Any]
+    is_shown: bool
+    """Whether a recorded pass shows all its arithmetic, though as torch's operators, which round a little otherwise."""
+
+    @abstractmethod
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    @abstractmethod
+    def reference(self, function: Callable[..., Any], dtypes: Sequence[torch.dtype]) -> "Bridge":
+        """Another function of its framework, to be run in float64 beside a call in these dtypes."""
+
+    @abstractmethod
+    def running(self, variant: str) -> AbstractContextManager[None]:
+        """Within this, it is called in a way that a probe names."""
+
+    @abstractmethod
+    def has_dtype(self, dtype: torch.dtype) -> bool:
+        """Whether its framework, as the user has set it up, makes arrays of this dtype."""
+
+    @abstractmethod
+    def dtype(self, dtype: torch.dtype) -> Any:
+        """As its framework has it."""
+
+    @abstractmethod
+    def literal(self, numbers: str, dtype: torch.dtype) -> str:
+        """The source text of an array."""
 
 
 class Noise(NamedTuple):

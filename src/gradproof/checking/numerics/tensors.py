@@ -205,6 +205,12 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def shortest(number: float, rounded: Callable[[float], float]) -> float:
+    """The number with the fewest digits that is rounded to this one."""
+    candidates = (float(f"{number:.{digits}g}") for digits in range(1, 18))
+    return next((short for short in candidates if rounded(short) == number), number)
+
+
 def unravel(position: int, shape: Sequence[int]) -> list[int]:
     return [position // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]
 

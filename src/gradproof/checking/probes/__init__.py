@@ -5,6 +5,7 @@ A probe is a generator of failures. To add one, write it and list it here.
 
 from collections.abc import Callable
 
+from gradproof.checking.probes import for_jax
 from gradproof.checking.probes.autocast import autocast
 from gradproof.checking.probes.base import Baseline, Failures
 from gradproof.checking.probes.batching import vmap
@@ -35,3 +36,17 @@ PROBES: dict[str, Callable[[Baseline], Failures]] = {
         vmap,
     )
 }
+JAX_PROBES: dict[str, Callable[[Baseline], Failures]] = {
+    probe.__name__: probe
+    for probe in (
+        for_jax.value_under_vjp,
+        grad_output_scale,
+        for_jax.unused_outputs,
+        for_jax.partial_grads,
+        for_jax.jit,
+        for_jax.interleaved_calls,
+        for_jax.forward_mode,
+        for_jax.vmap,
+    )
+}
+NAMES = list(PROBES | JAX_PROBES)

@@ -38,7 +38,9 @@ def proved(explored: Exploration) -> Result:
     if not explored.searches:
         raise UsageError("replay= checks one draw, and proves nothing; leave it out")
     from gradproof.checking.prove.prover import Prover, Refuted
+    from gradproof.checking.prove.traced import require_torch
 
+    require_torch(explored.searches[0].runner.space.bridge, "prove")
     started, proofs = time.monotonic(), []
     try:
         for search in explored.searches:

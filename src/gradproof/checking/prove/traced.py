@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from gradproof.checking.explore.sources import Outside
 from gradproof.checking.explore.spaces import Space
-from gradproof.checking.layers.base import LayerError
+from gradproof.checking.layers.base import Bridge, LayerError
 from gradproof.checking.layers.pytorch.state.isolation import isolated
 from gradproof.checking.prove.naming import signature_of
 from gradproof.checking.reading.forward import derivation_of
@@ -14,12 +14,19 @@ from gradproof.symbolic.reading.program import Unreadable
 from gradproof.symbolic.reading.reader import READING_STEPS
 
 
+def require_torch(bridge: Bridge | None, command: str) -> None:
+    """A jaxpr holds its sizes as numbers, so nothing could be said of any other."""
+    if bridge:
+        raise UsageError(f"{command} reads only PyTorch code; for a JAX function, use check or explore")
+
+
 def traced(spaces: Sequence[Space]) -> Derivation:
     problems = []
     for space in spaces:
         draw = space.example or space.maker.ordinary
         try:
             with space.call(draw) as call, isolated(0, call):
+                require_torch(call.bridge, "trace")
                 call.forward()
                 return derivation_of(signature_of(space, draw, call), call, as_autograd=True, steps=READING_STEPS)[0]
         except Outside as outside:

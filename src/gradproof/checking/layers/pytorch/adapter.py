@@ -106,7 +106,8 @@ class TorchLayer:
         if not self._recorded:
             return None
         tape, outputs = self._recorded
-        if tape.leaks or not all(map(identical, results or (), outputs)):
+        is_shown = self.call.bridge and self.call.bridge.is_shown
+        if tape.leaks or not (is_shown or all(map(identical, results or (), outputs))):
             return None
         if results is None and tape.branches > policy.MOST_BRANCHES:
             return None

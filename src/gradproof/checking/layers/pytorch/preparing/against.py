@@ -112,6 +112,8 @@ def reference_for(call: LayerCall, against: Any) -> ReferenceCall:
         return _from_module(call, against)
     if not callable(against) or isinstance(against, type):
         raise UsageError(f"against must be a function, a module instance or a formula, not {against!r:.60}")
+    if call.bridge:
+        against = call.bridge.reference(against, [x.dtype for x in call.given])
     return _from_function(call, against)
 
 

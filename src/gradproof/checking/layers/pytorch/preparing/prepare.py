@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gradproof.checking.layers.base import Bridge
 from gradproof.checking.layers.pytorch.preparing.rehearsal import Rehearsal, has_peers, rehearse
 from gradproof.checking.layers.pytorch.running.call import Call, Slot
 from gradproof.checking.layers.pytorch.state.isolation import State
@@ -38,6 +39,7 @@ class LayerCall(Call):
 
         super().__init__(name_of(layer), function, slots, State(reach, (x.tensor.device for x in slots)))
         self.layer, self.arguments, self._found = layer, arguments, found
+        self.bridge = layer if isinstance(layer, Bridge) else None
         order = {key: position for position, key in enumerate(found)}
         self.parameters = [order[key] for key in map(id, _parameters(layer).values()) if key in order]
         """The slots of the module's parameters, in `named_parameters()` order."""

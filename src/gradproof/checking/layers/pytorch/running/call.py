@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from gradproof.checking.layers.base import LayerError
+from gradproof.checking.layers.base import Bridge, LayerError
 from gradproof.checking.layers.pytorch.running.passes import Arrange, Pass, Within
 from gradproof.checking.layers.pytorch.state.isolation import State, Undo
 from gradproof.checking.layers.pytorch.state.snapshot import refill, set_versions
@@ -67,6 +67,8 @@ class Call:
         """Whether a graph is known to give the same gradient twice."""
         self.dtype: torch.dtype | None = None
         """What the buffers of its modules are widened to."""
+        self.bridge: Bridge | None = None
+        """The layer, if it is of another framework."""
         self._graph: tuple[int, Pass] | None = None
 
     def _but(self, **changes: Any) -> Self:
@@ -240,7 +242,7 @@ class GradientCall(Call):
         extra = [Slot(name, v.clone(), True) for name, v in zip(names, cotangents, strict=True) if v is not None]
         super().__init__(inner.name, function, [*inner.slots, *extra], inner.state)
         self.given[:count], self.point[: len(inner.point)], self.dtype = inner.given, inner.point, inner.dtype
-        self._marks = inner._marks
+        self._marks, self.bridge = inner._marks, inner.bridge
 
 
 def _hold(held: Tensor, data: Tensor, requires_grad: bool, version: int, attributes: dict[str, Any]) -> Tensor:

@@ -35,6 +35,8 @@ def is_refusal(error: Exception) -> bool:
     while trace and trace.tb_next:
         trace = trace.tb_next
     is_deliberate = trace is not None and dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
+    if trace and trace.tb_frame.f_globals.get("__name__", "").startswith("jax."):  # It checks shapes in Python.
+        return is_deliberate and says_unsupported
     return is_deliberate and (says_unsupported or bool(REQUIRED.search(message)))
 
 

@@ -16,12 +16,13 @@ from torch import Tensor, nn
 
 from gradproof.checking.layers.pytorch.values.nests import ATOMS, SEQUENCES, attributes, items
 
-LIBRARIES = frozenset({"torch", "numpy", "gradproof", "triton", "pytest", "_pytest", *sys.stdlib_module_names})
+LIBRARIES = frozenset(
+    {"torch", "numpy", "jax", "jaxlib", "gradproof", "triton", "pytest", "_pytest", *sys.stdlib_module_names}
+)
 """Their code holds nothing of the user's, except by wrapping it."""
 _DUNDERS = ("call", "getattr", "getitem", "iter", "next", "enter", "exit", "wrapped")
-ENTRIES = frozenset(
-    ("forward", "backward", "setup_context", "_init_fn", "_backward_fn", "main_grad", *map("__{}__".format, _DUNDERS))
-)
+_RULES = ("forward", "backward", "setup_context", "_init_fn", "_backward_fn", "fwd", "bwd", "jvp")
+ENTRIES = frozenset((*_RULES, "main_grad", *map("__{}__".format, _DUNDERS)))
 """Attributes that are used without the user's code naming them."""
 MOST_FUNCTIONS = 256
 """The nearest are read. Beyond them lies a framework, not the layer."""

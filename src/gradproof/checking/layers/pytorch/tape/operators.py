@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from gradproof.checking.numerics.tensors import HUGE, is_inexact, room
 
@@ -166,3 +166,7 @@ class OperatorMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # The default imports the compiler, which takes seconds.
+
+
+def is_watched() -> bool:
+    return any(isinstance(mode, OperatorMode) for mode in _get_current_dispatch_mode_stack())

@@ -10,6 +10,12 @@ from torch import Tensor
 from gradproof.checking.layers.pytorch.values.nests import ATOMS, Holder
 from gradproof.checking.layers.pytorch.values.subclasses import dressed, is_special, is_wrapper
 
+NAMESPACE = "gradproof"
+
+
+class Step(str):
+    """A part of the path to a leaf that is already spelt out, such as ".weight"."""
+
 
 class Arguments:
     """Positional and keyword arguments, nested in containers and in other objects."""
@@ -45,11 +51,11 @@ class Arguments:
             self.leaves.append(value)
             self.names.append(name)
             return
-        with optree.dict_insertion_ordered(True, namespace="gradproof"):
-            paths, leaves, spec = optree.tree_flatten_with_path(value, none_is_leaf=True, namespace="gradproof")
+        with optree.dict_insertion_ordered(True, namespace=NAMESPACE):
+            paths, leaves, spec = optree.tree_flatten_with_path(value, none_is_leaf=True, namespace=NAMESPACE)
         self._specs.append(spec)
         for path, leaf in zip(paths, leaves, strict=True):
-            named = {(whole := name + "".join(f"[{step!r}]" for step in path)): leaf}
+            named = {(whole := name + "".join(step if type(step) is Step else f"[{step!r}]" for step in path)): leaf}
             if type(leaf) not in ATOMS and not isinstance(leaf, Tensor) and (holder := Holder(leaf, whole)).tensors:
                 self._holders.append((len(self.leaves), holder))
                 named = holder.tensors

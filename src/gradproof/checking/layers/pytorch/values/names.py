@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from gradproof.checking.layers.base import Bridge
+
 
 def _target(layer: Any) -> Any:
     """What stands behind `Function.apply`, `partial` and `torch.compile`."""
@@ -28,6 +30,7 @@ def name_of(layer: Any) -> str:
 
 def argument_names(layer: Any, count: int, fallback: Sequence[str] = ()) -> list[str]:
     """A distinct name for each of `count` positional arguments."""
+    layer = layer.__wrapped__ if isinstance(layer, Bridge) else layer
     target, skip = _target(layer), len(layer.args) if isinstance(layer, functools.partial) else 0
     if isinstance(target, type) and issubclass(target, torch.autograd.Function):
         skip += target.setup_context is torch.autograd.Function.setup_context

@@ -1,0 +1,78 @@
+"""Telling a JAX call from a PyTorch one without importing JAX, and putting it in terms of tensors."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gradproof.checking.layers.base import Bridge
+from gradproof.checking.layers.numpy_pair import NumpyLayer
+from gradproof.checking.layers.pytorch.state.reach import Reach
+from gradproof.errors import UsageError
+
+PACKAGES = ("jax", "jaxlib")
+
+
+class Given(NamedTuple):
+    layer: Any
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any] | None
+    wrt: Sequence[Any] | None
+
+
+def in_tensors(given: Given, has_reference: bool) -> Given:
+    """The call as it is, unless it is of a JAX function."""
+    if not isinstance(given.layer, Bridge) and not _is_jax(given):
+        return given
+    import jax
+
+    from gradproof.checking.layers.jax.layer import JaxLayer
+    from gradproof.checking.layers.jax.trees import as_tensors
+
+    layer, args, kwargs, wrt = given
+    leaves = jax.tree.leaves((list(args), kwargs))
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+        raise UsageError("a check needs values, so call it outside jit, grad and vmap")
+    if not any(isinstance(leaf, jax.Array | np.ndarray | np.generic) for leaf in leaves):
+        args = [np.asarray(arg) if type(arg) in (float, complex) else arg for arg in args]  # As for jax.grad(f)(1.0).
+    made: dict[int, list[Tensor]] = {}
+    args, kwargs = as_tensors((list(args), dict(kwargs) if isinstance(kwargs, Mapping) else kwargs), made)
+    if wrt is not None:
+        entries = [wrt] if isinstance(wrt, str | int | jax.Array | np.ndarray) else wrt
+        wrt = [each for entry in entries for each in made.get(id(entry), [entry])]
+    return Given(layer if isinstance(layer, Bridge) else JaxLayer(layer, has_reference), args, kwargs, wrt)
+
+
+def _is_jax(given: Given) -> bool:
+    """The arguments say so; if they are NumPy's or there are none, what the function's code refers to does."""
+    layer, jax = given.layer, sys.modules.get("jax")
+    if jax is None or not callable(layer) or isinstance(layer, type | nn.Module | NumpyLayer):
+        return False
+    if given.args and isinstance(given.args[0], Tensor) and _package(layer) not in PACKAGES:
+        return False
+    leaves = jax.tree.leaves((list(given.args), given.kwargs))
+    if any(isinstance(leaf, Tensor) for leaf in leaves):
+        if _package(layer) in PACKAGES:
+            raise UsageError("the layer is a JAX function, so its arguments must be JAX or NumPy arrays, not tensors")
+        return False
+    if any(isinstance(leaf, jax.Array) for leaf in leaves):
+        return True
+    reached = Reach([("", layer)]).objects
+    is_torch = any(
+        isinstance(each, Tensor | nn.Module | NumpyLayer) or _package(each) == torch.__name__ for each in reached
+    )
+    return not is_torch and any(_package(each) in PACKAGES for each in reached)
+
+
+def _package(value: object) -> str:
+    names = [value.__name__] if isinstance(value, ModuleType) else [type(value).__module__]
+    if isinstance(value, type):
+        names = [kind.__module__ for kind in value.__mro__]
+    elif names == ["builtins"]:
+        names = [str(getattr(value, "__module__", ""))]
+    packages = [name.partition(".")[0] for name in names]
+    return next((each for each in packages if each in (*PACKAGES, torch.__name__)), "")

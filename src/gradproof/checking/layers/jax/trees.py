@@ -1,0 +1,65 @@
+"""Pytrees of arrays as nests of tensors."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+import optree
+from torch import Tensor
+
+from gradproof.checking.layers.jax.arrays import as_tensor, torch_dtype
+from gradproof.checking.layers.pytorch.values.arguments import NAMESPACE, Step
+
+
+@dataclass
+class Node:
+    """Stands for a node that only JAX can open, as long as there are tensors in it."""
+
+    structure: Any
+    steps: tuple[Step, ...]
+    leaves: list[Any]
+
+
+def _node(held: Any, children: Iterable[Any]) -> Any:
+    (structure, steps), leaves = held, list(children)
+    is_held = structure.num_nodes > 1 and any(isinstance(leaf, Tensor) for leaf in leaves)
+    return Node(structure, steps, leaves) if is_held else structure.unflatten(leaves)
+
+
+def _children(node: Any) -> Any:
+    return node.leaves, (node.structure, node.steps), node.steps
+
+
+optree.register_pytree_node(Node, _children, _node, namespace=NAMESPACE)  # type: ignore[arg-type]
+
+
+def _is_values(leaf: Any) -> bool:
+    """A PRNG key, also in its raw form, is passed on as it is: no other value of it is more telling."""
+    if not isinstance(leaf, jax.Array | np.ndarray | np.floating | np.complexfloating):
+        return False
+    return bool(torch_dtype(leaf.dtype)) and not (leaf.dtype == np.uint32 and leaf.shape[-1:] == (2,))
+
+
+def as_tensors(tree: Any, made: dict[int, list[Tensor]]) -> Any:
+    """The tree with a tensor for each array, in the dtype that JAX would give it. `made` gets them by its identity."""
+
+    def convert(leaf: Any) -> Any:
+        if not _is_values(leaf):
+            return leaf
+        dtype = leaf.dtype if isinstance(leaf, jax.Array) else jax.dtypes.canonicalize_dtype(leaf.dtype)
+        made.setdefault(id(leaf), []).append(tensor := as_tensor(np.asarray(leaf, dtype)))
+        return tensor
+
+    def opened(value: Any) -> Any:
+        pairs, structure = jax.tree.flatten_with_path(value)
+        steps, leaves = [Step(jax.tree_util.keystr(path)) for path, _ in pairs], [convert(leaf) for _, leaf in pairs]
+        return _node((structure, tuple(steps)), leaves)
+
+    return jax.tree.map(opened, tree, is_leaf=lambda value: type(value) not in (tuple, list, dict))
+
+
+def arrays_in(returned: Any) -> list[Any]:
+    """What a function returned, in JAX's order."""
+    return [leaf for leaf in jax.tree.leaves(returned) if hasattr(leaf, "dtype") and torch_dtype(leaf.dtype)]
