@@ -211,3 +211,10 @@ def test_an_underflow_far_below_the_other_entries_is_no_failure():
     assert verdict(lambda x: (-1e20 * x).exp(), torch.tensor([1e-20, 1.1e-18]), probes=[]) != "fail"
     x, scale = randn(8, 8, dtype=F32) * 1e-8, randn(8, 8, dtype=F32, seed=1) * 1e10
     assert verdict(lambda x, s: (x * s).softmax(-1) * s, x, scale, probes=[]) != "fail"
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(1, "pass"), (1 + 1e-5, "fail")])
+def test_an_operator_that_torch_computes_to_nine_digits_raises_no_alarm(factor, expected):
+    x = randn(3, 4, dtype=F64).abs() + 0.5
+    exact = pointwise(torch.digamma, lambda x: factor * torch.special.zeta(2, x))
+    assert verdict(exact, x, against=torch.digamma, probes=[]) == expected

@@ -57,6 +57,8 @@ class Precision(NamedTuple):
 
 
 TF32 = Precision(2.0**-10, "tf32")
+NINE_DIGITS = Precision(2.0**-30, "torch's polygamma")
+"""Its series for the first order stops there, in float64 too."""
 
 
 @functools.cache

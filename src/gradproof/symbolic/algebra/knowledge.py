@@ -189,6 +189,8 @@ class Knowledge(ABC):
                 return self.signs(atom.arg)
             case Kind.LOG if self.signs(atom.arg) == POSITIVE:
                 return self.signs(atom.arg - 1)
+            case Kind.LOG if self.signs(-atom.arg) == POSITIVE:
+                return self.signs(-atom.arg - 1)
             case Kind.SPECIAL if atom.name in ("asin", "atan"):
                 return self.signs(atom.arg)
             case Kind.PRODUCT:

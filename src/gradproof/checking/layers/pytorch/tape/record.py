@@ -19,7 +19,7 @@ from gradproof.checking.layers.pytorch.tape.operators import (
     tensors_among,
     traits,
 )
-from gradproof.checking.numerics.precision import DOUBLE, TF32, Precision, coarsest, precision_of
+from gradproof.checking.numerics.precision import DOUBLE, NINE_DIGITS, TF32, Precision, coarsest, precision_of
 from gradproof.checking.numerics.tensors import identical, is_inexact
 
 
@@ -167,6 +167,8 @@ class Recorder(OperatorMode):
                 own = DOUBLE
             elif name in PRODUCTS and _uses_tf32(name, y):
                 own = TF32
+            elif name in ("digamma", "polygamma"):  # Forward mode takes the slope of the first unseen.
+                own = own.join(NINE_DIGITS)
             rounding = rounding.join(own)
             passed = inherited.join(own)
             # Zeros, such as the cotangent of an unused output, are exact. It matters where the format changes.
