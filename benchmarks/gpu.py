@@ -20,6 +20,7 @@ import torch
 from torch.autograd import gradcheck
 
 import gradproof as gp
+from benchmarks import sharded
 from benchmarks.check_speed import LAYERS, arguments
 from gradproof.checking.layers.pytorch.hardware import is_present
 from gradproof.cli.status import Status
@@ -31,6 +32,7 @@ ROOT = Path(__file__).parents[1]
 CASES = [*faults.CASES, *unseen.CASES]
 SIZES = (32, 256, 1024)
 ROUNDS = 5
+RANKS, DTYPES = (2, 3), (torch.float32, torch.bfloat16)
 
 
 def gate(project, device, out):
@@ -85,11 +87,19 @@ def speed(device, out):
     return {"status": Status.HOLDS, "seconds": rows, "ratio": ratio}
 
 
+def ranks(device, out):
+    """The layers of examples/sharded, on NCCL. It needs a GPU for each rank, so one GPU runs only the right layers."""
+    most = torch.cuda.device_count() if device == "cuda" else max(RANKS)
+    counts = [count for count in RANKS if count <= most] or [1]
+    return {"ranks": counts, **sharded.score(sharded.FAMILIES, counts, DTYPES, device)}
+
+
 STEPS = {
     "catalogue": partial(gate, ROOT),
     "downstream": partial(gate, ROOT / "examples" / "downstream"),
     "corpus": corpus,
     "speed": speed,
+    "sharded": ranks,
 }
 
 

@@ -3,6 +3,7 @@ from .checking.api import check as check
 from .checking.audit.api import audit as audit
 from .checking.explore.api import explore as explore
 from .checking.layers.numpy_pair import from_numpy as from_numpy
+from .checking.layers.sharded.api import sharded as sharded
 from .checking.prove.api import prove as prove
 from .checking.prove.api import trace as trace
 from .errors import FormulaError as FormulaError

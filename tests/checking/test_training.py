@@ -213,7 +213,7 @@ for layer in (custom(summed, lambda dy, x: dy), custom(torch.clone, lambda dy, x
         try:
             sys.exit(str(checker(layer, x)))
         except gp.UsageError as error:
-            assert "on more than one rank" in str(error), error
+            assert "on more than one rank" in str(error) and "gp.sharded" in str(error), error
 """
 
 

@@ -15,6 +15,7 @@ def test_every_step_holds(tmp_path, monkeypatch):
     monkeypatch.setattr(gpu, "CASES", [case for case in gpu.CASES if case.name.startswith(LAYERS)])
     monkeypatch.setattr(gpu, "SIZES", (4,))
     monkeypatch.setattr(gpu, "ROUNDS", 1)
+    monkeypatch.delitem(gpu.STEPS, "sharded")  # No backend serves the stand-in; tests/sharded runs it on gloo.
     assert gpu.main(["--device", standin.NAME, "--out", str(tmp_path)]) == 0
     steps = json.loads((tmp_path / "run.json").read_text())["steps"]
     assert {name: step["status"] for name, step in steps.items()} == dict.fromkeys(gpu.STEPS, 0)

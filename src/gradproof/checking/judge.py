@@ -23,9 +23,11 @@ from gradproof.checking.layers.pytorch.preparing.symmetry import (
 from gradproof.checking.layers.pytorch.running.call import Call, GradientCall
 from gradproof.checking.layers.pytorch.running.refusals import is_refusal
 from gradproof.checking.layers.pytorch.state.isolation import isolated
+from gradproof.checking.layers.replicas import Replicas
 from gradproof.checking.numerics.tensors import all_finite, dtype_name, magnitudes, moved
 from gradproof.checking.options import Options
 from gradproof.checking.probes import JAX_PROBES, NAMES, PROBES
+from gradproof.checking.probes.agreement import disagreements
 from gradproof.checking.probes.base import Baseline, JudgeCall
 from gradproof.checking.start import Start, begin, begin_as_needed, reference_truth
 from gradproof.checking.truth.entries import Truth
@@ -62,6 +64,7 @@ class Report:
     not_checked: dict[str, str] = field(default_factory=dict)
     symmetric: set[int] = field(default_factory=set)
     """The variables that were judged as symmetric matrices."""
+    replicas: Replicas = field(default_factory=Replicas)
     seconds: float = 0.0
 
     @property
@@ -70,7 +73,7 @@ class Report:
 
     def resumed(self) -> AbstractContextManager[None]:
         """Within this, `start` and `truths` may be used: the layer is called in isolation."""
-        return isolated(self.options.seed, self.call, self.reference)
+        return isolated(self.options.seed, self.call, self.reference, self.replicas)
 
     @property
     def result(self) -> Result:
@@ -118,13 +121,32 @@ def judge(call: LayerCall, options: Options) -> Report:
             raise UsageError(f"there is no probe {name!r}; the probes are {', '.join(NAMES)}")
     started = time.perf_counter()
     report = Report(call, options, None if options.against is None else reference_for(call, options.against))
+    _complete(report)
+    # A rank whose copy differed at all, in any call, has to earn a pass of its own.
+    for rank in sorted(report.replicas.apart):
+        if not report.failures:
+            _complete(other := Report(call, options, report.reference, replicas=Replicas(rank)))
+            report = other if other.failures or (report.result.passed and not other.result.passed) else report
+    report.seconds = time.perf_counter() - started
+    return report
+
+
+def _complete(report: Report) -> None:
+    replicas = report.replicas
     with report.resumed():
         try:
             _judge(report)
         except LayerError as error:
             report.raised(error)
-    report.seconds = time.perf_counter() - started
-    return report
+        except UsageError:
+            if not replicas.breakdown:
+                raise
+    report.not_checked |= replicas.not_checked
+    if replicas.breakdown:
+        report.error, report.readings = replicas.breakdown, {}
+        report.add([messages.breakdown(replicas.breakdown, replicas.probe)])
+    elif replicas.apart:
+        report.add([messages.on_rank(each, replicas.shown) for each in report.readings.values() if not each.passed])
 
 
 def _judge(report: Report) -> None:
@@ -132,7 +154,12 @@ def _judge(report: Report) -> None:
     names = reference.formula.outputs if reference and reference.formula else ()
     begun = partial(begin, report.call, options, names, options.runs("backward_twice"), options.runs("mutation"))
     start = report.start = begin_as_needed(report.call, begun)
-    _probe(report, Baseline(start, lambda *_: {}, report.not_checked, options.waive), EARLY)
+    plain = Baseline(start, lambda *_: {}, report.not_checked, options.waive)
+    if report.replicas.apart and not report.replicas.shown and (found := disagreements(plain, report.replicas)):
+        report.replicas.apart.clear()  # These readings name their ranks.
+        report.add(found)
+        return
+    _probe(report, plain, EARLY)
     if report.readings:
         return
     subject, first = start.subject, start.claim
@@ -253,6 +280,9 @@ def _away_from_zero(report: Report, start: Start, judge_call: JudgeCall) -> None
 def _probe(report: Report, baseline: Baseline, names: Sequence[str]) -> None:
     probes = JAX_PROBES if report.call.bridge else PROBES
     for name in (name for name in probes if name in names and report.options.runs(name)):
+        if report.replicas.breakdown:
+            return
+        report.replicas.probe = name
         try:
             failures = list(probes[name](baseline))
         except LayerError as error:
@@ -267,6 +297,8 @@ def _probe(report: Report, baseline: Baseline, names: Sequence[str]) -> None:
             return
         if name not in report.not_checked:
             report.probes.append(name)
+    if not report.replicas.breakdown:
+        report.replicas.probe = None
 
 
 def _second_order(report: Report, first: Start, truth: Truth | None) -> None:

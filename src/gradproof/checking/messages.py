@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradproof.checking.evidence import Evidence, Reading
 from gradproof.checking.layers.base import Kind, LayerError
+from gradproof.checking.layers.replicas import Breakdown
 from gradproof.checking.numerics.decide import Decision
 from gradproof.checking.numerics.precision import Precision
 from gradproof.checking.numerics.tensors import Cotangents, unravel
@@ -150,6 +151,21 @@ def raised(error: LayerError, is_refusal: bool, probe: str | None) -> Reading:
             error.stage, Finding(error.stage, "inconclusive", str(error), "the layer refuses this call", "refused")
         )
     return Reading(error.stage, Finding(error.stage, "fail", str(error), f"the {error.stage} pass raises", probe=probe))
+
+
+def breakdown(found: Breakdown, probe: str | None) -> Reading:
+    return Reading(found.stage, Finding(found.stage, "fail", str(found), found.summary, probe=probe))
+
+
+def on_rank(reading: Reading, rank: int) -> Reading:
+    """Of a layer whose ranks do not all hold the same."""
+    return reading if reading.finding.cause == "refused" else prefixed(reading, f"on rank {rank}")
+
+
+def disagreement(reading: Reading, name: str, ranks: Sequence[int]) -> Reading:
+    who = f"rank {ranks[0]} disagrees" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))} disagree"
+    advice = f"each rank must hold the whole of {name}; if each holds a summand, all-reduce it or place it as Partial()"
+    return reading.but(summary=f"{who} with rank 0 on {name}", detail=f"{reading.finding.detail}\n{advice}")
 
 
 def overwritten(name: str, is_cotangent: bool) -> Reading:

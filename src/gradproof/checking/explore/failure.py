@@ -28,6 +28,7 @@ from gradproof.checking.explore.values import REGIONS
 from gradproof.checking.layers.base import Bridge
 from gradproof.checking.layers.pytorch.preparing.prepare import LayerCall
 from gradproof.checking.layers.pytorch.values.names import name_of
+from gradproof.checking.layers.replicas import Breakdown
 from gradproof.checking.numerics.tensors import dtype_name, is_inexact, shortest
 from gradproof.errors import UsageError
 from gradproof.results import Result
@@ -56,6 +57,11 @@ class Spelling(NamedTuple):
 def describe(search: Search, said: Spelling) -> Outcome:
     runner, failure = search.runner, search.failure
     assert failure and failure.result
+    if isinstance(failure.error, Breakdown) and failure.error.is_final:  # Every other draw would now fail alike.
+        draw = failure.draw
+        with runner.caller.call(draw) as prepared:
+            notes = [f"reproduce: {reproduce(said, runner.space, draw, prepared)}"]
+        return replace(failure.result, sizes=draw.lengths, notes=notes, replay=draw.token), failure.error
     shrinker, correction = Shrinker(search, failure), list[str]()
     plain = shrinker.plainest()
     smallest = shrinker.smallest(plain)

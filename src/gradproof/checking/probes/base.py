@@ -27,6 +27,7 @@ from gradproof.checking.numerics.tensors import (
     wide,
 )
 from gradproof.checking.start import Start
+from gradproof.checking.subject import Subject
 from gradproof.checking.truth.arithmetic import copies
 from gradproof.checking.truth.entries import Entries
 from gradproof.checking.verdicts.comparison import Comparison
@@ -92,9 +93,23 @@ class Baseline:
         slack: Slack = lambda _: None,
     ) -> Failures:
         """Two results of the layer itself, which may take another path for each."""
-        if apart := [k for k in differing(got, expected) if not self._is_near(got[k], expected[k], slack(k))]:
+        apart = [k for k in differing(got, expected) if not self._is_near(got[k], expected[k], slack(k))]
+        yield from self.compared(self.subject, when, kind, got, expected, seeds, apart)
+
+    def compared(
+        self,
+        subject: Subject,
+        when: str,
+        kind: Kind,
+        got: Tensors,
+        expected: Tensors,
+        seeds: Cotangents,
+        apart: Sequence[int],
+    ) -> Failures:
+        """Of the results in `apart`, those that differ by more than the rounding of `subject`, which gave `got`."""
+        if apart:
             got = [tensor.clone() for tensor in got]
-            comparison = Comparison(Entries(self.subject, itself(self.subject), kind, seeds, got, copies(expected)))
+            comparison = Comparison(Entries(subject, itself(self.subject), kind, seeds, got, copies(expected)))
             readings = (comparison.judge(k)[0] for k in apart)
             yield from (messages.prefixed(reading.but(fault=None), when) for reading in readings if reading.failed)
 

@@ -44,7 +44,8 @@ def micro_batches(plain: Baseline) -> Failures:
     """A backward pass that adds to `.grad` or `main_grad` itself, but not on top of what is there."""
     call = plain.call
     has_weights = any(slot.captured or isinstance(slot.tensor, torch.nn.Parameter) for slot in call.variables)
-    if not (plain.start.accumulated or (has_weights and plain.start.hand_written)):
+    adds_on_ranks = any(getattr(node, "adds_to_main_grad", False) for node in plain.start.hand_written)
+    if not (plain.start.accumulated or adds_on_ranks or (has_weights and plain.start.hand_written)):
         return
     # The two add up to the plain cotangent.
     first, second = ([v if v is None else v * share for v in plain.cotangents] for share in (-1, 2))

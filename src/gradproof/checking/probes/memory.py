@@ -23,6 +23,8 @@ from gradproof.checking.probes.base import Baseline, Failures
 
 
 class Poisoning(OperatorMode):
+    acts_on_ranks = True
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func.namespace not in ("aten", "prims"):
@@ -34,6 +36,8 @@ class Poisoning(OperatorMode):
 
 class _Sparing(OperatorMode):
     """Stops code that would touch all the memory between slices that are far apart."""
+
+    acts_on_ranks = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         known = traits(func)

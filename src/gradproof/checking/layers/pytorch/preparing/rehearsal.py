@@ -77,7 +77,7 @@ def rehearse(call: Call, frozen: Collection[int] = ()) -> Rehearsal | None:
     if watcher.collective:
         raise UsageError(
             f"{call.name} calls the collective {watcher.collective} on more than one rank. Each rank would check with "
-            "values and passes of its own, so no verdict would hold; check it in a process group of one rank"
+            "values and passes of its own, so no verdict would hold; check it from one process, through gp.sharded"
         )
     return found
 

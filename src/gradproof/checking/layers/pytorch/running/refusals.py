@@ -25,6 +25,8 @@ def is_refusal(error: Exception) -> bool:
     """Whether the error says what is unsupported or required."""
     if isinstance(error, WrongShape):
         return False
+    if "is_refusal" in vars(error):  # It comes from another process, where its traceback was.
+        return bool(vars(error)["is_refusal"])
     message = REWRITTEN.sub("", str(error))
     if isinstance(error, NotImplementedError | UsageError):
         return True

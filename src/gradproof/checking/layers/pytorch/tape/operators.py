@@ -138,6 +138,9 @@ def is_freed(tensor: Tensor) -> bool:
 class OperatorMode(TorchDispatchMode):
     """Sees every operator that torch runs."""
 
+    acts_on_ranks = False
+    """Whether a layer that spans processes makes one on each rank. It then takes no arguments and keeps no notes."""
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._stances: list[ExitStack] = []

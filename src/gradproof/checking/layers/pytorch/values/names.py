@@ -79,5 +79,6 @@ def identity_of(layer: Any, depth: int = 4) -> Hashable:
         return layer.__func__, identity_of(layer.__self__, depth)
     if isinstance(layer, type) and issubclass(layer, torch.autograd.Function):
         return identity_of(layer.forward, depth), identity_of(layer.backward, depth)
-    inner = getattr(layer, "__dict__", {}).get("__wrapped__")
+    own = getattr(layer, "__dict__", {})
+    inner = own.get("__wrapped__", own.get("made_from"))
     return id(type(layer)), name_of(layer), identity_of(inner, depth - 1) if inner and depth else None

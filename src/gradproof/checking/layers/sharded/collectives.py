@@ -1,0 +1,125 @@
+"""Each rank announces a collective before it starts, so one that can never end is known at once, with its place."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from functools import partial
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from gradproof.checking.layers.pytorch.tape.operators import by_name, tensors_among
+from gradproof.checking.numerics.tensors import dtype_name
+
+PUBLIC_NAMES = {"allreduce": "all_reduce", "allgather": "all_gather", "alltoall": "all_to_all"}
+PEERS = {"send": "dst", "recv": "src"}
+UNPAIRED = ("recv_any_source", "monitored_barrier")
+"""These do not say whom they wait for."""
+
+
+class Collective(NamedTuple):
+    channel: Hashable
+    """The calls of the members on one channel pair up in order."""
+    members: tuple[int, ...]
+    name: str
+    load: str
+    """What all members must pass alike."""
+    place: str
+
+    def __str__(self) -> str:
+        return f"{self.name} at {self.place}" if self.place else self.name
+
+
+def announce_to(listener: Callable[[Collective], None]) -> torch.library.Library:
+    """For as long as the result is held. Unlike a dispatch mode, this leaves all other operators alone."""
+    library = torch.library.Library("c10d", "IMPL")
+    for name in torch._C._dispatch_get_all_op_names():
+        if name.startswith("c10d::"):
+            operator = getattr(torch.ops.c10d, name.removeprefix("c10d::")).default
+            if any(argument.name == "process_group" for argument in operator._schema.arguments):
+                library.impl(operator, partial(_announced, listener, operator), "BackendSelect", with_keyset=True)
+    return library
+
+
+def _announced(listener: Callable[[Collective], None], operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    listener(_described(operator.overloadpacket.__name__.strip("_"), by_name(operator, args, kwargs)))
+    return operator.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), *args, **kwargs)
+
+
+def _described(name: str, given: dict[str, Any]) -> Collective:
+    group = dist.ProcessGroup.unbox(given["process_group"])
+    members, channel = tuple(dist.get_process_group_ranks(group)), tuple[Hashable, ...]([group.group_name])
+    if name in PEERS:
+        pair = (dist.get_rank(), members[given[PEERS[name]]])
+        members = pair if name == "send" else pair[::-1]
+        channel += (members, given["tag"])
+    elif name in UNPAIRED:
+        members, channel = (), (name,)
+    # Only the root of a gather or a scatter has the long list; and an all-to-all may be uneven by design.
+    pick = min if name in ("gather", "scatter") else max
+    tensors = pick(filter(None, map(tensors_among, given.values())), key=_entries, default=[])
+    is_uneven = name == "alltoall" or given.get("input_split_sizes") or given.get("output_split_sizes")
+    is_dense = all(x.layout == torch.strided for x in tensors)
+    load = f"{'+'.join(str(x.numel()) for x in tensors)} entries of " * (is_dense and not is_uneven)
+    load = load + dtype_name(tensors[0].dtype) if tensors and "barrier" not in name else ""
+    stem = name.removesuffix("_base").removesuffix("_coalesced").removesuffix("_into_tensor").removesuffix("_tensor")
+    return Collective(channel, members, PUBLIC_NAMES.get(stem, stem), load, place_among(_frames()))
+
+
+def _entries(tensors: list[torch.Tensor]) -> tuple[int, int]:
+    return len(tensors), sum(x.numel() for x in tensors)
+
+
+def _frames() -> Iterator[tuple[FrameType, int]]:
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        yield frame, frame.f_lineno
+        frame = frame.f_back
+
+
+def place_among(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """The first line that is the user's."""
+    for frame, line in frames:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in ("torch", "gradproof", *sys.stdlib_module_names) and frame.f_code.co_filename != "<string>":
+            return f"{frame.f_code.co_filename.rpartition('/')[2]}:{line}"
+    return ""
+
+
+class Ledger:
+    """The collectives that the ranks have announced in one pass."""
+
+    def __init__(self) -> None:
+        self._calls: dict[Hashable, dict[int, list[Collective]]] = defaultdict(lambda: defaultdict(list))
+        self._last: dict[int, Collective] = {}
+        self.clash = ""
+        """Where two ranks met in different collectives."""
+        self.misfit = ""
+        """Where they met in one, with different sizes or dtypes."""
+
+    def add(self, rank: int, ours: Collective) -> None:
+        calls, self._last[rank] = self._calls[ours.channel], ours
+        turn = len(calls[rank])
+        calls[rank].append(ours)
+        for other in (other for other in ours.members if len(calls[other]) > turn and not (self.clash or self.misfit)):
+            (a, first), (b, second) = sorted([(rank, ours), (other, calls[other][turn])], key=lambda pair: pair[0])
+            if first.name != second.name and first.name not in PEERS:
+                self.clash = f"rank {a} calls {first}, where rank {b} calls {second}"
+            elif first.load != second.load:
+                self.misfit = f"rank {a} calls {first} with {first.load}, and rank {b} with {second.load}"
+
+    def after(self, rank: int) -> str:
+        """A clause that says how far it came."""
+        return f"; its last collective was {self._last[rank]}" if rank in self._last else ""
+
+    def missed_by(self, ranks: Collection[int]) -> tuple[int, int, Collective] | None:
+        """One of these ranks, another that has announced a collective which the first has not, and that collective."""
+        is_open = not any((name,) in self._calls for name in UNPAIRED)
+        for calls in self._calls.values():
+            for caller, made in sorted(calls.items()):
+                for rank in made[0].members if made and (is_open or made[0].name not in PEERS) else ():
+                    if rank in ranks and len(calls.get(rank, ())) < len(made):
+                        return rank, caller, made[len(calls.get(rank, ()))]
+        return None
