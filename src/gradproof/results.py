@@ -71,7 +71,7 @@ class Result:
     """Named sizes, where a formula or `shapes` names them. "..." has the list of leading sizes."""
     shapes: dict[str, list[int]] = field(default_factory=dict)
     findings: dict[str, Finding] = field(default_factory=dict)
-    """By argument name; also "forward", "NAME (order 2)" and "NAME (jvp)"."""
+    """By argument name; also "forward", "NAME (order 2)", "NAME (jvp)" and "NAME (batched)"."""
     margin: float | None = None
     resolution: float | None = None
     precision: str = ""

@@ -14,7 +14,7 @@ EFFORTS = {"quick": 1, "thorough": 10}
 """By how much each effort multiplies a default number of examples."""
 DTYPES = ("float64", "float32", "bfloat16", "float16")
 FOLDERS = ("derivations", "reference", "checks", "reports")
-OP_KEYS = ("against", "skip", "wrt", "order", "jvp", "probes", "waive", "approx", "shapes")
+OP_KEYS = ("against", "skip", "wrt", "order", "jvp", "batched", "probes", "waive", "approx", "shapes")
 SEEDS = range(2**32)
 """What every generator takes, NumPy's global one included."""
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")

@@ -159,6 +159,6 @@ def test_bad_input(given, options, message):
 
 def test_higher_orders_are_refused():
     with gp.sharded(torch.tanh, **ROWS) as whole:
-        for option in ({"order": 2}, {"jvp": True}):
+        for option in ({"order": 2}, {"jvp": True}, {"batched": True}):
             with pytest.raises(gp.UsageError, match="leave out"):
                 gp.check(whole, randn(5), probes=[], **option)

@@ -45,6 +45,7 @@ def check(
     wrt: Sequence[Any] | None = None,
     order: int = 1,
     jvp: bool = False,
+    batched: bool = False,
     probes: Sequence[str] | None = None,
     waive: Mapping[str, str] | None = None,
     approx: float | None = None,
@@ -63,7 +64,9 @@ def check(
     __tracebackhide__ = True
     formula = as_formula(against, kwargs)
     seed = settings.active.seed if seed is None else seed
-    options = Options(formula or against, seed, order, jvp, probes, {} if waive is None else waive, approx or 0.0)
+    options = Options(
+        formula or against, seed, order, jvp, probes, {} if waive is None else waive, approx or 0.0, batched
+    )
     result, report = examine(layer, args, kwargs, wrt, options)
     return conclude(result, report.error)
 

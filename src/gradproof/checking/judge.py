@@ -29,6 +29,7 @@ from gradproof.checking.options import Options
 from gradproof.checking.probes import JAX_PROBES, NAMES, PROBES
 from gradproof.checking.probes.agreement import disagreements
 from gradproof.checking.probes.base import Baseline, JudgeCall
+from gradproof.checking.probes.batching import batched_gradients
 from gradproof.checking.start import Start, begin, begin_as_needed, reference_truth
 from gradproof.checking.truth.entries import Truth
 from gradproof.checking.verdicts.gradients import Gradients
@@ -98,7 +99,8 @@ class Report:
             probes=self.probes,
             not_checked=self.not_checked,
             waived=dict(self.options.waive),
-            notes=[messages.symmetrised(self.call.variables[k].name) for k in sorted(self.symmetric)],
+            notes=[messages.symmetrised(self.call.variables[k].name) for k in sorted(self.symmetric)]
+            + [messages.on_its_pattern(self.call.slots[k].name) for k in self.call.sparse],
             seed=self.options.seed,
             seconds=self.seconds,
         )
@@ -119,6 +121,8 @@ def judge(call: LayerCall, options: Options) -> Report:
     for name in (*(options.probes or ()), *options.waive.keys() - {MOVED_VALUES}):
         if name not in NAMES:
             raise UsageError(f"there is no probe {name!r}; the probes are {', '.join(NAMES)}")
+    if call.sparse and (options.order == 2 or options.jvp):  # torch cannot take the making of a sparse tensor further.
+        raise UsageError("a sparse argument is judged in reverse mode at first order only; leave it out with wrt=")
     started = time.perf_counter()
     report = Report(call, options, None if options.against is None else reference_for(call, options.against))
     _complete(report)
@@ -196,6 +200,8 @@ def _judge(report: Report) -> None:
             if not isinstance(error.error, NoForwardMode):
                 raise
             report.not_checked["forward mode"] = str(error.error)
+    if options.batched and not report.failures:
+        _batched(report, start, "")
     if options.order == 2 and not report.failures:
         _second_order(report, start, truth)
 
@@ -327,3 +333,14 @@ def _second_order(report: Report, first: Start, truth: Truth | None) -> None:
     report.add([each.renamed(each.key + SECOND_ORDER, each.finding.label + SECOND_ORDER) for each in readings])
     if report.failures:
         report.start, report.truths = start, gradients.truths
+    elif report.options.batched:
+        _batched(report, start, SECOND_ORDER)
+
+
+def _batched(report: Report, start: Start, order: str) -> None:
+    if report.call.bridge or report.call.sparse:
+        report.not_checked["batched gradients"] = "batched=True is for PyTorch layers with dense arguments"
+        return
+    plain = Baseline(start, lambda *_: {}, report.not_checked, ())
+    found = batched_gradients(plain, with_tangents=report.options.jvp and not order)
+    report.add([each.renamed(f"{each.key}{order} (batched)", f"batched {each.finding.label}{order}") for each in found])

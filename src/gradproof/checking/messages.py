@@ -190,6 +190,12 @@ def symmetrised(name: str) -> str:
     return f"{name} is symmetric and the layer reads one triangle of it, so the truth is the symmetrised gradient"
 
 
+def on_its_pattern(name: str) -> str:
+    return (
+        f"{name} is sparse and was judged on its pattern; its shape and subscripts here are those of its stored values"
+    )
+
+
 def only_means(draws: int, resolution: float) -> str:
     how = f"to a relative error of {resolution:.1g}" if resolution < 1 else "but is too small to show a wrong factor"
     return f"the layer draws its own noise; the mean of {draws} draws was compared {how}, with false alarms below 1e-6"

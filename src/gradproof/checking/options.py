@@ -21,6 +21,7 @@ class Options:
     probes: Sequence[str] | None = None
     waive: Mapping[str, str] = field(default_factory=dict)
     approx: float = 0.0
+    batched: bool = False
     samples: int = 2048
     """The most draws used to compare the mean of a layer that makes its own noise."""
 

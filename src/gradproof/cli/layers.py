@@ -37,6 +37,7 @@ SEARCH_OPTIONS = [
     click.option("--device", "devices", multiple=True, help="Default: cpu, or where a module's parameters are."),
     click.option("--order", type=click.IntRange(1, 2), default=1, help="2 also checks the double backward."),
     click.option("--jvp", is_flag=True, help="Also check forward mode."),
+    click.option("--batched", is_flag=True, help="Also check the backward pass on a batch of cotangents."),
     click.option("--waive", multiple=True, metavar="PROBE=WHY", help="Skip a probe."),
     click.option("--approx", type=float, help="The relative error of a known approximation."),
     click.option("--seed", type=int, default=0, help="The same seed gives the same run."),

@@ -52,7 +52,7 @@ def _failing_ops(report: Report) -> Iterator[str]:
 
 def _fails(saved: SavedCall, report: Report) -> bool:
     probes = [reading.finding.probe for reading in report.failures if reading.finding.probe]
-    options = replace(report.options, against=None, order=1, jvp=False, probes=probes)
+    options = replace(report.options, against=None, order=1, jvp=False, batched=False, probes=probes)
     with suppress(UsageError), saved.setting():
         return bool(judge(prepare(saved.op.layer, saved.args, saved.kwargs), options).failures)
     return False

@@ -54,6 +54,7 @@ def exploration(
     wrt: Sequence[Any] | None = None,
     order: int = 1,
     jvp: bool = False,
+    batched: bool = False,
     probes: Sequence[str] | None = None,
     waive: Mapping[str, str] | None = None,
     approx: float | None = None,
@@ -70,7 +71,7 @@ def exploration(
         given["seed"] = seed  # So that the call which a failure prints works outside pytest too.
     started, said = time.monotonic(), functools.partial(spelling, layer, len(args), given)
     request = request_for(layer, args, kwargs, wrt, shapes, sizes, inputs, against)
-    options = Options(request.against, seed, order, jvp, probes, {} if waive is None else waive, approx or 0.0)
+    options = Options(request.against, seed, order, jvp, probes, {} if waive is None else waive, approx or 0.0, batched)
     _require_positive("max_examples", max_examples, (int,))
     _require_positive("seconds", seconds, (int, float))
     pairs = itertools.product(_listed("devices", devices, _device), _listed("dtypes", dtypes, _dtype))

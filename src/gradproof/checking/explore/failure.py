@@ -41,7 +41,7 @@ MAX_RESEEDS = 8
 MAX_WRITTEN_OUT = 16
 """Tensors with more entries than this, all together, are replayed from their seed instead of being written out."""
 MAX_SOURCE = 200
-CHECK_OPTIONS = ("against", "order", "jvp", "probes", "waive", "approx", "seed")
+CHECK_OPTIONS = ("against", "order", "jvp", "batched", "probes", "waive", "approx", "seed")
 
 
 class Spelling(NamedTuple):
@@ -195,7 +195,7 @@ def _is_writable(call: LayerCall) -> bool:
     """Whether the arguments are few and plain enough to be written out."""
     is_plain = all(isinstance(leaf, Tensor | int | float | str | None) for leaf in call.arguments.leaves)
     is_passed = len(call.arguments.slot_of) == len(call.slots) and not any(slot.captured for slot in call.slots)
-    if not (is_plain and is_passed) or sum(x.numel() for x in call.given) > MAX_WRITTEN_OUT:
+    if call.sparse or not (is_plain and is_passed) or sum(x.numel() for x in call.given) > MAX_WRITTEN_OUT:
         return False
     if call.bridge and not all(call.bridge.has_dtype(x.dtype) for x in call.given if is_inexact(x)):
         return False

@@ -46,7 +46,7 @@ def narrowed(options: Options, draw: Draw) -> Options:
     if any(isinstance(value, bool) for value in draw.switches.values()):
         options = replace(options, probes=[name for name in NAMES if options.runs(name) and name not in IN_PLACE])
     if masked(draw):
-        options = replace(options, order=1, jvp=False, probes=list(filter(options.runs, AT_INFINITY)))
+        options = replace(options, order=1, jvp=False, batched=False, probes=list(filter(options.runs, AT_INFINITY)))
     return options
 
 

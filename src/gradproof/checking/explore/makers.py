@@ -211,15 +211,17 @@ def after_shapes(
 def after_example(call: LayerCall, shapes: str | None, sizes: Mapping[str, Any] | None) -> Maker:
     """Tensors like those of a call, with the axes that `shapes` names free to change."""
     slots, passed = call.slots, list(call.arguments.slot_of.values())
-    given = Shapes(shapes, [(slots[k].name, slots[k].tensor) for k in passed])
+    given = Shapes(shapes, [(slots[k].name, call.sparse.get(k, slots[k].tensor)) for k in passed])
     lengths = [[Length(length) for length in slot.tensor.shape] for slot in slots]
     for k, found in zip(passed, given.lengths, strict=False):
         if slots[k].captured and any(length.name for length in found):
             raise UsageError(f"{slots[k].name} is a parameter of the module, so its shape cannot vary")
-        lengths[k] = found
+        if k in call.sparse and any(length.name for length in found):
+            raise UsageError(f"{slots[k].name} is sparse, so shapes= cannot vary it; make the arguments with inputs=")
+        lengths[k] = lengths[k] if k in call.sparse else found
     named = zip(call.arguments.names, call.arguments.leaves, strict=True)
     sources = sources_for(slots, lengths, given.sizes, {name: leaf for name, leaf in named if type(leaf) is int})
     maker = Maker(sources, allowed_sizes(given.names, sizes), lambda draw: shapes_at(lengths, draw.sizes))
     maker.ordinary = maker.ordinary.with_sizes(given.sizes)
-    maker.lengths = [() if slot.captured else each for slot, each in zip(slots, lengths, strict=True)]
+    maker.lengths = [() if slots[k].captured or k in call.sparse else each for k, each in enumerate(lengths)]
     return maker

@@ -1,24 +1,30 @@
-"""The layer under `torch.vmap`, where it has a rule for that. The plain call is then one sample of a batch."""
+"""The layer under `torch.vmap`, or its backward pass alone. The plain call is then one sample of a batch."""
 
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch._vmap_internals import _vmap
 
+from gradproof.checking.evidence import Reading
 from gradproof.checking.layers.base import LayerError
 from gradproof.checking.layers.pytorch.catching.ops import op_of
 from gradproof.checking.layers.pytorch.running.call import Call
 from gradproof.checking.layers.pytorch.running.refusals import is_refusal
 from gradproof.checking.layers.pytorch.values.nests import tensors_in
+from gradproof.checking.messages import Wording
 from gradproof.checking.numerics import policy
-from gradproof.checking.numerics.tensors import Tensors, all_finite, as_native, as_real, is_inexact
+from gradproof.checking.numerics.tensors import Tensors, all_finite, as_native, as_real, is_inexact, narrow
 from gradproof.checking.probes.base import Baseline, Failures
 
 RUNS_A_RULE = "custom_function_call_vmap_helper"
 """The function of torch that unwraps the batch and calls a hand-written rule."""
+FACTORS = (2, -1, 1)
+"""A batch of seeds is the plain one times these, which round nothing."""
 
 
 def vmap(plain: Baseline) -> Failures:
@@ -43,6 +49,68 @@ def vmap(plain: Baseline) -> Failures:
             if run and _is_crash(error.error):
                 raise LayerError("backward", error.error) from error.error
             plain.not_checked["vmap"] = f"{when}, the {error}"
+    if not _adds_up_itself(plain):
+        yield from _under_functorch(plain, "vmap")
+
+
+def batched_gradients(plain: Baseline, with_tangents: bool) -> list[Reading]:
+    """A reading for each gradient, for a batch of cotangents through one graph. Then the same for forward mode."""
+    if _adds_up_itself(plain):
+        plain.not_checked["batched gradients"] = "the backward pass adds to `.grad` or `main_grad` itself"
+        return []
+    failures = list(_cotangent_batch(plain, _vmap, "with is_grads_batched=True"))
+    failures = failures or list(_under_functorch(plain, "batched gradients under torch.vmap"))
+    failures = failures or list(_tangent_batch(plain) if with_tangents else ())
+    passes = [Wording(plain.subject, "gradient", k).passed() for k in range(len(plain.gradients))]
+    return [*passes, *(replace(each, evidence=None) for each in reversed(failures))]
+
+
+def _adds_up_itself(plain: Baseline) -> bool:
+    return plain.call.as_step or bool(plain.start.accumulated)
+
+
+def _under_functorch(plain: Baseline, key: str) -> Failures:
+    """As `jacrev` does it. Unlike torch's older vmap, it calls the rules of the ops in the backward pass."""
+    when = "under vmap over the cotangents alone"
+    try:
+        yield from _cotangent_batch(plain, torch.vmap, when)
+    except LayerError as error:
+        if _is_crash(error.error):
+            raise
+        plain.not_checked.setdefault(key, f"{when}, the {error}")
+
+
+def _cotangent_batch(plain: Baseline, mapping: Callable[..., Any], when: str) -> Failures:
+    run = plain.call.forward()
+    used = [k for k, v in enumerate(plain.cotangents) if v is not None and run.native[k].requires_grad]
+    seeds = [as_native(v, run.native[k]) for k, v in enumerate(plain.cotangents) if v is not None and k in used]
+
+    def backward(*sent: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return torch.autograd.grad([run.native[k] for k in used], run.leaves, sent, materialize_grads=True)
+
+    if any(x.layout != torch.strided for x in (*run.native, *run.fed)) or not used:
+        return
+    for found in _samples(mapping(backward), seeds, "backward"):
+        yield from plain.same_gradients(when, found)
+
+
+def _tangent_batch(plain: Baseline) -> Failures:
+    call = plain.call
+    tangents = [narrow(plain.subject.draws.signed(x), x) for x in call.point]
+    expected = [t.clone() for t in call.tangents(None, tangents)]
+    for found in _samples(_vmap(lambda *sent: tuple(call.tangents(None, sent))), tangents, "forward mode"):
+        failures = plain.same("with a batch of tangents", "tangent", found, expected, tangents)
+        yield from (each.renamed("jvp", "jvp") for each in failures)
+
+
+def _samples(mapped: Callable[..., Any], seeds: Tensors, stage: str) -> list[Tensors]:
+    """What it gives for each sample of a batch, divided by that sample's factor."""
+    try:
+        results = mapped(*(torch.stack([seed * factor for factor in FACTORS]) for seed in seeds))
+    except Exception as error:
+        cause = error.error if isinstance(error, LayerError) else error
+        raise LayerError(f"batched {stage}", cause) from cause
+    return [[as_real(x[k].detach()) / factor for x in results] for k, factor in enumerate(FACTORS)]
 
 
 def _has_rule(node: Any) -> bool:

@@ -285,6 +285,8 @@ class _OnRanks(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise NotImplementedError("a sharded layer is judged at first order only; leave out order=2")
+        if any(v is not None and not torch._C._has_storage(v) for v in cotangents):
+            raise NotImplementedError("a sharded layer takes one cotangent at a time; leave out batched=True")
         with _unseen(ctx.graph.use.device) as setting:
             return None, *ctx.graph.backward(cotangents, setting)
 

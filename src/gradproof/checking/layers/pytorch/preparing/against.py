@@ -16,6 +16,7 @@ from gradproof.checking.layers.pytorch.running.call import Call
 from gradproof.checking.layers.pytorch.state.isolation import State, without_autocast
 from gradproof.checking.layers.pytorch.state.reach import Reach
 from gradproof.checking.layers.pytorch.values.names import accepts, name_of
+from gradproof.checking.layers.pytorch.values.sparse import densified, with_pattern
 from gradproof.checking.numerics.tensors import Tensors, wide_device
 from gradproof.errors import UsageError
 
@@ -189,6 +190,8 @@ def _from_formula(call: LayerCall, formula: "Derivation") -> ReferenceCall:
     bound = _bind(call, formula)
 
     def given(tensors: Tensors) -> list[Any]:
+        tensors = [with_pattern(x, call.sparse[k]) if k in call.sparse else x for k, x in enumerate(tensors)]
+        tensors = list(map(densified, tensors))
         return [None if (way := bound.get(argument.name)) is None else way(tensors) for argument in formula.arguments]
 
     try:

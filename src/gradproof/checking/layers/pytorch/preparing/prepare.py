@@ -15,6 +15,8 @@ from gradproof.checking.layers.pytorch.state.isolation import State
 from gradproof.checking.layers.pytorch.state.reach import Reach
 from gradproof.checking.layers.pytorch.values.arguments import Arguments
 from gradproof.checking.layers.pytorch.values.names import argument_names, name_of
+from gradproof.checking.layers.pytorch.values.nests import tensors_in
+from gradproof.checking.layers.pytorch.values.sparse import densified, is_sparse, stored
 from gradproof.checking.layers.pytorch.values.subclasses import PLAIN, is_wrapper, plain
 from gradproof.checking.numerics.tensors import all_finite, as_real, is_inexact
 from gradproof.errors import UsageError
@@ -28,17 +30,23 @@ class LayerCall(Call):
 
     def __init__(self, layer: Callable[..., Any], arguments: Arguments, found: Slots, reach: Reach) -> None:
         slots, count = list(found.values()), len(arguments.leaves)
+        sparse = {k: x for k, x in arguments.patterns.items() if slots[k].varies and not slots[k].captured}
+        for k in (k for k in sparse if is_sparse(slots[k].tensor)):
+            slots[k] = replace(slots[k], tensor=stored(slots[k].tensor).requires_grad_(slots[k].tensor.requires_grad))
         _require_checkable(slots)
-        is_plain = arguments.is_flat and list(arguments.slot_of.values()) == list(range(count))
+        is_plain = arguments.is_flat and not sparse and list(arguments.slot_of.values()) == list(range(count))
 
         def function(tensors: Sequence[Tensor]) -> Any:
             if is_plain:
                 return layer(*tensors[:count])
             args, kwargs = arguments.fill(tensors)
-            return layer(*args, **kwargs)
+            returned = layer(*args, **kwargs)
+            return list(map(densified, tensors_in(returned))) if sparse else returned
 
         super().__init__(name_of(layer), function, slots, State(reach, (x.tensor.device for x in slots)))
         self.layer, self.arguments, self._found = layer, arguments, found
+        self.sparse = sparse
+        """By slot, the sparse variables. The slot has their stored values."""
         self.bridge = layer if isinstance(layer, Bridge) else None
         order = {key: position for position, key in enumerate(found)}
         self.parameters = [order[key] for key in map(id, _parameters(layer).values()) if key in order]
@@ -132,6 +140,8 @@ def _passed(layer: object, arguments: Arguments) -> Slots:
             continue
         found.setdefault(id(leaf), Slot(name, tensor, False, id(leaf) in own))
         arguments.slot_of[position] = list(found).index(id(leaf))
+        if tensor.layout is not torch.strided and is_sparse(tensor):
+            arguments.patterns[arguments.slot_of[position]] = tensor
     for name, parameter in parameters.items():
         name = name.removeprefix("_orig_mod.")  # The wrapper of torch.compile.
         if _is_readable(name, parameter):
@@ -244,6 +254,8 @@ def _is_within(name: str, container: object) -> bool:
 
 
 def _objection(tensor: Tensor, varies: bool) -> str | None:
+    if varies and is_sparse(tensor):
+        return "is sparse and held by the layer; pass it as an argument, or leave it out with wrt="
     if tensor.is_meta or tensor.is_nested or (varies and tensor.layout != torch.strided):
         return "must be a dense tensor with values; convert it inside the layer"
     if varies and tensor.element_size() < 2:

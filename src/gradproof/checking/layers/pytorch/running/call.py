@@ -216,8 +216,8 @@ class Call:
         with forward_ad.dual_level():
             outputs = self.forward(point, tangents=tangents).native
             found = [forward_ad.unpack_dual(y).tangent for y in outputs]
-            pairs = zip(outputs, found, strict=True)
-            return [as_real((torch.zeros_like(y) if t is None else t).detach()) for y, t in pairs]
+            dense = [torch.zeros_like(y.detach()) if t is None else t for y, t in zip(outputs, found, strict=True)]
+            return [as_real(t.detach() if t.requires_grad else t) for t in dense]  # A batch cannot be detached.
 
 
 class GradientCall(Call):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradproof.checking.layers.pytorch.tape.operators import each, poison, tensors_among, traits
 from gradproof.checking.layers.pytorch.tape.record import Recorder, Step, Tape, Value
+from gradproof.checking.layers.pytorch.values.sparse import stored
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.tensors import Tensors, as_real, finite, identical, is_inexact, peak, wide, widen
 
@@ -55,7 +56,7 @@ def predicts(tape: Tape, other: Recorder, inputs: Tensors) -> bool:
 def _matches(ours: Tensor, theirs: Tensor) -> bool:
     if ours.shape != theirs.shape or ours.dtype != theirs.dtype:
         return False
-    ours, theirs = (as_real(x.detach().float() if x.element_size() == 1 else x.detach()) for x in (ours, theirs))
+    ours, theirs = (as_real(stored(x).float() if x.element_size() == 1 else stored(x)) for x in (ours, theirs))
     if identical(ours, theirs):
         return True
     return not ours.is_cpu and peak(wide(ours) - wide(theirs)) <= policy.REPLAY_MATCH * peak(finite(theirs))

@@ -8,6 +8,7 @@ import optree
 from torch import Tensor
 
 from gradproof.checking.layers.pytorch.values.nests import ATOMS, Holder
+from gradproof.checking.layers.pytorch.values.sparse import is_sparse, with_pattern
 from gradproof.checking.layers.pytorch.values.subclasses import dressed, is_special, is_wrapper
 
 NAMESPACE = "gradproof"
@@ -43,6 +44,8 @@ class Arguments:
         """Whether there are only plain positional tensors."""
         self.slot_of: dict[int, int] = {}
         """For each leaf that is a tensor, its slot."""
+        self.patterns: dict[int, Tensor] = {}
+        """By slot, the user's sparse tensors. Their stored values may stand for them."""
 
     def _add(self, name: str, value: Any) -> None:
         self._starts.append(len(self.leaves))
@@ -84,6 +87,9 @@ class Arguments:
         tensors, leaves = list(tensors), list(self.leaves)
         for slot, like in {self.slot_of[leaf]: leaves[leaf] for leaf in self._special}.items():
             tensors[slot] = dressed(tensors[slot], like) if isinstance(tensors[slot], Tensor) else tensors[slot]
+        for slot, like in self.patterns.items():
+            if isinstance(tensors[slot], Tensor) and not is_sparse(tensors[slot]):
+                tensors[slot] = with_pattern(tensors[slot], like)
         for leaf, slot in self.slot_of.items():
             leaves[leaf] = tensors[slot]
         return self.rebuilt(leaves)
