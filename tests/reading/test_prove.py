@@ -191,6 +191,16 @@ RIGHT = {
     "a number from a tensor": (lambda x: x * x.sum().item(), lambda dy, x: dy * x.sum() + (dy * x).sum(), [(3,)]),
     "a prefix sum": (lambda x: x.cumsum(1), lambda dy, x: dy.flip(1).cumsum(1).flip(1), [(3, 5)]),
     "a test that only guards an error": (checked_log, lambda dy, x: dy / x, [(3,)]),
+    "special functions": (
+        lambda x: x.exp().lgamma() + x.atan() + x.tanh().asin(),
+        lambda dy, x: dy * (x.exp().digamma() * x.exp() + 1 / (1 + x * x) + 1 / x.cosh()),
+        [(3,)],
+    ),
+    "a product": (
+        lambda x: x.sigmoid().prod(1),
+        lambda dy, x: (dy * x.sigmoid().prod(1))[:, None] * (-x).sigmoid(),
+        [(3, 5)],
+    ),
     "a convolution": (F.conv1d, conv_backward, [(2, 3, 7), (4, 3, 3)]),
 }
 
@@ -220,9 +230,9 @@ def test_a_loop_is_inconclusive_and_names_its_line_and_the_sizes_that_hold():
 
 
 def test_an_operator_without_a_rule_is_named_with_its_line():
-    layer = function(lambda x: x.exp().lgamma(), lambda dy, x: dy * x.exp().digamma() * x.exp())
+    layer = function(lambda x: x.i0(), lambda dy, x: dy * torch.special.i1(x))
     (proof,) = proofs_alone(layer, randn(3)).values()
-    assert re.search(r"gamma: it has no rule at .*test_prove.py:\d+", proof.reason)
+    assert re.search(r"i[01]: it has no rule at .*test_prove.py:\d+", proof.reason)
 
 
 def test_a_module_is_proved_against_a_formula_and_left_as_it_was():

@@ -55,6 +55,7 @@ nn.functional.conv_transpose1d nn.functional.cross_entropy nn.functional.elu nn.
 nn.functional.layer_norm nn.functional.local_response_norm nn.functional.logsigmoid nn.functional.mish
 nn.functional.multi_margin_loss nn.functional.relu nn.functional.relu6 nn.functional.rms_norm nn.functional.softplus
 reciprocal remainder round sign special.ndtr sqrt tan trace trunc unfold_copy
+acos asin atan digamma lgamma polygamma prod
 """
 
 
@@ -93,14 +94,14 @@ def test_a_branch_on_a_size_becomes_an_assumption():
 
 def test_what_cannot_be_read_is_named():
     with pytest.raises(
-        gp.UsageError, match=r"cannot be read as a formula: .*atan: it has no rule at .*test_trace.py:\d+"
+        gp.UsageError, match=r"cannot be read as a formula: .*i0: it has no rule at .*test_trace.py:\d+"
     ):
-        gp.trace(lambda x: x.atan(), randn(3))
+        gp.trace(lambda x: x.i0(), randn(3))
 
 
 @pytest.mark.reads_failures
 def test_a_failure_that_cannot_be_read_keeps_its_verdict_and_cause():
-    result = result_of(function(torch.atan, lambda dy, x: 2 * dy / (1 + x * x)), randn(3, 4))
+    result = result_of(function(torch.i0, lambda dy, x: 2 * dy * torch.special.i1(x)), randn(3, 4))
     assert (result.verdict, result.correction) == ("fail", []) and "2x too large" in str(result)
 
 

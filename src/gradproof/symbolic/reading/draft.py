@@ -11,7 +11,7 @@ from sympy import Expr, S
 
 from ..builder import Builder, Invalid
 from ..formula import Argument, Definition, Kind
-from ..functions import Max
+from ..functions import Function, Max, rule_of
 from ..indices import INDEX_NAMES, canonical, free_indices, limits, ordered_indices, substitute
 from ..nodes import Element, Index, Reduction, Stop, Surrogate, Where, names_in, parts_of, rebuilt, size_symbol
 from ..sums import total
@@ -222,7 +222,8 @@ class Draft:
         """Whether it may be NaN or infinite, though all arguments are finite."""
         powers = (each for each in parts_of(expr, sympy.Pow) if not (each.exp.is_integer and each.exp.is_nonnegative))
         bases = [*(each.base for each in powers), *(each.args[0] for each in parts_of(expr, sympy.log))]
-        return not all(each.is_positive for each in bases) or not self._partial.isdisjoint(names_in(expr))
+        has_domain = any(rule_of(each).domain(*each.args) for each in parts_of(expr, Function))
+        return has_domain or not all(each.is_positive for each in bases) or not self._partial.isdisjoint(names_in(expr))
 
     def as_position(self, subscript: Expr, size: Expr, *, is_forward: bool) -> Expr:
         """The forward pass accepts only values that are on the axis. The backward pass has to keep to it."""

@@ -7,7 +7,7 @@ from typing import Any
 import sympy
 from sympy import Expr, S
 
-from ...functions import Abs, Clip, Max, Min, Round, Sigmoid, Sign, Tanh
+from ...functions import Abs, Acos, Asin, Atan, Clip, Digamma, Lgamma, Max, Min, Polygamma, Round, Sigmoid, Sign, Tanh
 from ...nodes import Element, Stop, Surrogate, parts_of
 from ..entries import INFINITIES, Array, Entry, choose, floor, indicator, with_infinities
 from ..numbers import truncated
@@ -169,6 +169,12 @@ SCALARS: dict[str, Callable[..., Expr]] = {
     "sin": lambda op, x: sympy.sin(x),
     "cos": lambda op, x: sympy.cos(x),
     "tan": lambda op, x: _quotient(op, sympy.sin(x), sympy.cos(x)),
+    "asin": lambda op, x: op.draft.kept_whole(Asin(x)),
+    "acos": lambda op, x: op.draft.kept_whole(Acos(x)),
+    "atan": lambda op, x: Atan(x),
+    "lgamma": lambda op, x: op.draft.kept_whole(Lgamma(x)),
+    "digamma": lambda op, x: op.draft.kept_whole(Digamma(x)),
+    "polygamma": lambda op, n, self: op.draft.kept_whole(Polygamma(n, self)),
     "erf": lambda op, x: sympy.erf(x),
     "erfc": lambda op, x: 1 - sympy.erf(x),
     "abs": _absolute,

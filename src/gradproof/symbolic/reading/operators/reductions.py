@@ -8,7 +8,7 @@ from typing import Any
 import sympy
 from sympy import Expr, S
 
-from ...nodes import Amax, Amin
+from ...nodes import Amax, Amin, Prod
 from ..draft import finite
 from ..entries import Array, Entry, Shape, axis, choose, indicator, is_infinite, replaced, with_infinities
 from ..program import Unreadable
@@ -16,6 +16,7 @@ from .elementwise import cast, log, power
 from .table import ROWS, Operation, row
 
 MAX_FACTORS = 12
+"""A product of no more than this is written out."""
 Dims = Any
 """An axis, a list of them, or None for all."""
 Reduce = Callable[[Operation, Shape, Entry], Expr]
@@ -49,7 +50,8 @@ def _mean(op: Operation, shape: Shape, term: Entry) -> Expr:
 
 def _product(op: Operation, shape: Shape, term: Entry) -> Expr:
     if not (count := sympy.Mul(*shape)).is_Integer or count > MAX_FACTORS:
-        raise Unreadable(f"a product needs a fixed length of at most {MAX_FACTORS}")
+        indices, at = op.draft.subscripts(shape)
+        return Prod(finite(term(*at)), *indices)
     return finite(sympy.Mul(*(term(*map(sympy.Integer, at)) for at in product(*map(range, shape)))))
 
 
