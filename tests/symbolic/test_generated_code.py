@@ -119,6 +119,7 @@ def test_a_derivative_that_was_not_derived_is_an_error_and_never_zero():
         lambda: torch.autograd.grad(second + x, x),
         lambda: torch.func.grad(slope)(x),
         lambda: torch.func.jvp(slope, (x,), (x,)),
+        lambda: torch.func.hessian(layer)(x),
     ):
         with pytest.raises(NotImplementedError, match="no further derivative"):
             further()

@@ -209,3 +209,9 @@ def test_the_step_index_may_have_a_name_that_the_loop_wants(step):
     plain, renamed, x = gp.derive(text), gp.derive(re.sub(r"\bt\b", step, text)), np.arange(2.0, 6.0)
     np.testing.assert_array_equal(renamed.forward(x), plain.forward(x))
     np.testing.assert_array_equal(renamed.backward(x, x), plain.backward(x, x))
+
+
+def test_noise_in_a_recurrence_has_a_report_and_an_expectation_can_be_refuted():
+    derivation = gp.derive("input p[T]\nnoise u[T]\noutput h[t] = where(t > 0, h[t - 1], 0) + u[t] * p[t]")
+    assert "dp[t] = " in derivation.report()
+    assert derivation.prove("expect(h[0]) = p[0]").status == "refuted"

@@ -17,7 +17,10 @@ def without_expect(theory: Theory, expr: Expr) -> Expr:
     if not expr.has(Expect):
         return expr
     expr = rebuilt(expr, lambda child: without_expect(theory, child))
-    return _mean(theory, _noise_exposed(theory, expr.args[0])) if isinstance(expr, Expect) else expr
+    states = theory.sources(expr) & theory.states.keys()
+    if not isinstance(expr, Expect) or any(theory.is_noisy(theory.definitions[name].head) for name in states):
+        return expr
+    return _mean(theory, _noise_exposed(theory, expr.args[0]))
 
 
 def _noise_exposed(theory: Theory, expr: Expr) -> Expr:

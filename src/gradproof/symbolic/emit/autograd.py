@@ -44,6 +44,7 @@ class Backward(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, given: Any, output: Any) -> None:
         ctx.save_for_backward(*given[:{tensors}])
+        ctx.save_for_forward(*given[:{tensors}])
         ctx.constants = given[{tensors}:-1]
 
     @staticmethod
@@ -54,6 +55,10 @@ class Backward(torch.autograd.Function):
         found = _last(double_backward, _constants(ctx.constants), *seeds, *saved)
         gradients = found[{outputs}:]
         return *found[:{outputs}], {gradients}, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return _Last.jvp(ctx, *tangents)
 
 
 def _constants(values: Any) -> dict[str, Any]:
