@@ -2,9 +2,13 @@
 
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -75,16 +79,35 @@ TROUBLES = {
         ),
     ],
 )
-def test_trouble_on_one_rank_is_named_and_the_ranks_start_again(trouble, stage, error, message):
+def test_trouble_on_one_rank_is_named_and_the_next_call_works(trouble, stage, error, message):
     with gp.sharded(layer, **ROWS) as whole:
         first, x = pids(whole), randn(4, requires_grad=True)
         earlier = whole(x)
         with pytest.raises(error, match=message):
             gp.check(whole, randn(4), trouble, stage)
-        assert not any(map(is_alive, first))
+        assert list(map(is_alive, first)) == [trouble not in ("killed", "exits")] * 2
         assert torch.autograd.grad(earlier.sum(), x)[0].tolist() == [1] * 4
         second = pids(whole)
     assert not any(map(is_alive, second))
+
+
+def test_ranks_that_pass_messages_round_a_ring():
+    def shifted(step, x):
+        rank, received = dist.get_rank(), torch.empty(x.shape, dtype=x.dtype)
+        for work in (dist.isend(x.contiguous(), (rank + step) % 3), dist.irecv(received, (rank - step) % 3)):
+            work.wait()
+        return received
+
+    def ring(x, back):
+        return paired(partial(shifted, 1), partial(shifted, back))(x)
+
+    options = {"against": lambda x: x.roll(2), "probes": []}
+    with gp.sharded(ring, ranks=3, **ROWS) as whole:
+        with pytest.raises(gp.UsageError, match=r"calls (send|recv) at .* with 1 entries"):
+            gp.check(whole, randn(5), -1, **options)
+        assert gp.check(whole, randn(6), -1, **options).passed
+        with pytest.raises(gp.GradientError, match="dx is wrong"):
+            gp.check(whole, randn(6), 1, **options)
 
 
 def test_a_rank_that_hangs_times_out_once():
@@ -120,6 +143,35 @@ def test_the_ranks_start_once_and_end_with_the_block():
     assert not any(map(is_alive, started))
     with pytest.raises(gp.UsageError, match="inside its `with` block"):
         whole(randn(4))
+
+
+KILLED = """
+import os, signal, sys, time, torch, gradproof as gp
+from torch.distributed.tensor import Replicate
+
+def layer(x, driver=os.getpid()):
+    if torch.distributed.get_rank() == 0:
+        os.kill(driver, signal.SIGKILL)
+    time.sleep(600)
+
+with gp.sharded(layer, inputs=Replicate(), outputs=Replicate()) as whole:
+    whole(torch.ones(1))
+"""
+
+
+def test_nothing_outlives_a_script_that_is_killed(tmp_path):
+    """Its output ends only once every process that it started has let go of it."""
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", KILLED], capture_output=True, env=environment, timeout=120)
+    assert done.returncode == -signal.SIGKILL, done.stderr
+    assert not list(tmp_path.glob("gradproof*"))
+
+
+def test_a_module_that_the_ranks_cannot_import(monkeypatch):
+    monkeypatch.setitem(sys.modules, "nowhere", module := ModuleType("nowhere"))
+    exec("class Scale: by = 2\ndef scaled(x, scale): return x * scale.by", vars(module))
+    with gp.sharded(module.scaled, **ROWS) as whole:
+        assert whole(torch.ones(2), module.Scale()).tolist() == [2, 2]
 
 
 @pytest.mark.skipif(not Path("/proc/net/tcp").exists(), reason="it reads /proc")

@@ -11,6 +11,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn, randn
 from torch.distributed.tensor import Partial, Replicate, Shard
+from torch.utils.checkpoint import checkpoint
 
 import gradproof as gp
 from benchmarks import gpu, sharded
@@ -171,6 +172,30 @@ def test_a_module_that_is_built_on_each_rank():
         ]
         with pytest.raises(gp.UsageError, match=r"rank 1 has weight\[3, 4\], but its part .* is \[2, 4\]"):
             gp.check(whole, randn(2, 4), randn(5, 4), randn(3))
+
+
+def test_a_hook_on_the_accumulator_outlasts_a_check():
+    def build():
+        module = nn.Linear(3, 2, bias=False)
+        module.node = torch.autograd.graph.get_gradient_edge(module.weight).node
+        module.node.register_hook(lambda *_: dist.all_reduce(module.weight.grad))
+        return module
+
+    with gp.sharded(build=build, inputs=[Shard(0), Replicate()], outputs=Shard(0)) as whole:
+        with pytest.raises(gp.UsageError, match="it must be float32"):
+            gp.check(whole, randn(4, 3).double(), randn(2, 3).double())
+        assert gp.check(whole, randn(4, 3), randn(2, 3), probes=[]).passed
+
+
+def test_reentrant_checkpoints_and_a_gradient_that_is_sent_in_bfloat16():
+    narrowly = paired(torch.clone, lambda dy: summed(dy.bfloat16()).to(dy.dtype))
+
+    def layer(x, w):
+        return checkpoint(lambda x: column_parallel(x, w, narrowly), x, use_reentrant=True)
+
+    with gp.sharded(layer, **COLUMNS) as whole:
+        result = gp.check(whole, randn(4, 3), randn(5, 3), against=F.linear, probes=["partial_grads"])
+    assert result.precision == "bfloat16" and result.findings["w"].resolution < 1e-5
 
 
 def past_the_end(dy):

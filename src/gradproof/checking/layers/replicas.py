@@ -1,6 +1,6 @@
 """What a judge has to know of a layer that spans processes: whose copy it is shown, and what else the ranks did."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -40,6 +40,19 @@ class Replicas:
             yield
         finally:
             self.shown = usual
+
+
+@dataclass
+class Habits:
+    """How the ranks came by their gradients, which the driver's graph does not show. Its node has this as `habits`."""
+
+    has_main_grad: bool = False
+    reentered: list[object] = field(default_factory=list)
+    """The tensors that got theirs from a backward pass inside the backward pass."""
+
+
+def habits_of(nodes: Iterable[object]) -> list[Habits]:
+    return [found for node in nodes if isinstance(found := getattr(node, "habits", None), Habits)]
 
 
 _judged: list[Replicas] = []

@@ -8,6 +8,7 @@ from gradproof.checking import messages
 from gradproof.checking.layers.base import LayerError
 from gradproof.checking.layers.pytorch.running.passes import Pass
 from gradproof.checking.layers.pytorch.running.training import leaves_among
+from gradproof.checking.layers.replicas import habits_of
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.tensors import identical
 from gradproof.checking.probes.base import Baseline, Failures
@@ -27,6 +28,8 @@ def partial_grads(plain: Baseline) -> Failures:
     everything = list(range(len(plain.gradients)))
     # Reentrant code is reached only through its arguments, so it gives its weights nothing once those are frozen.
     weights = {k for k in everything if plain.call.variables[k].captured} if _is_reentrant(plain) else set()
+    if reentered := {id(x) for each in habits_of(plain.start.hand_written) for x in each.reentered}:
+        weights |= {k for k, slot in enumerate(plain.call.varied) if id(plain.start.run.fed[slot]) in reentered}
     for kept in plain.some(everything):
         frozen = [k for k in everything if k not in kept]
         run = plain.call.forward(frozen=frozen)
@@ -44,7 +47,7 @@ def micro_batches(plain: Baseline) -> Failures:
     """A backward pass that adds to `.grad` or `main_grad` itself, but not on top of what is there."""
     call = plain.call
     has_weights = any(slot.captured or isinstance(slot.tensor, torch.nn.Parameter) for slot in call.variables)
-    adds_on_ranks = any(getattr(node, "adds_to_main_grad", False) for node in plain.start.hand_written)
+    adds_on_ranks = any(each.has_main_grad for each in habits_of(plain.start.hand_written))
     if not (plain.start.accumulated or adds_on_ranks or (has_weights and plain.start.hand_written)):
         return
     # The two add up to the plain cotangent.

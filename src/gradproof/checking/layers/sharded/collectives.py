@@ -1,8 +1,9 @@
-"""Each rank announces a collective before it starts, so one that can never end is known at once, with its place."""
+"""Each rank asks before it starts a collective, so one that could never end is known at once, and is called off."""
 
 import sys
+import traceback
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable
 from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
@@ -27,9 +28,19 @@ class Collective(NamedTuple):
     load: str
     """What all members must pass alike."""
     place: str
+    blocks: bool
+    """Whether its rank would wait for the others anyway."""
+
+    @property
+    def form(self) -> tuple[str, str]:
+        return "" if self.name in PEERS else self.name, self.load
 
     def __str__(self) -> str:
         return f"{self.name} at {self.place}" if self.place else self.name
+
+
+class CalledOff(Exception):
+    """In place of a collective that could not end. It has not started, so the ranks are still in step."""
 
 
 def announce_to(listener: Callable[[Collective], None]) -> torch.library.Library:
@@ -65,18 +76,14 @@ def _described(name: str, given: dict[str, Any]) -> Collective:
     load = f"{'+'.join(str(x.numel()) for x in tensors)} entries of " * (is_dense and not is_uneven)
     load = load + dtype_name(tensors[0].dtype) if tensors and "barrier" not in name else ""
     stem = name.removesuffix("_base").removesuffix("_coalesced").removesuffix("_into_tensor").removesuffix("_tensor")
-    return Collective(channel, members, PUBLIC_NAMES.get(stem, stem), load, place_among(_frames()))
+    blocks = not given.get("async_op", True)
+    return Collective(
+        channel, members, PUBLIC_NAMES.get(stem, stem), load, place_among(traceback.walk_stack(sys._getframe())), blocks
+    )
 
 
 def _entries(tensors: list[torch.Tensor]) -> tuple[int, int]:
     return len(tensors), sum(x.numel() for x in tensors)
-
-
-def _frames() -> Iterator[tuple[FrameType, int]]:
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        yield frame, frame.f_lineno
-        frame = frame.f_back
 
 
 def place_among(frames: Iterable[tuple[FrameType, int]]) -> str:
@@ -94,6 +101,7 @@ class Ledger:
     def __init__(self) -> None:
         self._calls: dict[Hashable, dict[int, list[Collective]]] = defaultdict(lambda: defaultdict(list))
         self._last: dict[int, Collective] = {}
+        self._early: list[tuple[Hashable, int]] = []
         self.clash = ""
         """Where two ranks met in different collectives."""
         self.misfit = ""
@@ -105,10 +113,30 @@ class Ledger:
         calls[rank].append(ours)
         for other in (other for other in ours.members if len(calls[other]) > turn and not (self.clash or self.misfit)):
             (a, first), (b, second) = sorted([(rank, ours), (other, calls[other][turn])], key=lambda pair: pair[0])
-            if first.name != second.name and first.name not in PEERS:
+            if first.form[0] != second.form[0]:
                 self.clash = f"rank {a} calls {first}, where rank {b} calls {second}"
             elif first.load != second.load:
                 self.misfit = f"rank {a} calls {first} with {first.load}, and rank {b} with {second.load}"
+
+    def is_due(self, rank: int) -> bool:
+        """Whether all members have announced the last collective of this rank."""
+        calls = self._calls[(last := self._last[rank]).channel]
+        return all(len(calls[member]) >= len(calls[rank]) for member in last.members)
+
+    def start_early(self, rank: int) -> bool:
+        """Let its last collective start before it is due, unless that would block."""
+        if not (last := self._last[rank]).blocks:
+            self._early.append((last.channel, len(self._calls[last.channel][rank]) - 1))
+        return not last.blocks
+
+    @property
+    def has_stranded(self) -> bool:
+        """Whether a collective has started that its members have not all announced alike."""
+        for channel, turn in self._early:
+            made = [calls[turn] for calls in self._calls[channel].values() if len(calls) > turn]
+            if len(made) < len(made[0].members) or len({each.form for each in made}) > 1:
+                return True
+        return False
 
     def after(self, rank: int) -> str:
         """A clause that says how far it came."""

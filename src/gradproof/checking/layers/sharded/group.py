@@ -4,7 +4,6 @@ import builtins
 import os
 import signal
 import sys
-import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -13,7 +12,7 @@ from typing import Any
 
 from gradproof.checking.layers.replicas import Breakdown
 from gradproof.checking.layers.sharded import wire
-from gradproof.checking.layers.sharded.collectives import Collective, Ledger
+from gradproof.checking.layers.sharded.collectives import CalledOff, Collective, Ledger
 from gradproof.checking.layers.sharded.launcher import Launcher
 from gradproof.checking.numerics.tensors import Tensors
 from gradproof.errors import UsageError
@@ -21,7 +20,9 @@ from gradproof.errors import UsageError
 STARTING = 120.0
 """Seconds beyond the timeout that a start may take, since imports are slow."""
 GRACE = 2.0
-"""Seconds that the others get once a rank has raised. If they all finish, they need not be started again."""
+"""Seconds that the others get once a pass has gone wrong on one rank. If they all finish, they need no new start."""
+HOLD = 0.05
+"""Seconds that an asynchronous collective waits for its other members, who may be waiting for it to start."""
 PATIENCE = "if it is only slow, pass a larger timeout="
 KEPT_KINDS = ("NotImplementedError", "AssertionError", "ValueError", "TypeError", "IndexError", "RuntimeError")
 
@@ -64,13 +65,14 @@ class Group:
         except Exception as error:
             raise UsageError(f"the layer cannot be sent to the ranks: {error}; make that part in build=") from error
         self.starts += 1
-        store = f"{self._resources.enter_context(tempfile.TemporaryDirectory(prefix='gradproof'))}/store"
         for rank in range(self.ranks):
             pid, connection = self.launcher.fork(rank)
             self._pids.append(pid)
             self._connections.append(self._resources.enter_context(connection))
         timeout, surroundings = self.timeout + STARTING, (sys.path, os.getcwd(), dict(os.environ))  # noqa: PTH109
-        request = wire.Start(self.ranks, store, timeout, self._packed, self._arguments, *surroundings)
+        request = wire.Start(
+            self.ranks, self.launcher.new_store(), timeout, self._packed, self._arguments, *surroundings
+        )
         return self._exchange("start", [request] * self.ranks, timeout)
 
     def take_apart(self, values: Sequence[Any]) -> tuple[bytes, Tensors, list[int]]:
@@ -130,6 +132,8 @@ class _Exchange:
         self.raised: dict[int, wire.Raised] = {}
         self.dead: list[int] = []
         self.ledger, self.is_late = Ledger(), False
+        self._held: list[Connection] = []
+        """Of the ranks that wait for leave to start a collective."""
 
     @property
     def _is_hopeless(self) -> bool:
@@ -137,36 +141,56 @@ class _Exchange:
         return bool(self.dead or ledger.clash or ledger.misfit or ledger.missed_by([*self.answers, *self.raised]))
 
     @property
+    def _is_stuck(self) -> bool:
+        """Whether some rank is beyond recall."""
+        return bool(self.dead) or (self._is_hopeless and self.ledger.has_stranded)
+
+    @property
     def is_in_step(self) -> bool:
-        return not (self.waiting or self._is_hopeless)
+        return not (self.waiting or self._is_stuck)
 
     def run(self, messages: Sequence[object], timeout: float) -> None:
         for connection, message in zip(self.waiting, messages, strict=True):
-            with suppress(ConnectionError):  # Its end shows below.
-                wire.send(connection, message)
+            _tell(connection, message)
         deadline = time.monotonic() + timeout
         while self.waiting:
             # What has been said already is always heard, since it may be the cause of a death.
-            ready = wait(list(self.waiting), 0 if self._is_hopeless else max(deadline - time.monotonic(), 0))
-            if not ready or time.monotonic() > deadline + GRACE:
+            left = 0 if self._is_stuck else deadline - time.monotonic()
+            ready = wait(list(self.waiting), max(min(left, HOLD) if self._held else left, 0))
+            if (left <= 0 and not ready) or left < -GRACE:
                 self.is_late = not (self._is_hopeless or self.raised)
                 return
             for connection in [each for each in self.waiting if each in ready]:
                 self._hear(connection)
-            if self.raised:
+            self._release(is_quiet=not ready)
+            if self.raised or self._is_hopeless:
                 deadline = min(deadline, time.monotonic() + GRACE)
 
+    def _release(self, is_quiet: bool) -> None:
+        held = {each: self.waiting[each] for each in self._held if each in self.waiting}
+        is_off = self._is_hopeless
+        free = [each for each, rank in held.items() if is_off or self.ledger.is_due(rank)]
+        if not free and (is_quiet or len(held) == len(self.waiting)):
+            free = [each for each, rank in held.items() if self.ledger.start_early(rank)]
+        for connection in free:
+            _tell(connection, not is_off)
+        self._held = [each for each in held if each not in free]
+
     def _hear(self, connection: Connection) -> None:
-        rank = self.waiting[connection]
         try:
             message = connection.recv()
         except (EOFError, OSError):
             self.dead.append(self.waiting.pop(connection))
             return
         if isinstance(message, Collective):
-            self.ledger.add(rank, message)
-        else:
-            (self.raised if isinstance(message, wire.Raised) else self.answers)[self.waiting.pop(connection)] = message
+            self.ledger.add(self.waiting[connection], message)
+            self._held.append(connection)
+            return
+        rank = self.waiting.pop(connection)
+        if not isinstance(message, wire.Raised):
+            self.answers[rank] = message
+        elif CalledOff.__name__ not in message.kinds:
+            self.raised[rank] = message
 
     def error(self, stage: str, codes: Sequence[int], timeout: float) -> Exception | None:
         ledger, during = self.ledger, "the start" if stage == "start" else f"the {stage} pass"
@@ -190,6 +214,11 @@ class _Exchange:
             return None
         detail = f"rank {late[0]} is not done after {timeout:g} s{ledger.after(late[0])}; {PATIENCE}"
         return Breakdown(stage, f"rank {late[0]} times out in {during}", detail)
+
+
+def _tell(connection: Connection, message: object) -> None:
+    with suppress(ConnectionError):  # The rank's death shows when its answer is due.
+        wire.send(connection, message)
 
 
 def _ending(code: int) -> str:

@@ -2,11 +2,14 @@
 
 import gc
 import importlib
+import itertools
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,9 +18,9 @@ from typing import ClassVar
 
 from gradproof.checking.layers.sharded import rank
 
-PRELOADED = ("torch.distributed.tensor", "torch.fx.experimental.symbolic_shapes")
-"""Or each rank would import them: the first with the user's code, and the second in its first backward pass."""
-PROGRAM = f"import sys, {__name__} as launcher; launcher.serve(int(sys.argv[1]))"
+PRELOADED = ("torch.distributed.tensor", "torch.fx.experimental.symbolic_shapes", "gradproof.checking.probes")
+"""Or each rank would import them: with the user's code, in its first backward pass, and under the first probe."""
+PROGRAM = f"import sys, {__name__} as launcher; launcher.serve(int(sys.argv[1]), sys.argv[2])"
 
 
 class Launcher:
@@ -27,11 +30,11 @@ class Launcher:
 
     def __init__(self) -> None:
         self._connection, theirs = Pipe()
-        self._users = 0
+        self._users, self._folder, self._stores = 0, tempfile.mkdtemp(prefix="gradproof"), itertools.count()
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", PROGRAM, str(theirs.fileno())],
+                [sys.executable, "-u", "-c", PROGRAM, str(theirs.fileno()), self._folder],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=environment,
@@ -53,6 +56,9 @@ class Launcher:
             if not launcher._users:
                 launcher._close()
 
+    def new_store(self) -> str:
+        return f"{self._folder}/{next(self._stores)}"
+
     def fork(self, number: int) -> tuple[int, Connection]:
         """The process id of a new rank, and the way to it."""
         ours, theirs = Pipe()
@@ -70,13 +76,14 @@ class Launcher:
         with self._connection, suppress(OSError):
             self._connection.send(("close", None))  # A child of the driver may hold the connection open.
         self._process.wait()
+        shutil.rmtree(self._folder, ignore_errors=True)
 
 
 def _as_socket(connection: Connection) -> socket.socket:
     return socket.socket(fileno=os.dup(connection.fileno()))
 
 
-def serve(descriptor: int) -> None:
+def serve(descriptor: int, folder: str) -> None:
     for name in PRELOADED:
         importlib.import_module(name)
     gc.freeze()  # A collection in a rank would copy every page.
@@ -90,6 +97,7 @@ def serve(descriptor: int) -> None:
                 ranks -= set(request[1])
                 driver.send(_end(request[1]))
     _end(list(ranks))
+    shutil.rmtree(folder, ignore_errors=True)  # The driver may have been killed.
     os._exit(0)  # Unloading torch would keep the driver waiting.
 
 

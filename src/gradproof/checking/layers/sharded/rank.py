@@ -10,8 +10,9 @@ import re
 import socket
 import sys
 import traceback
+import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from inspect import Parameter
@@ -21,6 +22,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from gradproof.checking.layers.pytorch.running import training
 from gradproof.checking.layers.pytorch.running.layouts import NoRoom
@@ -28,13 +30,15 @@ from gradproof.checking.layers.pytorch.running.refusals import is_refusal
 from gradproof.checking.layers.pytorch.state.isolation import State, autocasting
 from gradproof.checking.layers.pytorch.state.reach import Reach
 from gradproof.checking.layers.pytorch.state.snapshot import refill, set_versions
-from gradproof.checking.layers.pytorch.tape.operators import is_freed
+from gradproof.checking.layers.pytorch.tape.operators import is_freed, tensors_among
+from gradproof.checking.layers.pytorch.tape.record import Recorder
 from gradproof.checking.layers.pytorch.values.names import argument_names, name_of
 from gradproof.checking.layers.pytorch.values.nests import ATOMS
 from gradproof.checking.layers.pytorch.values.subclasses import MAIN_GRAD, give_attributes, is_wrapper, plain
 from gradproof.checking.layers.sharded import wire
-from gradproof.checking.layers.sharded.collectives import announce_to, place_among
-from gradproof.checking.numerics.tensors import Tensors, identical, is_inexact
+from gradproof.checking.layers.sharded.collectives import CalledOff, Collective, announce_to, place_among
+from gradproof.checking.numerics.precision import DOUBLE, coarsest, precision_of
+from gradproof.checking.numerics.tensors import Tensors, dtype_name, identical, is_inexact
 from gradproof.errors import UsageError
 
 ELSEWHERE = ("MASTER_ADDR", "MASTER_PORT", "NCCL_COMM_ID", "GLOO_DEVICE_TRANSPORT")
@@ -55,6 +59,12 @@ def serve(rank: int, connection: Connection) -> None:
                 wire.send(connection, _raised(error))
 
 
+def _announce(connection: Connection, collective: Collective) -> None:
+    wire.send(connection, collective)
+    if not connection.recv():
+        raise CalledOff
+
+
 def _raised(error: Exception) -> wire.Raised:
     return wire.Raised(
         [kind.__name__ for kind in type(error).__mro__],
@@ -66,8 +76,22 @@ def _raised(error: Exception) -> wire.Raised:
     )
 
 
+class _Formats(Recorder):
+    """Follows the casts through collectives too, which write to their arguments."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(issubclass(kind, Tensor) and kind is not Tensor for kind in types):
+            return NotImplemented  # A wrapper goes first, and its plain tensors come back here.
+        moved = list(filter(is_inexact, tensors_among(args))) if func.namespace == "c10d" else []
+        found = coarsest(DOUBLE, *map(self.precision, moved), *(precision_of(x.dtype) for x in moved))
+        for x in moved:
+            self.lower(x, found)
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
 @dataclass
 class Graph:
+    formats: _Formats | None
     leaves: Tensors
     fed: Tensors
     values: Tensors
@@ -80,7 +104,7 @@ class Graph:
 class Worker:
     def __init__(self, rank: int, connection: Connection) -> None:
         self.rank, self.graphs = rank, dict[int, Graph]()
-        self._announcing = announce_to(partial(wire.send, connection))
+        self._announcing = announce_to(partial(_announce, connection))
         self._versions = itertools.count(1 << 16, 4)  # Parts reuse addresses, and a cache may go by the two.
 
     def start(self, request: wire.Start) -> wire.Started:
@@ -98,9 +122,10 @@ class Worker:
         parameters = dict(layer.named_parameters()) if isinstance(layer, nn.Module) else {}
         for name in (name for name, parameter in parameters.items() if is_wrapper(parameter)):
             kind = type(parameters[name]).__name__
-            raise UsageError(f"the parameter {name} is a {kind}; pass a function that builds it from a plain tensor")
+            raise UsageError(f"the parameter {name} is a {kind}; pass a function that makes it from a plain tensor")
         self.parameters = [(x, dict(vars(x))) for x in parameters.values()]
         self.dtypes = [x.dtype for x in parameters.values()]
+        self.tied = {id(x): name for name, x in parameters.items() if _is_tied(x)}
         self.state = State(Reach([("self", layer)]), ())
         self.state.tensors = []  # Their hooks are part of the layer, so they stay.
         self.state.isolate(0, [])
@@ -132,6 +157,11 @@ class Worker:
         count, values = len(request.parts) - len(self.parameters), list(map(_values, request.parts))
         pairs = [self._feed(part, x, request.as_leaves) for part, x in zip(request.parts[:count], values, strict=False)]
         for (held, marks), part, x in zip(self.parameters, request.parts[count:], values[count:], strict=True):
+            if id(held) in self.tied and (held.dtype, held.device) != (x.dtype, x.device):
+                kind = f"{dtype_name(held.dtype)} on {held.device.type}"
+                raise UsageError(
+                    f"{self.tied[id(held)]} would lose the hooks on its accumulator; it must be {kind}, as built"
+                )
             _hold(held, part.layout.copy(x), part.requires_grad, next(self._versions), {})
             give_attributes(held, marks | _attributes(part))
             pairs.append((held, held))
@@ -139,13 +169,14 @@ class Worker:
         before = [(x.grad_fn, x._version) for x in fed]
         *args, kwargs = wire.put_together(request.frame, fed)
         self._rewind(request.seed, {x.device for x in values if x.is_cuda}, values[count:])
-        with _within(request.setting), torch.set_grad_enabled(request.graph is not None):
+        formats = _Formats() if request.setting.records else None
+        with _within(request.setting, formats), torch.set_grad_enabled(request.graph is not None):
             returned = self.layer(*args, **kwargs)
+            frame, outputs, _ = wire.take_apart([returned])
+            outputs = list(map(_local, outputs))
         self.state.observe()
-        frame, outputs, _ = wire.take_apart([returned])
-        outputs = list(map(_local, outputs))
         held_now = [(x, x.data, x.requires_grad, x._version, dict(vars(x))) for x, _ in self.parameters]
-        graph = Graph(leaves, fed, values, outputs, held_now)
+        graph = Graph(formats, leaves, fed, values, outputs, held_now)
         declared = [
             k
             for k, (x, (node, version)) in enumerate(zip(fed, before, strict=True))
@@ -154,8 +185,7 @@ class Worker:
         written = {k: x for k, x in _changed(fed, values).items() if k not in declared}
         if request.graph is not None:
             self.graphs[request.graph] = graph
-        ours = set(map(id, leaves))
-        strangers = [x for x in training.leaves_among(list(training.nodes_of(outputs))) if id(x) not in ours]
+        reached = {id(x): x for x in training.leaves_among(list(training.nodes_of(outputs)))}
         each = returned.values() if isinstance(returned, dict) else returned
         return wire.Outputs(
             frame,
@@ -166,7 +196,9 @@ class Worker:
             declared,
             self.state.is_random,
             any(MAIN_GRAD in vars(x) for x in fed),
-            [list(x.shape) for x in strangers],
+            [list(reached[key].shape) for key in reached.keys() - map(id, leaves)],
+            {k for k, leaf in enumerate(leaves) if id(leaf) in reached},
+            [formats.precision(y) for y in outputs] if formats else [],
         )
 
     def backward(self, request: wire.Backward) -> wire.Gradients:
@@ -181,18 +213,23 @@ class Worker:
             training.zero_grad(leaf, fed)
             if k in request.earlier and MAIN_GRAD in vars(fed):
                 vars(fed)[MAIN_GRAD].copy_(request.earlier[k])
+        formats = (graph.formats or _Formats()) if request.setting.records else None
         if used:
-            with _within(request.setting):
+            with _within(request.setting, formats):
                 outputs, seeds = [graph.outputs[k] for k in used], [sent[k] for k in used]
                 training.step_backward(outputs, seeds, request.retain, False, graph.leaves)
-        gradients = []
+        gradients, precisions = [], []
         for k, (leaf, fed) in enumerate(zip(graph.leaves, graph.fed, strict=True)):
             if k in request.earlier and MAIN_GRAD in vars(fed):
                 vars(fed)[MAIN_GRAD].sub_(request.earlier[k].to(fed.device))
             returned, leaf.grad = leaf.grad, None
+            if formats:
+                precisions.append(
+                    coarsest(DOUBLE, *map(formats.precision, tensors_among(returned, vars(fed).get(MAIN_GRAD))))
+                )
             gradients.append(training.accumulated(leaf, fed, returned) if leaf.requires_grad else None)
         written = {k: x for k, x in sent.items() if not identical(x, given[k])}
-        return wire.Gradients(gradients, _changed(graph.fed, graph.values), written)
+        return wire.Gradients(gradients, _changed(graph.fed, graph.values), written, precisions)
 
     def _feed(self, part: wire.Part, values: Tensor, as_leaf: bool) -> tuple[Tensor, Tensor]:
         """The leaf, and what the layer is given. Only a copy of a leaf may be worked on in place."""
@@ -215,11 +252,11 @@ class Worker:
 
 
 @contextmanager
-def _within(setting: wire.Setting) -> Iterator[None]:
+def _within(setting: wire.Setting, formats: _Formats | None) -> Iterator[None]:
     torch.set_default_dtype(setting.default_dtype)
     torch.backends.cuda.matmul.fp32_precision = setting.matmul_precision
-    with ExitStack() as stack:
-        for context in (autocasting(setting.autocast), *(mode() for mode in setting.modes)):
+    with ExitStack() as stack, warnings.catch_warnings(action="ignore"):  # The user did not make these calls.
+        for context in (autocasting(setting.autocast), *(mode() for mode in setting.modes), formats or nullcontext()):
             stack.enter_context(context)
         yield
 
@@ -239,6 +276,15 @@ def _signature(layer: Any, parameters: list[str], count: int | None) -> inspect.
     return inspect.Signature(
         [Parameter(each.name, each.kind, default=d) for each, d in zip(found, defaults, strict=True)]
     )
+
+
+def _is_tied(parameter: Tensor) -> bool:
+    """Whether something holds the node that accumulates its gradient, as a trainer that hooks it does. Autograd makes
+    a new one for another dtype."""
+    if not parameter.requires_grad:
+        return False
+    notes: Any = get_gradient_edge(parameter).node.metadata  # They last only as long as the node.
+    return notes is get_gradient_edge(parameter).node.metadata
 
 
 def _values(part: wire.Part) -> Tensor:

@@ -12,12 +12,15 @@ from torch import Tensor, nn
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
+from gradproof.checking.layers.pytorch.tape.operators import tensors_among
+from gradproof.checking.layers.pytorch.tape.record import Recorder
 from gradproof.checking.layers.pytorch.values.names import argument_names
 from gradproof.checking.layers.pytorch.values.subclasses import MAIN_GRAD, is_wrapper, plain
-from gradproof.checking.layers.replicas import Breakdown, replicas
+from gradproof.checking.layers.replicas import Breakdown, Habits, replicas
 from gradproof.checking.layers.sharded import placements, wire
 from gradproof.checking.layers.sharded.group import Group
 from gradproof.checking.layers.sharded.placements import Placements
+from gradproof.checking.numerics.precision import DOUBLE, coarsest
 from gradproof.checking.numerics.tensors import Tensors, dtype_name, identical, is_inexact
 from gradproof.errors import UsageError
 
@@ -95,6 +98,7 @@ def _require_sendable(name: str, x: Tensor, ranks: int) -> None:
 def _unseen(device: torch.device) -> Iterator[wire.Setting]:
     """Cutting and joining are no part of the layer, so what watches its operators is set aside, or sent along."""
     modes = [type(mode) for mode in _get_current_dispatch_mode_stack() if getattr(mode, "acts_on_ranks", False)]
+    records = bool(_recorders())
     kinds = {"cpu", device.type}
     autocast = {kind: torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in kinds}
     seen = replicas()
@@ -102,10 +106,26 @@ def _unseen(device: torch.device) -> Iterator[wire.Setting]:
         raise seen.breakdown.with_traceback(None)
     try:
         with _disable_current_modes():
-            yield wire.Setting(autocast, modes, torch.get_default_dtype(), torch.backends.cuda.matmul.fp32_precision)
+            yield wire.Setting(
+                autocast, modes, records, torch.get_default_dtype(), torch.backends.cuda.matmul.fp32_precision
+            )
     except Breakdown as breakdown:
         seen.breakdown = breakdown
         raise
+
+
+def _recorders() -> list[Recorder]:
+    return [mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, Recorder)]
+
+
+def _note_formats(results: Sequence[Tensor | None], answers: Sequence[Any], sources: Sequence[Tensor | None]) -> None:
+    """Tell a recorder in the driver what the ranks rounded each result to."""
+    for recorder in _recorders():
+        inherited = coarsest(DOUBLE, *map(recorder.precision, tensors_among(list(sources))))
+        for result, *found in zip(results, *(answer.precisions for answer in answers), strict=True):
+            if result is not None and is_inexact(result):
+                with _disable_current_modes():
+                    recorder.lower(result, coarsest(inherited, *found))
 
 
 def _attributes(x: Tensor) -> bytes:
@@ -160,7 +180,8 @@ class _Graph:
     shapes: list[list[torch.Size]] = field(default_factory=list)
     """Of each output, by rank."""
     shown: int = field(default_factory=lambda: replicas().shown)
-    has_main_grad: bool = False
+    habits: Habits = field(default_factory=Habits)
+    reached: set[int] = field(default_factory=set)
 
     def forward(self, setting: wire.Setting) -> list[wire.Outputs]:
         use, group = self.use, self.use.group
@@ -220,7 +241,7 @@ class _Graph:
             outputs.append(_joined("forward", name, list(parts), self.places[k], self.shown).to(self.use.device))
         return outputs
 
-    def backward(self, cotangents: Sequence[Tensor | None], setting: wire.Setting) -> list[Tensor | None]:
+    def backward(self, cotangents: Sequence[Tensor | None], setting: wire.Setting) -> list[wire.Gradients]:
         use, group, number = self.use, self.use.group, self.number
         assert number is not None
         group.ready()
@@ -234,7 +255,7 @@ class _Graph:
         earlier = {
             k: placements.cut(x.grad, _unsummed(use.inputs[k]), group.ranks)
             for k, x in enumerate(self.tensors)
-            if self.has_main_grad and x.is_leaf and x.grad is not None
+            if self.habits.has_main_grad and x.is_leaf and x.grad is not None
         }
         retain = torch._C._autograd._get_current_graph_task_keep_graph()
         requests = [
@@ -250,18 +271,20 @@ class _Graph:
         answers: list[wire.Gradients] = group.ask("backward", requests)
         _mirror(self.tensors, use.inputs, self.parts, [answer.written for answer in answers])
         _mirror(cotangents, list(map(_unsummed, self.places)), sent, [answer.written_cotangents for answer in answers])
-        return [self._gradient(k, [answer.tensors[k] for answer in answers]) for k in range(len(self.tensors))]
+        return answers
 
-    def _gradient(self, k: int, found: list[Tensor | None]) -> Tensor | None:
+    def gradient(self, k: int, answers: list[wire.Gradients]) -> Tensor | None:
+        found = [answer.tensors[k] for answer in answers]
         if all(each is None for each in found):
             return None
+        if k not in self.reached:
+            self.habits.reentered.append(self.tensors[k])
         use, pairs = self.use, zip(found, self.parts[k], strict=True)
         parts = [torch.zeros_like(part.values, device="cpu") if each is None else each for each, part in pairs]
         if isinstance(use.grads[k], Shard) and not isinstance(use.inputs[k], Shard):  # Each answers for its own chunk.
             parts = [placements.cut(each, use.grads[k], len(parts))[rank] for rank, each in enumerate(parts)]
-        return _joined("backward", f"the gradient of {use.names[k]}", parts, use.grads[k], self.shown).to(
-            self.tensors[k].device
-        )
+        joined = _joined("backward", f"the gradient of {use.names[k]}", parts, use.grads[k], self.shown)
+        return joined.to(self.tensors[k].device)
 
 
 class _OnRanks(torch.autograd.Function):
@@ -276,7 +299,9 @@ class _OnRanks(torch.autograd.Function):
         for shape in (shape for answer in answers for shape in answer.strangers):
             replicas().not_checked[f"the gradient of a tensor{shape}"] = STRANGER
         use.returned = answers[0].frame
-        ctx.adds_to_main_grad = graph.has_main_grad = any(answer.has_main_grad for answer in answers)
+        _note_formats(outputs, answers, tensors)
+        ctx.habits, graph.reached = graph.habits, {k for answer in answers for k in answer.reached}
+        graph.habits.has_main_grad = any(answer.has_main_grad for answer in answers)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(y for k, y in enumerate(outputs) if not any(a.tracked[k] for a in answers)))
         return tuple(outputs)
@@ -287,8 +312,12 @@ class _OnRanks(torch.autograd.Function):
             raise NotImplementedError("a sharded layer is judged at first order only; leave out order=2")
         if any(v is not None and not torch._C._has_storage(v) for v in cotangents):
             raise NotImplementedError("a sharded layer takes one cotangent at a time; leave out batched=True")
-        with _unseen(ctx.graph.use.device) as setting:
-            return None, *ctx.graph.backward(cotangents, setting)
+        graph: _Graph = ctx.graph
+        with _unseen(graph.use.device) as setting:
+            answers = graph.backward(cotangents, setting)
+            gradients = [graph.gradient(k, answers) for k in range(len(graph.tensors))]
+        _note_formats(gradients, answers, [*cotangents, *graph.tensors])
+        return None, *gradients
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from gradproof.checking.layers.pytorch.running.layouts import Layout
+from gradproof.checking.numerics.precision import Precision
 from gradproof.checking.numerics.tensors import Tensors
 
 
@@ -47,6 +48,8 @@ class Setting(NamedTuple):
 
     autocast: Mapping[str, torch.dtype | None]
     modes: Sequence[type]
+    records: bool
+    """Whether the formats on the way to each result are wanted."""
     default_dtype: torch.dtype
     matmul_precision: str
 
@@ -89,6 +92,9 @@ class Outputs(NamedTuple):
     has_main_grad: bool
     strangers: list[list[int]]
     """The shapes of the graph's leaves that are not arguments."""
+    reached: set[int]
+    """The positions of the arguments that are among its leaves."""
+    precisions: list[Precision]
 
 
 class Backward(NamedTuple):
@@ -106,6 +112,7 @@ class Gradients(NamedTuple):
     tensors: list[Tensor | None]
     written: dict[int, Tensor]
     written_cotangents: dict[int, Tensor]
+    precisions: list[Precision]
 
 
 class Raised(NamedTuple):

@@ -161,7 +161,11 @@ class OperatorMode(TorchDispatchMode):
         """Run a custom op so that the operators within it are seen."""
         operands = tensors_among(args, *kwargs.values())
         key = getattr(torch._C.DispatchKey, operands[0].device.type.upper(), None) if operands else None
-        if key is None or any(type(x) not in (Tensor, torch.nn.Parameter) for x in operands):
+        if (
+            key is None
+            or func.namespace == "c10d"
+            or any(type(x) not in (Tensor, torch.nn.Parameter) for x in operands)
+        ):
             return func(*args, **kwargs)
         with self:
             return func.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)

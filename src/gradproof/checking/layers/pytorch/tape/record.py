@@ -82,7 +82,7 @@ class Recorder(OperatorMode):
             outputs = function()
         self.tape.leaks |= any(map(is_freed, self.tensors))
         self.tape.outputs = [self._number(y) for y in outputs]
-        self.tape.precisions = [self._precision(y) for y in outputs if is_inexact(y)]
+        self.tape.precisions = [self.precision(y) for y in outputs if is_inexact(y)]
         return outputs
 
     def _key(self, tensor: Tensor) -> object:
@@ -105,8 +105,14 @@ class Recorder(OperatorMode):
             self.tape.constants[number := self._new(tensor)] = tensor.detach().clone()
         return number
 
-    def _precision(self, tensor: Tensor) -> Precision:
+    def precision(self, tensor: Tensor) -> Precision:
         return self._precisions.get(id(memory_of(tensor)), DOUBLE)
+
+    def lower(self, tensor: Tensor, precision: Precision) -> None:
+        """Take note of rounding that happened out of sight, as on another rank."""
+        self._precisions[id(memory_of(tensor))] = self.precision(tensor).join(precision)
+        self.tape.coarsest = self.tape.coarsest.join(precision)
+        self._number(tensor)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, known = kwargs or {}, traits(func)
@@ -156,7 +162,7 @@ class Recorder(OperatorMode):
 
     def _track(self, name: str, operands: list[Tensor], results: list[Tensor], is_exact: bool) -> Precision:
         """Pass the precision of the operands on to the results. Returns the rounding that this operator adds."""
-        inherited, rounding = coarsest(DOUBLE, *map(self._precision, operands)), DOUBLE
+        inherited, rounding = coarsest(DOUBLE, *map(self.precision, operands)), DOUBLE
         for y in results:
             if not is_inexact(y):
                 continue
