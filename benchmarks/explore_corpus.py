@@ -27,6 +27,7 @@ CORPORA = {
     "unseen3": "tests.corpus.unseen3",
     "unseen4": "tests.corpus.unseen4",
     "unseen5": "tests.corpus.unseen5",
+    "unseen6": "tests.corpus.unseen6",
     "unread": "tests.corpus.unread",
     "reported": "tests.corpus.reported",
     "dormant": "tests.explore.dormant",

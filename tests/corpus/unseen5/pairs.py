@@ -12,7 +12,7 @@ def _widen(x):
     return wide(x) if torch.is_tensor(x) and x.is_floating_point() else x
 
 
-def fused(name, plain, **details):
+def fused(name, plain, pair=pair, **details):
     """`pair` for a layer that computes in at least float32, has one output, and takes its options last."""
 
     def register(code):
