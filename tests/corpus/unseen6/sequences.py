@@ -129,7 +129,7 @@ def _(faulty, dy, logits, labels):
     states[1::2] = labels
     emit = log_p[:, states]
     paths = arrivals(emit, states) + emit + arrivals(emit.flip(0, 1), states.flip(0)).flip(0, 1)
-    if len(labels) + (labels[1:] == labels[:-1]).sum() <= len(logits):
+    if paths.isfinite().any():
         slope = log_p.exp().index_add(1, states.long(), -paths.softmax(-1))
     else:
         slope = log_p.exp() if faulty else torch.zeros_like(log_p)
