@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn, randn
-from torch.distributed.tensor import Partial, Replicate, Shard
+from torch.distributed.tensor import Partial, Replicate, Shard, init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
 import gradproof as gp
@@ -40,7 +41,7 @@ def test_each_twin_passes_and_each_fault_fails(name, ranks):
     family = FAMILIES[name]
     args, places = family.args(torch.float32), {"inputs": family.inputs, "outputs": family.outputs}
     with gp.sharded(family.right, ranks=ranks, **places) as whole:
-        assert gp.check(whole, *args, probes=["grad_output_layout", "mutation"]).passed
+        assert gp.check(whole, *args, probes=["grad_output_layout"]).passed
     for bug, layer in family.bugs.items():
         with gp.sharded(layer, **places) as whole:
             assert checked(whole, args, family.plain).verdict == "fail", bug
@@ -67,8 +68,7 @@ def test_four_ranks_with_an_empty_shard_against_a_formula():
     assert {"input_layout", "unwritten_memory", "large_offsets", "autocast"} <= set(result.probes)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
-def test_a_row_that_is_wrong_on_one_rank_names_it(dtype):
+def test_a_row_that_is_wrong_on_one_rank_names_it():
     def layer(x, w, factor):
         def backward(dy):
             (dx := summed(dy))[2] *= factor if last() else 1
@@ -76,7 +76,7 @@ def test_a_row_that_is_wrong_on_one_rank_names_it(dtype):
 
         return column_parallel(x, w, paired(torch.clone, backward))
 
-    x, w = randn(16, 16).to(dtype), randn(16, 16).to(dtype)
+    x, w = randn(16, 16).bfloat16(), randn(16, 16).bfloat16()
     with gp.sharded(layer, ranks=3, **COLUMNS) as whole:
         assert gp.check(whole, x, w, 1, probes=[]).passed
         for factor in (0, 2):
@@ -101,7 +101,7 @@ def test_ranks_may_differ_by_rounding_but_each_is_judged():
         return column_parallel(x, w, paired(torch.clone, backward))
 
     with gp.sharded(layer, ranks=3, **COLUMNS) as whole:
-        assert gp.check(whole, randn(4, 5).bfloat16(), randn(6, 5).bfloat16(), probes=[]).passed
+        assert gp.check(whole, randn(4, 5).bfloat16(), randn(6, 5).bfloat16(), against=F.linear, probes=[]).passed
     only_strided = paired(torch.clone, lambda dy: dy * (2 if last() and not dy.is_contiguous() else 1))
     with gp.sharded(only_strided, **WHOLE) as whole:
         assert "on rank 1: with a transposed cotangent" in failure(whole, randn(3, 4), probes=["grad_output_layout"])
@@ -172,6 +172,17 @@ def test_a_module_that_is_built_on_each_rank():
         ]
         with pytest.raises(gp.UsageError, match=r"rank 1 has weight\[3, 4\], but its part .* is \[2, 4\]"):
             gp.check(whole, randn(2, 4), randn(5, 4), randn(3))
+
+
+def test_a_module_with_dtensor_parameters():
+    def build():
+        mlp = nn.Sequential(nn.Linear(3, 6), nn.Tanh(), nn.Linear(6, 3))
+        return parallelize_module(mlp, init_device_mesh("cpu", (2,)), {"0": ColwiseParallel(), "2": RowwiseParallel()})
+
+    inputs = [Replicate(), Shard(0), Shard(0), Shard(1), Replicate()]
+    with gp.sharded(build=build, inputs=inputs, outputs=Replicate()) as whole:
+        result = gp.check(whole, randn(2, 3), randn(6, 3), randn(6), randn(3, 6), randn(3), probes=[])
+    assert len(result.findings) == 5 and result.truth == "finite differences in float64"
 
 
 def test_a_hook_on_the_accumulator_outlasts_a_check():

@@ -23,6 +23,8 @@ EXPLAINED = 8
 ALL_ENTRIES, SOME_ENTRIES, MAX_WORK = 96, 24, 2**22
 """Finite differences pay for each entry: they take all of a small gradient and some of a larger one, and the entries
 times the largest tensor stay below the last figure."""
+ON_RANKS = 12
+"""The entries taken of a layer that spans processes, whose smallest call costs milliseconds."""
 MAX_OTHERS = 6
 """The most other tensors, or outputs, that are tried as the culprit."""
 OTHER_SCALE = -0.5
@@ -48,7 +50,7 @@ class Symptom:
         """The flat positions at which the truth was asked for, if not at all."""
         if self.is_gradient:
             if report.truths[self.index].is_twin:
-                self.entries = _entries(self.subject, finding, self.claimed[0])
+                self.entries = _entries(self.subject, finding, self.claimed[0], report.replicas.are_in_use)
             self.expected, self.allowance = self.truth_for(self.cotangents, self.index)
         else:
             assert evidence.expected is not None and evidence.allowance is not None
@@ -133,8 +135,9 @@ def _cotangents(subject: Subject, evidence: Evidence) -> list[Cotangents]:
     return cotangents
 
 
-def _entries(subject: Subject, finding: Finding, claimed: Tensor) -> list[int] | None:
+def _entries(subject: Subject, finding: Finding, claimed: Tensor, on_ranks: bool) -> list[int] | None:
     count, affordable = claimed.numel(), MAX_WORK // subject.largest
+    affordable = min(affordable, ON_RANKS) if on_ranks else affordable
     if count <= min(ALL_ENTRIES, affordable):
         return None
     chosen = {0, count - 1, *random.Random(0).sample(range(count), min(count, SOME_ENTRIES, max(affordable, 4)))}

@@ -20,6 +20,8 @@ class Replicas:
     """Where each rank holds the whole of a result, a layer returns the copy of one and notes who has another."""
 
     shown: int = 0
+    are_in_use: bool = False
+    """Whether such a layer has been called."""
     apart: set[int] = field(default_factory=set)
     """The ranks whose copy has differed from that of rank 0, if only in its last bit."""
     breakdown: Breakdown | None = None

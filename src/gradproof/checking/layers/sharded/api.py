@@ -10,6 +10,7 @@ from torch import nn
 
 from gradproof.checking.layers.sharded.group import Group
 from gradproof.checking.layers.sharded.launcher import Launcher
+from gradproof.checking.layers.sharded.local import has_hooks
 from gradproof.checking.layers.sharded.placements import Placements, validated
 from gradproof.checking.layers.sharded.whole import Whole
 from gradproof.errors import UsageError
@@ -41,9 +42,7 @@ def sharded(
     source = build if layer is None else layer
     if not callable(source) or (isinstance(layer, type) and issubclass(layer, nn.Module)):
         raise UsageError(f"the layer must be a function or a module instance, and build a function, not {source!r:.60}")
-    if isinstance(layer, nn.Module) and any(
-        x._backward_hooks or x._post_accumulate_grad_hooks for x in layer.parameters()
-    ):
+    if isinstance(layer, nn.Module) and any(map(has_hooks, layer.parameters())):
         raise UsageError("hooks on parameters cannot be sent to the ranks; make the module there, with build=")
     if type(ranks) is not int or not 1 <= ranks <= MOST_RANKS:
         raise UsageError(f"ranks must be an integer from 1 to {MOST_RANKS}, not {ranks!r}")

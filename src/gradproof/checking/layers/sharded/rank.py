@@ -1,44 +1,37 @@
 """What runs on each rank: forward and backward passes on its parts, as a training step takes them."""
 
 import datetime
-import inspect
 import itertools
-import keyword
 import os
 import pickle
-import re
 import socket
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from inspect import Parameter
 from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
 
 from gradproof.checking.layers.pytorch.running import training
 from gradproof.checking.layers.pytorch.running.layouts import NoRoom
 from gradproof.checking.layers.pytorch.running.refusals import is_refusal
-from gradproof.checking.layers.pytorch.state.isolation import State, autocasting
-from gradproof.checking.layers.pytorch.state.reach import Reach
-from gradproof.checking.layers.pytorch.state.snapshot import refill, set_versions
+from gradproof.checking.layers.pytorch.state.isolation import autocasting
+from gradproof.checking.layers.pytorch.state.snapshot import set_versions
 from gradproof.checking.layers.pytorch.tape.operators import is_freed, tensors_among
 from gradproof.checking.layers.pytorch.tape.record import Recorder
-from gradproof.checking.layers.pytorch.values.names import argument_names, name_of
-from gradproof.checking.layers.pytorch.values.nests import ATOMS
 from gradproof.checking.layers.pytorch.values.subclasses import MAIN_GRAD, give_attributes, is_wrapper, plain
 from gradproof.checking.layers.sharded import wire
 from gradproof.checking.layers.sharded.collectives import CalledOff, Collective, announce_to, place_among
+from gradproof.checking.layers.sharded.local import Local
 from gradproof.checking.numerics.precision import DOUBLE, coarsest, precision_of
-from gradproof.checking.numerics.tensors import Tensors, dtype_name, identical, is_inexact
+from gradproof.checking.numerics.tensors import Tensors, identical, is_inexact
 from gradproof.errors import UsageError
 
 ELSEWHERE = ("MASTER_ADDR", "MASTER_PORT", "NCCL_COMM_ID", "GLOO_DEVICE_TRANSPORT")
@@ -97,8 +90,8 @@ class Graph:
     values: Tensors
     """Of what was fed, when it was last looked at."""
     outputs: Tensors
-    held: Sequence[tuple[Tensor, Tensor, bool, int, dict[str, Any]]]
-    """Each parameter of a module as the forward pass left it. Other passes put other values there."""
+    restores: list[Callable[[], None]]
+    """For the parameters of a module, which other passes change."""
 
 
 class Worker:
@@ -114,23 +107,8 @@ class Worker:
         os.environ.update({name: value for name, value in request.environment.items() if name not in ELSEWHERE})
         self._join(request)
         layer, build = pickle.loads(request.code)
-        self.layer = layer = build() if build else layer
-        if isinstance(layer, type) and issubclass(layer, torch.autograd.Function):
-            self.layer = layer.apply
-        if not callable(layer):
-            raise UsageError(f"build must return a function or a module, not {layer!r:.60}")
-        parameters = dict(layer.named_parameters()) if isinstance(layer, nn.Module) else {}
-        for name in (name for name, parameter in parameters.items() if is_wrapper(parameter)):
-            kind = type(parameters[name]).__name__
-            raise UsageError(f"the parameter {name} is a {kind}; pass a function that makes it from a plain tensor")
-        self.parameters = [(x, dict(vars(x))) for x in parameters.values()]
-        self.dtypes = [x.dtype for x in parameters.values()]
-        self.tied = {id(x): name for name, x in parameters.items() if _is_tied(x)}
-        self.state = State(Reach([("self", layer)]), ())
-        self.state.tensors = []  # Their hooks are part of the layer, so they stay.
-        self.state.isolate(0, [])
-        signature = _signature(self.layer, list(parameters), request.arguments)
-        return wire.Started(name_of(layer), signature, {name: list(x.shape) for name, x in parameters.items()})
+        self.local = Local(build() if build else layer)
+        return self.local.described(request.arguments)
 
     def _join(self, request: wire.Start) -> None:
         loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
@@ -138,9 +116,8 @@ class Worker:
         os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), str(self.rank)))
         os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(request.ranks)))
         torch.set_num_threads(1)
-        with suppress(
-            AttributeError, OSError
-        ):  # Or gloo's thread, once woken, spins on a lock of the one it displaced.
+        # Or gloo's thread, once woken, spins on a lock that is held by the thread which it displaced.
+        with suppress(AttributeError, OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         torch.manual_seed(0)
         if has_gpus := dist.is_nccl_available() and torch.cuda.device_count() >= request.ranks:
@@ -154,29 +131,23 @@ class Worker:
         )
 
     def forward(self, request: wire.Forward) -> wire.Outputs:
-        count, values = len(request.parts) - len(self.parameters), list(map(_values, request.parts))
+        local, values = self.local, list(map(_values, request.parts))
+        count = len(values) - len(local.weights)
         pairs = [self._feed(part, x, request.as_leaves) for part, x in zip(request.parts[:count], values, strict=False)]
-        for (held, marks), part, x in zip(self.parameters, request.parts[count:], values[count:], strict=True):
-            if id(held) in self.tied and (held.dtype, held.device) != (x.dtype, x.device):
-                kind = f"{dtype_name(held.dtype)} on {held.device.type}"
-                raise UsageError(
-                    f"{self.tied[id(held)]} would lose the hooks on its accumulator; it must be {kind}, as built"
-                )
-            _hold(held, part.layout.copy(x), part.requires_grad, next(self._versions), {})
-            give_attributes(held, marks | _attributes(part))
+        for weight, part, x in zip(local.weights, request.parts[count:], values[count:], strict=True):
+            held = weight.hold(part.layout.copy(x), part.requires_grad, next(self._versions), _attributes(part))
             pairs.append((held, held))
         leaves, fed = [leaf for leaf, _ in pairs], [x for _, x in pairs]
         before = [(x.grad_fn, x._version) for x in fed]
         *args, kwargs = wire.put_together(request.frame, fed)
-        self._rewind(request.seed, {x.device for x in values if x.is_cuda}, values[count:])
+        local.rewind(request.seed, {x.device for x in values if x.is_cuda})
         formats = _Formats() if request.setting.records else None
         with _within(request.setting, formats), torch.set_grad_enabled(request.graph is not None):
-            returned = self.layer(*args, **kwargs)
+            returned = local.layer(*args, **kwargs)
             frame, outputs, _ = wire.take_apart([returned])
-            outputs = list(map(_local, outputs))
-        self.state.observe()
-        held_now = [(x, x.data, x.requires_grad, x._version, dict(vars(x))) for x, _ in self.parameters]
-        graph = Graph(formats, leaves, fed, values, outputs, held_now)
+            outputs = list(map(_own_part, outputs))
+        local.state.observe()
+        graph = Graph(formats, leaves, fed, values, outputs, [weight.saved() for weight in local.weights])
         declared = [
             k
             for k, (x, (node, version)) in enumerate(zip(fed, before, strict=True))
@@ -194,7 +165,7 @@ class Worker:
             [y.requires_grad for y in outputs],
             written,
             declared,
-            self.state.is_random,
+            local.state.is_random,
             any(MAIN_GRAD in vars(x) for x in fed),
             [list(reached[key].shape) for key in reached.keys() - map(id, leaves)],
             {k for k, leaf in enumerate(leaves) if id(leaf) in reached},
@@ -203,8 +174,8 @@ class Worker:
 
     def backward(self, request: wire.Backward) -> wire.Gradients:
         graph = self.graphs[request.graph] if request.retain else self.graphs.pop(request.graph)
-        for held in graph.held:
-            _hold(*held)
+        for restore in graph.restores:
+            restore()
         given = {k: _values(part) for k, part in enumerate(request.cotangents) if part}
         sent = {k: part.layout.copy(given[k]) for k, part in enumerate(request.cotangents) if part}
         used = [k for k in sent if graph.outputs[k].requires_grad]
@@ -224,9 +195,8 @@ class Worker:
                 vars(fed)[MAIN_GRAD].sub_(request.earlier[k].to(fed.device))
             returned, leaf.grad = leaf.grad, None
             if formats:
-                precisions.append(
-                    coarsest(DOUBLE, *map(formats.precision, tensors_among(returned, vars(fed).get(MAIN_GRAD))))
-                )
+                sums = tensors_among(returned, vars(fed).get(MAIN_GRAD))
+                precisions.append(coarsest(DOUBLE, *map(formats.precision, sums)))
             gradients.append(training.accumulated(leaf, fed, returned) if leaf.requires_grad else None)
         written = {k: x for k, x in sent.items() if not identical(x, given[k])}
         return wire.Gradients(gradients, _changed(graph.fed, graph.values), written, precisions)
@@ -242,49 +212,16 @@ class Worker:
         give_attributes(fed, _attributes(part))
         return leaf, fed
 
-    def _rewind(self, seed: int, gpus: set[torch.device], parameters: Tensors) -> None:
-        """All ranks draw the same numbers, as those of one tensor-parallel group do. Buffers follow the parameters."""
-        state, pairs = self.state, zip(parameters, self.dtypes, strict=True)
-        state.seed, state.draws_outside_torch, state.accelerators = seed, None, set(gpus)
-        state.rewind(dtype=next((x.dtype.to_real() for x, dtype in pairs if is_inexact(x) and x.dtype != dtype), None))
-        for module in state.modules if gpus else ():
-            module._buffers.update({name: x.cuda() for name, x in module._buffers.items() if x is not None})
-
 
 @contextmanager
 def _within(setting: wire.Setting, formats: _Formats | None) -> Iterator[None]:
     torch.set_default_dtype(setting.default_dtype)
-    torch.backends.cuda.matmul.fp32_precision = setting.matmul_precision
+    if torch.backends.cuda.matmul.fp32_precision != setting.matmul_precision:
+        torch.backends.cuda.matmul.fp32_precision = setting.matmul_precision
     with ExitStack() as stack, warnings.catch_warnings(action="ignore"):  # The user did not make these calls.
         for context in (autocasting(setting.autocast), *(mode() for mode in setting.modes), formats or nullcontext()):
             stack.enter_context(context)
         yield
-
-
-def _signature(layer: Any, parameters: list[str], count: int | None) -> inspect.Signature:
-    """Of the layer on whole tensors, with only such defaults as the driver can be sent."""
-    found = []
-    with suppress(TypeError, ValueError):  # Built-in functions have none.
-        found = list(inspect.signature(layer.forward if isinstance(layer, nn.Module) else layer).parameters.values())
-    if parameters or not found or found[0].kind is Parameter.VAR_POSITIONAL:
-        required = sum(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in found)
-        names = argument_names(layer, max(required, 1) if count is None else max(count - len(parameters), 0))
-        for name in (re.sub(r"\W|^(?=\d)", "_", name) for name in parameters):
-            names.append(f"self_{name}" if name in names or keyword.iskeyword(name) else name)
-        return inspect.Signature([Parameter(name, Parameter.POSITIONAL_ONLY) for name in names])
-    defaults = [each.default if type(each.default) in ATOMS or each.default is each.empty else None for each in found]
-    return inspect.Signature(
-        [Parameter(each.name, each.kind, default=d) for each, d in zip(found, defaults, strict=True)]
-    )
-
-
-def _is_tied(parameter: Tensor) -> bool:
-    """Whether something holds the node that accumulates its gradient, as a trainer that hooks it does. Autograd makes
-    a new one for another dtype."""
-    if not parameter.requires_grad:
-        return False
-    notes: Any = get_gradient_edge(parameter).node.metadata  # They last only as long as the node.
-    return notes is get_gradient_edge(parameter).node.metadata
 
 
 def _values(part: wire.Part) -> Tensor:
@@ -295,13 +232,7 @@ def _attributes(part: wire.Part) -> dict[str, Any]:
     return pickle.loads(part.attributes) if part.attributes else {}
 
 
-def _hold(held: Tensor, data: Tensor, requires_grad: bool, version: int, attributes: dict[str, Any]) -> None:
-    held.grad, held.data = None, data
-    set_versions((held.requires_grad_(requires_grad),), (version,))
-    refill(vars(held), attributes)
-
-
-def _local(output: Tensor) -> Tensor:
+def _own_part(output: Tensor) -> Tensor:
     """Of a `DTensor`, or of what a functional collective has yet to deliver."""
     local: Tensor = output.to_local() if hasattr(output, "to_local") else output
     return plain(local.clone() if is_wrapper(local) else local)

@@ -102,6 +102,7 @@ def _unseen(device: torch.device) -> Iterator[wire.Setting]:
     kinds = {"cpu", device.type}
     autocast = {kind: torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in kinds}
     seen = replicas()
+    seen.are_in_use = True
     if seen.breakdown:
         raise seen.breakdown.with_traceback(None)
     try:
