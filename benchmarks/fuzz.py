@@ -1,6 +1,6 @@
 """Random formulas against the independent interpreter, for longer than CI can.
 
-python -m benchmarks.fuzz values|sequences|proofs|claims COUNT [FIRST_SEED]
+python -m benchmarks.fuzz values|sequences|jax|proofs|claims COUNT [FIRST_SEED]
 """
 
 import os
@@ -12,6 +12,7 @@ import time
 import traceback
 import zlib
 from collections import Counter
+from functools import partial
 from itertools import count
 
 import hypothesis
@@ -26,6 +27,7 @@ from tests.fuzz.values import check_values
 CHECKS = {
     "values": (check_values, formulas()),
     "sequences": (check_values, sequences()),
+    "jax": (partial(check_values, targets=["jax"]), formulas() | sequences()),
     "proofs": (check_proofs, formulas(SMALL) | sequences()),
     "claims": (check_claims, claims()),
 }

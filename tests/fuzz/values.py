@@ -50,14 +50,14 @@ def duals(array, *directions):
     }
 
 
-def check_values(text, seed, points=2):
+def check_values(text, seed, points=2, targets=("numpy", "torch")):
     """Returns a count of what was compared."""
     derivation, formula, rng, tally = gp.derive(text), Formula(text), random.Random(seed), Counter()
     tally.update(f"with {feature}" for feature, sign in FEATURES.items() if re.search(sign, text))
     for _ in range(points):
         at = point(formula, rng)
         try:
-            Trial(derivation, formula, at, rng, tally).run()
+            Trial(derivation, formula, at, rng, tally, targets).run()
         except (Unwieldy, OverflowError):
             tally["points beyond floats"] += 1
         except Exception as error:
@@ -71,7 +71,8 @@ def check_values(text, seed, points=2):
 
 
 class Trial:
-    def __init__(self, derivation, formula, at, rng, tally):
+    def __init__(self, derivation, formula, at, rng, tally, targets):
+        self.targets = targets
         self.derivation, self.formula, self.at, self.tally = derivation, formula, at, tally
         self.constants = {name: value for name, value in at.sizes.items() if name in formula.constants}
         steps = [at.scale * n / 8 for n in (-11, -7, -5, 3, 4, 9, 13)]
@@ -115,7 +116,7 @@ class Trial:
         for dtype, unit in UNITS.items():
             fits = max(run.largest, 1 / run.smallest) < RANGES[dtype] and run.margin > SLACK * unit
             has_slopes = is_defined and run.is_smooth and max(run.largest / run.smallest, run.steepest) < RANGES[dtype]
-            for spelling in (self.in_numpy, self.in_torch) if fits else ():
+            for spelling in [getattr(self, f"in_{target}") for target in self.targets] * fits:
                 found = {name: self.by_subscripts(name, each) for name, each in spelling(dtype, has_slopes).items()}
                 self.where = f"{spelling.__name__}, {dtype.__name__}"
                 for (n, place), truth in outputs.items():
@@ -204,6 +205,34 @@ class Trial:
                 outputs = as_tuple(self.derivation.apply(*moving.values(), **self.constants))
                 found["jvp"] = [forward_ad.unpack_dual(each).tangent for each in outputs]
         return {name: [each.detach().numpy() for each in results] for name, results in found.items()}
+
+    def in_jax(self, dtype, has_slopes):
+        """Each point is compiled, so only benchmarks/fuzz.py asks for it."""
+        import jax
+
+        from gradproof.checking.layers.jax.program import QUICKLY
+
+        def run(arguments, cotangents, a):
+            by_name = dict(zip(self.formula.kinds, arguments, strict=True))
+
+            def forward(*inputs):
+                moved = by_name | dict(zip(self.formula.inputs, inputs, strict=True))
+                return as_tuple(self.derivation.apply_jax(*moved.values(), **self.constants))
+
+            def backward(cotangents, inputs):
+                return list(jax.vjp(forward, *inputs)[1](tuple(cotangents)))
+
+            inputs = [by_name[name] for name in self.formula.inputs]
+            found = {"forward": forward(*inputs)}
+            if has_slopes:
+                found["backward"], second = jax.vjp(backward, cotangents, inputs)
+                found["double_backward"] = jax.tree.leaves(second(a))
+                found["jvp"] = as_tuple(self.derivation.apply_jax.__globals__["jvp"](*a, *arguments, **self.constants))
+            return found
+
+        given = [self.cast(each, dtype) for each in (self.arguments, self.cotangents, self.tangents)]
+        with jax.enable_x64(dtype == np.float64):
+            return jax.tree.map(np.asarray, jax.jit(run).lower(*given).compile(QUICKLY)(*given))
 
     def check_half_precision(self):
         """It is computed in float32, and rounded once. A Python number is not rounded with the arrays."""

@@ -2,7 +2,7 @@
 
 import shutil
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 
@@ -12,12 +12,15 @@ from ..targets import TARGET
 from .layers import CALL_OPTIONS, layer_call, with_options
 from .status import status_of_claims
 
+if TYPE_CHECKING:
+    from ..symbolic.emit.spellings import Target
+
 
 @click.command()
 @click.argument("formula", metavar="NAME_OR_FILE_OR_MODULE:LAYER")
 @click.option(
     "--emit",
-    type=click.Choice(["formula", "numpy", "torch", "markdown", "html", "latex"]),
+    type=click.Choice(["formula", "numpy", "torch", "jax", "markdown", "html", "latex"]),
     help="Write the formula, code, or the report in this format, to standard output.",
 )
 @with_options(CALL_OPTIONS)
@@ -41,8 +44,8 @@ def derive(context: click.Context, /, formula: str, emit: str | None, **given: A
         derived = derivation.derive(formula)
     if emit == "formula":
         text = derived.text
-    elif emit in ("numpy", "torch"):
-        text = derived.source("torch" if emit == "torch" else "numpy")
+    elif emit in ("numpy", "torch", "jax"):
+        text = derived.source(cast("Target", emit))
     elif emit:
         text = derived.report(emit)
     else:

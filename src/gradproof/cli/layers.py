@@ -30,9 +30,7 @@ CALL_OPTIONS = [
 SEARCH_OPTIONS = [
     click.argument("target", metavar="FILE_OR_MODULE:LAYER"),
     *CALL_OPTIONS,
-    click.option(
-        "--against", help="A catalogue name, a .grad file, or FILE_OR_MODULE:NAME of a plain PyTorch version."
-    ),
+    click.option("--against", help="A catalogue name, a .grad file, or FILE_OR_MODULE:NAME of a plain version."),
     click.option("--dtype", "dtypes", multiple=True, help="Default: the widest that the layer takes."),
     click.option("--device", "devices", multiple=True, help="Default: cpu, or where a module's parameters are."),
     click.option("--order", type=click.IntRange(1, 2), default=1, help="2 also checks the double backward."),

@@ -9,8 +9,9 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property, lru_cache, wraps
+from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 import sympy
@@ -145,10 +146,18 @@ class Derivation:
         layer: Callable[..., Any] = self._emitter.load("torch")["apply"]
         return layer
 
+    @cached_property
+    def apply_jax(self) -> Callable[..., Any]:
+        """The formula as a JAX `custom_vjp`, with backward and double backward."""
+        if find_spec("jax") is None:
+            raise UsageError('apply_jax needs JAX: pip install "gradproof[jax]"')
+        layer: Callable[..., Any] = self._emitter.load("jax")["apply"]
+        return layer
+
     def source(self, target: Target = "numpy") -> str:
         """The text of a standalone module."""
-        if target not in ("numpy", "torch"):
-            raise UsageError(f"the target is numpy or torch, not {target!r}")
+        if target not in get_args(Target):
+            raise UsageError(f"the target is numpy, torch or jax, not {target!r}")
         return self._emitter.source(target)
 
     def sketch(self, inputs: Collection[str]) -> str:

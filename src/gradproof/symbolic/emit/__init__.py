@@ -1,1 +1,1 @@
-"""Formulas to NumPy and torch modules."""
+"""Formulas to NumPy, torch and JAX modules."""

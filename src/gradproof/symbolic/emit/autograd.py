@@ -1,4 +1,4 @@
-"""The `autograd.Function` around a module's generated torch functions."""
+"""The layer around a module's generated functions: an `autograd.Function` in torch, and a `custom_vjp` in JAX."""
 
 from ..formula import Formula
 from .function import python_names, signature
@@ -68,6 +68,23 @@ def _constants(values: Any) -> dict[str, Any]:
 {signature}
     """The layer, for autograd. Differentiating `forward` itself would ignore stop and surrogate."""
     return Function.apply({passed})  # type: ignore[no-untyped-call]'''
+
+
+_IN_JAX = '''\
+{signature}
+    """The layer, as a `custom_vjp`. Differentiating `forward` itself would ignore stop and surrogate."""
+    return _layer((forward, backward, double_backward), {inputs}, {outputs}, {{{constants}}}, {arguments})'''
+
+
+def custom_vjp_source(formula: Formula) -> str:
+    names = python_names(formula)
+    return _IN_JAX.format(
+        signature=signature("apply", formula, names, "Any"),
+        inputs=[formula.arguments.index(each) for each in formula.inputs],
+        outputs=len(formula.outputs),
+        constants=", ".join(f'"{names[each.name]}": {names[each.name]}' for each in formula.constants),
+        arguments=", ".join(names[each.name] for each in formula.arguments),
+    )
 
 
 def autograd_source(formula: Formula) -> str:

@@ -19,7 +19,7 @@ from .spellings import LOCALS, Target
 
 
 class Function:
-    """The operations of a function, which both targets share."""
+    """The operations of a function, which all targets share."""
 
     def __init__(self, formula: Formula, name: str, forward: Arrays, selectable: Sequence[str] = ()) -> None:
         """`forward` holds the arrays of the forward pass. `selectable` has a name by which to ask for each result."""

@@ -47,7 +47,8 @@ class Interface:
         if self.target == "numpy":
             return text if array.sizes else f"np.asarray({text})"
         # A scalar argument may be wider than the arrays. Autograd narrows its gradient if it is not.
-        return text if is_gradient and not array.sizes else f"{text}.to({self.locals['dtype']})"
+        cast = "to" if self.target == "torch" else "astype"
+        return text if is_gradient and not array.sizes else f"{text}.{cast}({self.locals['dtype']})"
 
     def _conversions(self, used: Collection[str]) -> Iterator[str]:
         formula, names, local = self.formula, self.names, self.locals
@@ -60,7 +61,7 @@ class Interface:
         device = f"{floats[0]}.device"
         for name in indices:
             yield f"{name} = _integers({quoted(name)}, {name}{f', {device}' * (self.target == 'torch')})"
-        makers = {"real": f"{floats[0]}.dtype.type"}
+        makers = {"real": f"_maker({floats[0]}.dtype)" if self.target == "jax" else f"{floats[0]}.dtype.type"}
         if self.target == "torch":
             makers = {"real": f"_maker({floats[0]}.dtype, {device})", "integer": f"_maker(torch.int64, {device})"}
         for role, value in (makers | {"device": device}).items():
@@ -85,7 +86,7 @@ class Interface:
         assert argument.choices is not None
         name, sentinel = self.names[argument.name], argument.choices.sentinel
         limits = [self.names.of_sizes(argument.choices.size), *[str(sentinel)] * (sentinel is not None)]
-        return f"_require_range({quoted(name)}, {name}, {', '.join(limits)})"
+        return f"_require_range{'_if_known' * (self.target == 'jax')}({quoted(name)}, {name}, {', '.join(limits)})"
 
 
 def read_sizes(given: Sequence[tuple[Argument, Any]], constants: Sequence[Constant]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from ..numerics.arrange import arranged
 from ..numerics.picks import with_picks_inlined
 from ..numerics.stabilise import stabilised
 from ..reverse import Gradient, forward_mode, reverse, second_order
-from .autograd import autograd_source
+from .autograd import autograd_source, custom_vjp_source
 from .function import Function, python_names
 from .naming import names_used
 from .running import with_running_reductions
@@ -28,9 +28,11 @@ FUNCTIONS = {
     "jvp": "The change of the outputs, given a tangent for each input.",
     "double_backward": "The backward of `backward`: the gradient for each cotangent, then for each input.",
 }
+LAYERS = {"torch": autograd_source, "jax": custom_vjp_source}
 _PRAGMAS = "# ruff: noqa: E501, RET504, RUF100, SIM300\n# mypy: no-warn-return-any\n# fmt: off"
 _IMPORTS = [
     {
+        "contextlib": "import contextlib",
         "functools": "import functools",
         "itertools": "import itertools",
         "math": "import math",
@@ -38,6 +40,8 @@ _IMPORTS = [
         "Any": "from typing import Any",
     },
     {
+        "jax": "import jax",
+        "jnp": "import jax.numpy as jnp",
         "np": "import numpy as np",
         "scipy": "import scipy.special",
         "torch": "import torch",
@@ -80,7 +84,7 @@ class Emitter:
     def source(self, target: Target) -> str:
         parts = [self.function(name, target) for name in FUNCTIONS]
         parts += [f"vars(backward).update(gradients_for={self._input_positions})  # the arguments that are inputs"]
-        parts += [autograd_source(self.formula)] * (target == "torch")
+        parts += [LAYERS[target](self.formula)] if target in LAYERS else []
         # The name comes from a file name, which may hold anything.
         title = re.sub(r"[^\w .-]", "_", self.formula.name)
         docstring = f'"""{MARK} from the formula {title}. Do not edit."""\n\n{_PRAGMAS}'
@@ -106,8 +110,8 @@ class Emitter:
             function.__name__, function.__doc__, function.__module__ = name, FUNCTIONS[name], self.formula.name
             return function
 
-        if target == "torch":
-            namespace = run(autograd_source(self.formula), target)
+        if target in LAYERS:
+            namespace = run(LAYERS[target](self.formula), target)
         namespace.update({name: deferred(name) for name in FUNCTIONS})
         names = python_names(self.formula)
         parameters = [Parameter(names[each.name], Parameter.POSITIONAL_ONLY) for each in self.formula.arguments]

@@ -16,7 +16,7 @@ from ..nodes import BATCH
 from ..notation import Notation
 
 _TAKEN = frozenset([*keyword.kwlist, "np", "scipy", "torch", "math", "ctx", "Array", "Function", "Backward"])
-_TAKEN |= {"forward", "backward", "jvp", "double_backward", "min", "max", "abs", "float"}
+_TAKEN |= {"jax", "jnp", "forward", "backward", "jvp", "double_backward", "min", "max", "abs", "float"}
 COMMENT_WIDTH = 114
 WANTED = "wanted gradients"
 """The key of the keyword that selects them. No name of a formula has a space."""

@@ -58,9 +58,7 @@ class Schedule:
 
     def _spelled(self, op: Op, out: str = "") -> str:
         spelling = SPELLINGS[op.kind]
-        template = (
-            spelling.into if out else spelling.torch if self.target == "torch" and spelling.torch else spelling.numpy
-        )
+        template = spelling.into if out else spelling.template(self.target)
         needs = [*([] if out else spelling.needs), *[0] * len(op.operands)]
         operands = [self.text(operand, need) for operand, need in zip(op.operands, needs, strict=False)]
         lists = {"all": ", ".join(operands), "rest": ", ".join(operands[1:])}

@@ -1,5 +1,6 @@
-"""Every array operation, as NumPy and torch spell it. The two targets differ in nothing else."""
+"""Every array operation, as NumPy, torch and JAX spell it. The targets differ in little else."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -7,7 +8,7 @@ from ..functions import RULES, Rule
 from ..nodes import COMPARISONS, Prod
 from ..reducers import REDUCERS
 
-Target = Literal["numpy", "torch"]
+Target = Literal["numpy", "torch", "jax"]
 
 Scaling = Literal["same", "product", "quotient", "root", "odd", "own"]
 """How the magnitude of a result follows from those of the operands."""
@@ -17,6 +18,7 @@ COMPARISON, CONJUNCTION, SUM, PRODUCT, UNARY, POWER, ATOM = range(7)
 
 LOCALS = ("real", "integer", "device")
 """A function's own names for making a float, making an integer, and the device."""
+IN_JAX = {"np": "jnp.", "scipy": "jax.scipy."}
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,13 @@ class Spelling:
     is_borrowed: bool = False
     """It may share memory with its first operand, and is not to be written to."""
     scaling: Scaling = "same"
+    jax: str = ""
+    """Empty where it is NumPy's, with JAX's modules."""
+
+    def template(self, target: Target) -> str:
+        if target == "jax":
+            return self.jax or re.sub(r"\b(np|scipy)\.", lambda module: IN_JAX[module[1]], self.numpy)
+        return (target == "torch" and self.torch) or self.numpy
 
     @property
     def fills_out(self) -> bool:
@@ -67,7 +76,7 @@ def _contraction(numpy: str, torch: str = "", **layout: Any) -> Spelling:
 
 def _running(ufunc: str, name: str, scaling: Scaling = "same") -> Spelling:
     numpy, torch = (f"_running({how}, {{0}}, {{axis}}, {{back}})" for how in (ufunc, f"torch.{name}"))
-    return Spelling(numpy, torch, f"{name}_{{0}}", scaling=scaling)
+    return Spelling(numpy, torch, f"{name}_{{0}}", scaling=scaling, jax=f"jax.lax.{name}({{0}}, {{axis}}, {{back}})")
 
 
 SPELLINGS: dict[str, Spelling] = {
@@ -81,13 +90,13 @@ SPELLINGS: dict[str, Spelling] = {
     "slice": Spelling("{0}[{slots}]", needs=(ATOM,), is_view=True),
     "window": Spelling("_window({all})", noun="{0}_window", is_borrowed=True),
     "shifted": Spelling("_shifted({all}, axis={axis})", noun="{0}_shifted"),
-    "packed": Spelling("_packed({0})", "{0}", needs=(ATOM,), is_borrowed=True),
+    "packed": Spelling("_packed({0})", "{0}", needs=(ATOM,), is_borrowed=True, jax="{0}"),
     "all true": Spelling("np.ones({0}, np.bool_)", "torch.ones({0}, dtype=torch.bool, device={device})", "mask"),
     "range": Spelling("np.arange({0})", "torch.arange({0}, device={device})", "range_{0}"),
     "real": Spelling("{real}({0})"),
-    "integer": Spelling("np.int64({0})", "{integer}({0})"),
+    "integer": Spelling("np.int64({0})", "{integer}({0})", jax="_integer({0})"),
     # A subscript that is computed from values is held in float64, which has NaN, until it is used.
-    "wide": Spelling("np.array({0}, np.float64)", "_wide({0})"),
+    "wide": Spelling("np.array({0}, np.float64)", "_wide({0})", jax="_wide({0})"),
     "whole": Spelling("_whole({0})"),
     "truth": Spelling("np.bool_({0})", "torch.as_tensor({0}, device={device})", "mask"),
     # A number beside an array, in a function's arguments. NumPy takes it as it is.
@@ -112,7 +121,9 @@ SPELLINGS: dict[str, Spelling] = {
     "not": Spelling("~{0}", "", "mask", UNARY, (ATOM,)),
     "where": Spelling("np.where({all})", "torch.where({all})", "masked_{1}"),
     "keep": Spelling("np.where({all}, 0)", "torch.where({all}, 0)", "masked_{1}", into="_keep_if({all}, {out})"),
-    "keep scattered": Spelling("_keep({all})", "torch.where({all}, 0)", "masked_{1}", into="_keep({all}, out={out})"),
+    "keep scattered": Spelling(
+        "_keep({all})", "torch.where({all}, 0)", "masked_{1}", into="_keep({all}, out={out})", jax="jnp.where({all}, 0)"
+    ),
     **{
         each.name: Spelling(
             each.numpy, each.torch, f"{each.name}_{{0}}", needs=(ATOM,), scaling="own" if node is Prod else "same"
@@ -127,11 +138,11 @@ SPELLINGS: dict[str, Spelling] = {
     "others": Spelling("_product_of_others({0}, {axes})", noun="others_{0}", scaling="own"),
     "logdet": Spelling("_logdet({0})", noun="logdet_{0}", scaling="own"),
     "inv": Spelling("_inverse({0})", noun="inv_{0}", scaling="own"),
-    "sum rows": Spelling("_sum_rows({0})", "{0}.sum(dim=0)", "sum_{0}", needs=(ATOM,)),
+    "sum rows": Spelling("_sum_rows({0})", "{0}.sum(dim=0)", "sum_{0}", needs=(ATOM,), jax="{0}.sum(axis=0)"),
     "@": _contraction("{0} @ {1}", binds=PRODUCT, needs=(UNARY, UNARY)),
     "vecdot": _contraction("np.vecdot({all})", "torch.linalg.vecdot({all})"),
     "einsum": _contraction('np.einsum("{path}", {all})', 'torch.einsum("{path}", {all})'),
-    "dots": _contraction('_dots("{path}", {all})', 'torch.einsum("{path}", {all})'),
+    "dots": _contraction('_dots("{path}", {all})', 'torch.einsum("{path}", {all})', jax='jnp.einsum("{path}", {all})'),
     "contract": _contraction('_contract("{path}", {all})'),
     "unleaked": Spelling('_unleaked({0}, "{path}", {rest})'),
     "take": Spelling("np.take({0}, {1}, axis={axis})", "{0}[{skipped}{1}]", "picked_{0}", needs=(ATOM,)),
@@ -140,6 +151,8 @@ SPELLINGS: dict[str, Spelling] = {
         "np.stack([{all}], {axis})", "torch.stack([{all}], {axis})", "stacked", into="np.stack([{all}], {axis}, {out})"
     ),
     "overlay": Spelling("_overlay({all})", noun="spread_{1}", into="_overlay({all}, out={out})"),
-    "scatter max": Spelling("_scatter({all}, how=np.maximum)", "_scatter_max({all})", "amax_{1}"),
+    "scatter max": Spelling(
+        "_scatter({all}, how=np.maximum)", "_scatter_max({all})", "amax_{1}", jax="_scatter_max({all})"
+    ),
     "scatter": Spelling("_scatter({all})", noun="scattered_{1}", into="_scatter({all}, out={out})"),
 }

@@ -76,7 +76,7 @@ class LoopSource:
         steps = f"{'_' * ('range' in names.taken)}range({count})"
         # Under vmap, torch cannot write a row into an array.
         stores = {
-            name: names.fresh(f"{name}_rows") if axis or target == "torch" else names[name]
+            name: names.fresh(f"{name}_rows") if axis or target != "numpy" else names[name]
             for name, axis in self.stored.items()
         }
         sources = {(row.array, row.axis) for row in loop.rows if row.array not in loop.computed}
@@ -95,29 +95,30 @@ class LoopSource:
             homes={op: f"{stores[name]}[{t}]" for op, name in written.items()},
         )
 
-        def shape(name: str, axis: int) -> str:
-            lengths = [_length(size, names) for size in loop.step.defined[loop.computed[name]].sizes]
-            return f"[{', '.join([*lengths[:axis], count, *lengths[axis:]])}]"
-
         def fetched(row: Row) -> str:
             if not row.offset:
                 return f"{rows[row.array, row.axis]}[{t}]"
             place = f"{t} {'+' if row.offset > 0 else '-'} {abs(row.offset)}"
+            if target == "jax":
+                return f"_row({rows[row.array, row.axis]}, {place}, {names[row.otherwise]})"
             exists = f"{place} < {count}" if row.offset > 0 else f"{place} >= 0"
             return f"{rows[row.array, row.axis]}[{place}] if {exists} else {names[row.otherwise]}"
 
         yield self.heading
         yield from (f"{rows[name, axis]} = _rows({names[name]}, {axis})" for name, axis in sorted(sources) if axis)
+        body = [f"{names[each.name]} = {fetched(row)}" for row, each in loop.rows.items() if row not in self.handed_on]
+        body += (line for line, _ in schedule.lines())
+        if target == "jax":
+            yield from self._in_jax(body, stores, schedule, names, real)
+            return
         for name, store in stores.items():
             yield (
-                f"{store} = np.empty({shape(name, 0)}, {real})"
+                f"{store} = np.empty({self._shape(name, 0, names)}, {real})"
                 if target == "numpy"
                 else f"{store}: dict[int, Any] = {{}}"
             )
         yield from (f"{names[loop.rows[row].name]} = {names[row.otherwise]}" for row in self.handed_on)
         yield f"for {t} in {steps}{'[::-1]' * (loop.recurrence.direction < 0)}:"
-        body = [f"{names[each.name]} = {fetched(row)}" for row, each in loop.rows.items() if row not in self.handed_on]
-        body += (line for line, _ in schedule.lines())
         copied = [name for name in stores if name not in written.values()]
         body += (f"{stores[name]}[{t}] = {schedule.text(self.results[name])}" for name in copied)
         body += (f"{names[loop.rows[row].name]} = {schedule.text(self.results[row.array])}" for row in self.handed_on)
@@ -128,7 +129,34 @@ class LoopSource:
                 yield from [f"{names[name]} = np.moveaxis({store}, 0, {axis})"] * bool(axis)
             else:
                 stacked = f"torch.stack([{store}[{t}] for {t} in {steps}], {axis})"
-                yield f"{names[name]} = {stacked} if {store} else {real}(0).new_zeros({shape(name, axis)})"
+                empty = f"{real}(0).new_zeros({self._shape(name, axis, names)})"
+                yield f"{names[name]} = {stacked} if {store} else {empty}"
+
+    def _in_jax(
+        self, body: list[str], stores: Mapping[str, str], schedule: Schedule, names: Names, real: str
+    ) -> Iterator[str]:
+        """The step is a function from one state to the next, so that it is compiled once."""
+        loop, step = self.loop, names.fresh("step")
+        t, count = names[loop.counter.name], _length(loop.count, names)
+        firsts = {store: f"jnp.zeros({self._shape(name, 0, names)}, {real})" for name, store in stores.items()}
+        nexts = [f"{store}.at[{t}].set({schedule.text(self.results[name])})" for name, store in stores.items()]
+        for row in self.handed_on:
+            shape = self._shape(row.array, None, names)
+            firsts[names[loop.rows[row].name]] = f"jnp.full({shape}, {names[row.otherwise]}, {real})"
+            nexts.append(schedule.text(self.results[row.array]))
+        state, comma = ", ".join(firsts), "," * (len(firsts) == 1)
+        yield f"def {step}({', '.join(f'{name}: Any' for name in (t, *firsts))}) -> Any:"
+        yield from (f"    {line}" for line in (*body, f"return ({', '.join(nexts)}{comma})"))
+        yield from (f"{name} = {first}" for name, first in firsts.items())
+        yield f"({state}{comma}) = _loop({step}, {count}, {loop.recurrence.direction < 0}, {state})"
+        yield from (f"{names[name]} = jnp.moveaxis({stores[name]}, 0, {axis})" for name, axis in self.stored.items())
+
+    def _shape(self, name: str, axis: int | None, names: Names) -> str:
+        """With the stepped axis at `axis`; without one, that of a row."""
+        lengths = [_length(size, names) for size in self.loop.step.defined[self.loop.computed[name]].sizes]
+        if axis is not None:
+            lengths.insert(axis, _length(self.loop.count, names))
+        return f"[{', '.join(lengths)}]"
 
 
 def _has_out(op: Op) -> bool:

@@ -1,4 +1,4 @@
-"""Plans that depend on the lengths of axes, for both targets: the order of a contraction, and the parts of a window.
+"""Plans that depend on the lengths of axes, for all targets: the order of a contraction, and the parts of a window.
 
 A place says how one axis is read: None for all of it, a number for one entry, or `(start, (step, length), ...)` for the
 entries at `start + step * i + ...`, with an axis for each `i`.

@@ -1,4 +1,4 @@
-"""Matching the shapes of arguments to a formula's sizes, for both targets."""
+"""Matching the shapes of arguments to a formula's sizes, for all targets."""
 
 import functools
 import numbers
