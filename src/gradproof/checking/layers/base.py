@@ -36,6 +36,8 @@ class Bridge(ABC):
     """A function of another framework, made to take and give tensors under autograd."""
 
     __wrapped__: Callable[..., Any]
+    omitted: dict[str, str]
+    """The arrays that it holds and whose gradient is not checked, each with the reason."""
     is_shown: bool
     """Whether a recorded pass shows all its arithmetic, though as torch's operators, which round a little otherwise."""
 

@@ -103,6 +103,9 @@ REPLAY_LEAP = 2.0
 MOST_BRANCHES = 8
 """Code that tests its values more often is taken to iterate up to a tolerance. The derivative of such a loop converges
 later than its value, so single entries of a replay are not the truth."""
+MOST_PRIMITIVES, MOST_TESTS = 20_000, 64
+"""A jaxpr that runs more primitives than this, or whose loops test values more often, is left to XLA like a hidden
+kernel. Compiled, a solver is a thousand times faster, and under simulated rounding it might never end."""
 REPLAY_MATCH = 2.0**-18
 """How well it must: exactly, but for sums that a GPU orders differently each time."""
 REPLAY_SPACINGS = [2.0**-17, 2.0**-28, 2.0**-39]
@@ -120,6 +123,8 @@ OVERFLOW_ROOM = 32
 """A scaled gradient stays this far below the largest number, so that only careless intermediate values overflow."""
 MOST_SUBSETS = 4
 """Of more inputs or outputs than this, a sample is singled out, so that the cost stays bounded."""
+SOLVER_SHARE = 2.0**-6
+"""Compiled in two ways, a solver may stop at two steps. Results within this share of their peak show no fault."""
 OTHER_VALUES = 0.75
 """A second call gets the arguments times this: other values, in most layers' domain."""
 

@@ -7,9 +7,11 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
+from gradproof.checking.evidence import Evidence
 from gradproof.checking.layers.base import Bridge, LayerError, NoForwardMode
 from gradproof.checking.layers.pytorch.running.call import Call
-from gradproof.checking.numerics.tensors import as_real, is_inexact
+from gradproof.checking.numerics import policy
+from gradproof.checking.numerics.tensors import as_real, is_inexact, peak
 from gradproof.checking.probes import batching, cotangents, graphs
 from gradproof.checking.probes.base import Baseline, Failures
 from gradproof.checking.verdicts.tangents import judge_tangents
@@ -22,9 +24,19 @@ def _with_node(probe: Callable[[Baseline, Any], Failures]) -> Callable[[Baseline
     @wraps(probe)
     def run(plain: Baseline) -> Failures:
         for node in plain.start.hand_written:  # There is none if no output has a gradient.
-            yield from probe(plain, node)
+            for failure in probe(plain, node):
+                if _is_slight(failure.evidence) and node.program.may_iterate:
+                    plain.not_checked[probe.__name__] = "it differs a little, as a solver that stops elsewhere does"
+                else:
+                    yield failure
 
     return run
+
+
+def _is_slight(evidence: Evidence | None) -> bool:
+    if evidence is None or evidence.expected is None:
+        return False
+    return peak(evidence.claimed - evidence.expected) <= policy.SOLVER_SHARE * peak(evidence.expected)
 
 
 def _running(call: Call, variant: str) -> Call:
@@ -74,7 +86,6 @@ def forward_mode(plain: Baseline, node: Any) -> Failures:
         except LayerError as error:
             if not isinstance(error.error, NoForwardMode):
                 raise
-            plain.not_checked["forward_mode"] = str(error.error)
             return
         yield from (reading for reading in readings if reading.failed)
         if not all(reading.passed or reading.failed for reading in readings):

@@ -30,8 +30,8 @@ class Applied(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         ctx.program, *tensors = inputs
         ctx.outputs = [Like(tuple(map(int, y.shape)), jax_dtype(y.dtype)) for y in output]
-        if ctx.program.interpreter:  # It may give other dtypes than were traced.
-            ctx.outputs = ctx.program.traced.jaxpr.out_avals if ctx.program.traced else ctx.outputs
+        if ctx.program.reference == "widened":  # It gives other dtypes than were traced.
+            ctx.outputs = ctx.program.traced.jaxpr.out_avals
         ctx.floating = tuple(k for k, y in enumerate(output) if is_inexact(y))
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors)

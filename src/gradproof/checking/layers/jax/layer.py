@@ -15,14 +15,14 @@ from gradproof.checking.layers.base import Bridge
 from gradproof.checking.layers.jax.arrays import as_array, jax_dtype
 from gradproof.checking.layers.jax.function import applied
 from gradproof.checking.layers.jax.jaxprs import reading
-from gradproof.checking.layers.jax.jaxprs.interpreter import Interpreter
 from gradproof.checking.layers.jax.program import Like, Program
-from gradproof.checking.layers.jax.trees import arrays_in
+from gradproof.checking.layers.jax.trees import arrays_in, floating_names
 from gradproof.checking.layers.pytorch.values.arguments import NAMESPACE
 from gradproof.checking.layers.pytorch.values.names import name_of
 from gradproof.checking.layers.pytorch.values.nests import ATOMS
 from gradproof.checking.numerics.tensors import dtype_name, is_inexact
 
+HELD = "the layer holds it; pass the model as an argument: check(lambda model, x: model(x), model, x)"
 MOST_PROGRAMS = 128
 """Of one layer. Each holds compiled code."""
 
@@ -31,6 +31,7 @@ class JaxLayer(Bridge):
     def __init__(self, function: Callable[..., Any], has_reference: bool) -> None:
         """An output under `stop_gradient` is taken for a constant, unless there is a reference to say what it is."""
         self.__wrapped__, self.__name__ = function, name_of(function)
+        self.omitted = dict.fromkeys(floating_names(function, "self"), HELD)
         self.is_shown = jax.default_backend() == "cpu"  # Other devices round products in ways that no jaxpr shows.
         self._has_reference, self._x64 = has_reference, bool(jax.config.jax_enable_x64)  # type: ignore[attr-defined]
         self._programs = OrderedDict[Hashable, Program]()
@@ -109,12 +110,12 @@ class JaxReference(JaxLayer):
         self._floating = [dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex]
 
     def _build(self, function: Callable[..., Any], tensors: Sequence[Tensor]) -> Program:
-        wide = Program(function, *self._like(tensors, [x.dtype for x in tensors]), Interpreter())
+        wide = Program(function, *self._like(tensors, [x.dtype for x in tensors]), "as traced")
         if wide.traced and not reading.draws(wide.traced.jaxpr.jaxpr):
             return wide
         theirs = iter(self._floating)
         dtypes = [next(theirs, x.dtype) if is_inexact(x) else x.dtype for x in tensors]
-        narrow = Program(function, *self._like(tensors, dtypes), Interpreter(wide=True))
+        narrow = Program(function, *self._like(tensors, dtypes), "widened")
         return narrow if narrow.traced else wide
 
 

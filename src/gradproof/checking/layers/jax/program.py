@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import is_fake
 from gradproof.checking.layers.base import NoForwardMode
 from gradproof.checking.layers.jax.arrays import as_array, as_tensor, is_inexact
 from gradproof.checking.layers.jax.jaxprs import reading
-from gradproof.checking.layers.jax.jaxprs.interpreter import Interpreter
+from gradproof.checking.layers.jax.jaxprs.interpreter import Interpreter, TooLong
 from gradproof.checking.layers.pytorch.tape.operators import is_watched
 from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.tensors import LARGE, Tensors
@@ -22,6 +22,7 @@ from gradproof.checking.numerics.tensors import LARGE, Tensors
 Function = Callable[..., list[Any]]
 Like = jax.ShapeDtypeStruct
 Positions = tuple[int, ...]
+Reference = Literal["as traced", "widened", None]
 
 QUICKLY = {
     "xla_backend_optimization_level": 0,
@@ -34,7 +35,7 @@ QUICKLY = {
 class Program:
     """It runs under `jit` if it can be traced, and eagerly if not.
 
-    While torch's operators are watched, it runs as those. With an `interpreter` it always does, and is never compiled.
+    While torch's operators are watched, it runs as those. A reference always does, which spares compiling it.
     """
 
     def __init__(
@@ -42,13 +43,14 @@ class Program:
         function: Function,
         like: Sequence[Like],
         x64: bool,
-        interpreter: Interpreter | None = None,
+        reference: Reference = None,
         eager: bool = False,
     ) -> None:
-        self.function, self.like, self.x64, self.interpreter, self.eager = function, list(like), x64, interpreter, eager
+        self.function, self.like, self.x64, self.reference, self.eager = function, list(like), x64, reference, eager
         self.untraceable: Exception | None = None
         """What it raises under `jit`, or would if it were given all its arrays."""
         self._derived: dict[Hashable, Program] = {}
+        self._is_long = False
 
     @contextmanager
     def _setting(self) -> Iterator[None]:
@@ -76,10 +78,12 @@ class Program:
 
     def run(self, tensors: Sequence[Tensor]) -> Tensors:
         with self._setting():
-            if self.traced and (self.interpreter or is_watched()):
-                interpreter = self.interpreter or Interpreter(as_typed=any(map(is_fake, tensors)))
+            if self.traced and not self._is_long and (self.reference or is_watched()):
+                interpreter = Interpreter(self.reference == "widened", as_typed=any(map(is_fake, tensors)))
                 given = [x.to(interpreter.dtype(like)) for x, like in zip(tensors, self.like, strict=True)]
-                return [y.clone() for y in interpreter.run(self.traced.jaxpr, given)]
+                with suppress(TooLong):
+                    return [y.clone() for y in interpreter.run(self.traced.jaxpr, given)]
+                self._is_long = True
             arrays = [as_array(x, like.dtype) for x, like in zip(tensors, self.like, strict=True)]
             found = self._compiled(*arrays) if self.traced else self.function(*map(jax.device_put, arrays))
             return list(map(as_tensor, found))
@@ -98,6 +102,15 @@ class Program:
         return any(rule.primitive.name == "custom_jvp_call" for rule in self._rules)
 
     @property
+    def may_iterate(self) -> bool:
+        return any(map(reading.iterates, self._jaxprs))
+
+    @property
+    def _jaxprs(self) -> list[Any]:
+        """Its own, and those of the derivatives that have been taken."""
+        return [each.traced.jaxpr.jaxpr for each in (self, *self._derived.values()) if each.traced]
+
+    @property
     def may_see_zeros(self) -> bool:
         """Whether a rule may be told which cotangents are zero and which arguments are frozen."""
         return not self.traced or any(rule.params["symbolic_zeros"] for rule in self._rules)
@@ -105,12 +118,11 @@ class Program:
     @property
     def may_batch_itself(self) -> bool:
         """Whether `vmap` of it may run other code than JAX's own rules for its primitives."""
-        programs = filter(None, (each.traced for each in (self, *self._derived.values())))
-        return any(reading.batches_itself(traced.jaxpr.jaxpr) for traced in programs)
+        return any(map(reading.batches_itself, self._jaxprs))
 
     def _derive(self, key: Hashable, function: Function, like: Sequence[Like], eager: bool = False) -> "Program":
         if key not in self._derived:
-            self._derived[key] = Program(function, like, self.x64, self.interpreter, eager or not self.traced)
+            self._derived[key] = Program(function, like, self.x64, self.reference, eager or not self.traced)
         return self._derived[key]
 
     def _of(self, wanted: Positions, used: Positions, arrays: Sequence[Any]) -> Callable[..., tuple[Any, Any]]:

@@ -9,7 +9,7 @@ import numpy as np
 import optree
 from torch import Tensor
 
-from gradproof.checking.layers.jax.arrays import as_tensor, torch_dtype
+from gradproof.checking.layers.jax.arrays import as_tensor, is_inexact, torch_dtype
 from gradproof.checking.layers.pytorch.values.arguments import NAMESPACE, Step
 
 
@@ -58,6 +58,11 @@ def as_tensors(tree: Any, made: dict[int, list[Tensor]]) -> Any:
         return _node((structure, tuple(steps)), leaves)
 
     return jax.tree.map(opened, tree, is_leaf=lambda value: type(value) not in (tuple, list, dict))
+
+
+def floating_names(tree: Any, name: str) -> list[str]:
+    pairs = jax.tree.leaves_with_path(tree)
+    return [name + jax.tree_util.keystr(path) for path, x in pairs if _is_values(x) and is_inexact(x.dtype)]
 
 
 def arrays_in(returned: Any) -> list[Any]:

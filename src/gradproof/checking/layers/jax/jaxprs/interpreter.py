@@ -17,7 +17,9 @@ from jax.extend.core import ClosedJaxpr, DropVar, Literal
 from torch import Tensor
 
 from gradproof.checking.layers.jax.arrays import as_array, as_tensor, is_inexact, is_key, torch_dtype
+from gradproof.checking.layers.jax.jaxprs import reading
 from gradproof.checking.layers.jax.jaxprs.primitives import PRIMITIVES
+from gradproof.checking.numerics import policy
 from gradproof.checking.numerics.tensors import shortest
 
 Values = list[Any]
@@ -39,12 +41,17 @@ BITS = (torch.uint16, torch.uint32, torch.uint64)
 """torch can hold these, but not compute with them."""
 
 
+class TooLong(Exception):
+    """The run was given up."""
+
+
 class Interpreter:
-    """With `wide`, all that is floating is in double precision. With `as_typed`, a number is the shortest that rounds
-    to it, for a person to read."""
+    """For one run. With `wide`, all that is floating is in double precision. With `as_typed`, a number is the
+    shortest that rounds to it, for a person to read."""
 
     def __init__(self, wide: bool = False, as_typed: bool = False) -> None:
         self.wide, self.as_typed = wide, as_typed
+        self._primitives = self._tests = 0
         self._control: dict[str, Callable[..., Values]] = {
             "cond": self._cond,
             "custom_linear_solve": self._solve,
@@ -91,11 +98,14 @@ class Interpreter:
 
     def _apply(self, equation: Any, operands: Values) -> Sequence[Any]:
         name, given = equation.primitive.name, equation.params
+        self._primitives += 1
+        if self._primitives > policy.MOST_PRIMITIVES or self._tests > policy.MOST_TESTS:
+            raise TooLong
         if name in CALLS and not _only_draws(equation):
             return self.run(given[CALLS[name]], operands)
         if name in self._control:
             return self._control[name](operands, **given)
-        if name == "pallas_call" and (expanded := _expanded(equation)):
+        if name not in PRIMITIVES and (expanded := _expanded(equation)):
             return self.run(expanded, operands)
         dtypes = [self.dtype(each.aval) for each in (*equation.outvars, *equation.invars)]
         if name in PRIMITIVES and not any(dtype is None or dtype in BITS for dtype in dtypes):
@@ -130,12 +140,12 @@ class Interpreter:
         start = cond_nconsts + given["body_nconsts"]
         tested, constants, carry = operands[:cond_nconsts], operands[cond_nconsts:start], operands[start:]
         # The recorder counts the booleans that are read, to know a solver. A loop that only counts reads a number.
-        compared = [name.aval.dtype for each in cond_jaxpr.eqns for name in each.invars]
-        counts = bool(compared) and all(jnp.issubdtype(dtype, jnp.integer) for dtype in compared)
+        counts = reading.counts(cond_jaxpr)
         while True:
             (going,) = self.run(cond_jaxpr, [*tested, *carry])
             if not (going.sum() if counts else going.any()).item():
                 return carry
+            self._tests += not counts
             results = self.run(body_jaxpr, [*constants, *carry])
             # Under `vmap`, each sample has a test of its own.
             pairs = zip(results, carry, strict=True)
@@ -155,13 +165,22 @@ def _in_jax(equation: Any, operands: Values) -> Sequence[Any]:
     return found if equation.primitive.multiple_results else [found]
 
 
-@functools.lru_cache(maxsize=32)
+@functools.lru_cache(maxsize=256)
 def _expanded(equation: Any) -> Any:
-    """A Pallas kernel as the loop over its grid that interpret mode runs. None if this JAX has no such loop for it."""
-    with suppress(Exception):
-        from jax._src.pallas.hlo_interpreter import pallas_call_hlo_interpret
+    """The jaxpr of a primitive that is itself written in JAX, as those of libraries are; otherwise None.
 
-        given = {name: value for name, value in equation.params.items() if name != "interpret"}
+    For a Pallas kernel, that is the loop over its grid which interpret mode runs.
+    """
+    primitive, given = equation.primitive, dict(equation.params)
+    with suppress(Exception):
+        function = primitive.impl
+        if primitive.name == "pallas_call":
+            from jax._src.pallas.hlo_interpreter import pallas_call_hlo_interpret as function
+
+            del given["interpret"]
+        elif getattr(function, "func", function).__module__.startswith("jax."):
+            return None
         like = [jax.ShapeDtypeStruct(name.aval.shape, name.aval.dtype) for name in equation.invars]
-        return jax.make_jaxpr(functools.partial(pallas_call_hlo_interpret, **given))(*like)
+        found = jax.make_jaxpr(functools.partial(function, **given))(*like)
+        return None if any(each.primitive is primitive for each in found.eqns) else found
     return None

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Literal, Primitive, jaxprs_in_params, primitives
 
 from gradproof.checking.layers.jax.arrays import is_inexact
@@ -30,6 +31,17 @@ def equations(jaxpr: Any) -> Iterator[Any]:
 
 def draws(jaxpr: Any) -> bool:
     return any(each.primitive.name.startswith(RANDOM) for each in equations(jaxpr))
+
+
+def counts(test: Any) -> bool:
+    """Whether the test of a loop compares only integers."""
+    compared = [name.aval.dtype for each in test.eqns for name in each.invars]
+    return bool(compared) and all(jnp.issubdtype(dtype, jnp.integer) for dtype in compared)
+
+
+def iterates(jaxpr: Any) -> bool:
+    """Whether values decide how often a loop runs."""
+    return any(each.primitive.name == "while" and not counts(each.params["cond_jaxpr"]) for each in equations(jaxpr))
 
 
 def batches_itself(jaxpr: Any) -> bool:

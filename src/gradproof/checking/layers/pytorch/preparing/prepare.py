@@ -53,7 +53,7 @@ class LayerCall(Call):
         """The slots of the module's parameters, in `named_parameters()` order."""
         self.closed_over = sorted(set(order.values()) - {*self.parameters, *arguments.slot_of.values()})
         """The other slots that are not arguments."""
-        self.omitted: dict[str, str] = {}
+        self.omitted = dict(self.bridge.omitted) if self.bridge else {}
         """The tensors whose gradient a user may take to be checked, and why it is not."""
         self.rehearsal: Rehearsal | None = None
 
