@@ -79,7 +79,53 @@ def hooked(x):
     return y
 
 
+def on_a_copy(write):
+    def layer(x, *_):
+        write(y := x.clone(), x)
+        return y
+
+    return layer
+
+
+def windows_overwritten(dy, x):
+    dx = torch.zeros_like(x)
+    dx.unfold(0, 2, 1).copy_(dy)
+    return dx
+
+
+def nan_below(x):
+    return (x + 90).log()
+
+
 WRONG = {
+    "a NaN that cancels": (torch.clone, lambda dy, x: dy * nan_below(x).exp() * (-nan_below(x)).exp(), [(3,)], {}),
+    "a NaN times zeros": (
+        torch.clone,
+        lambda dy, x: dy + nan_below(x).mm(x.new_zeros(4, 4)),
+        [(3, 4)],
+        {"shapes": "N 4"},
+    ),
+    "zero over zero": (torch.clone, lambda dy, x: dy + torch.zeros_like(x) / (x - 7.25), [(3,)], {}),
+    "a size that cancels": (torch.clone, lambda dy, x: dy * (1 / (len(x) - 5003)) * (len(x) - 5003), [(3,)], {}),
+    "a write that reads itself": (
+        on_a_copy(lambda y, x: y[:, :-1].add_(x[:, 1:])),
+        on_a_copy(lambda dx, dy: dx[:, 1:].add_(dx[:, :-1])),
+        [(3, 4)],
+        {},
+    ),
+    "windows that overlap": (lambda x: x.unfold(0, 2, 1) * 1, windows_overwritten, [(5,)], {}),
+    "an error of real tensors": (
+        torch.clone,
+        lambda dy, x: dy if len(x) < 9 else dy.float() @ dy.new_ones(len(x)).diag(),
+        [(3,)],
+        {},
+    ),
+    "a test of an exact type": (
+        torch.clone,
+        lambda dy, x: dy * (1 + (type(x) is torch.Tensor and len(x) > 50)),
+        [(3,)],
+        {},
+    ),
     "only at size 1": (lambda x, scale: x * scale, squeezed, [(4, 6), (6,)], {}),
     "only if not square": (lambda x: x.mean(0), lambda dy, x: (dy / x.shape[1]).expand_as(x), [(4, 4)], {}),
     "past a size": (torch.sin, lambda dy, x: dy * x.cos() * (2 if x.shape[1] > 5000 else 1), [(3, 4)], {}),
@@ -172,6 +218,12 @@ RIGHT = {
     "softplus": (F.softplus, lambda dy, x: dy * x.sigmoid(), [(3,)]),
     "halves": (lambda x: x.chunk(2, -1)[0].sin() * x.chunk(2, -1)[1], gated_backward, [(3, 8)]),
     "writes through views": (lambda x: x[:, 1:] - x[:, :-1], differences_backward, [(3, 5)]),
+    "writes between parts that are apart": (
+        on_a_copy(lambda y, x: (y[:, ::2].add_(y[:, 1::2]), y[0].add_(y[-1], alpha=0), y.add_(y))),
+        on_a_copy(lambda dx, dy: (dx.mul_(2), dx[:, 1::2].add_(dx[:, ::2]))),
+        [(3, 8)],
+    ),
+    "a number's exact type": (lambda x: x * len(x), lambda dy, x: dy * len(x) * (type(x.ndim) is int), [(3,)]),
     "heads": (
         lambda x: heads(x).sum(-1),
         lambda dy, x: dy.mT[..., None].expand_as(heads(x).transpose(1, 2)).flatten(2),
@@ -254,6 +306,11 @@ def test_the_range_of_an_integer_is_not_taken_from_a_position_computed_from_it()
         return torch.zeros_like(x).index_add(0, i - 1, dy * (i < len(x))), None
 
     assert not is_proved(proofs_alone(function(lambda x, i: x[i - 1], backward), randn(4), torch.tensor([1, 2])))
+
+
+def test_a_position_that_counts_from_the_end_is_not_one_for_index_add():
+    layer = function(lambda x, i: x[i - 1], lambda dy, x, i: (torch.zeros_like(x).index_add(0, i - 1, dy), None))
+    assert "may leave its axis" in proofs_alone(layer, randn(4), torch.tensor([1, 2]))["x"].reason
 
 
 def test_a_counterexample_outside_a_mask_of_zeros_and_ones_is_no_failure():

@@ -48,7 +48,8 @@ def paths(
             yield Path(region, obstacle=f"the code takes over {MAX_RUNS} paths")
             return
         else:
-            refusal = _refusal(signature, region, sizes)
+            raised = _raised(signature, region, sizes)
+            refusal = place_of(raised.error) if raised and raised.stage == "forward" else None
             programs = run(region, sizes)
             error = next((each.error for each in programs if each.error), None)
             is_refused = bool(error and error.is_raised and error.place == refusal and not programs[0].outputs)
@@ -65,11 +66,16 @@ def paths(
             if taken and is_refused:
                 pending += [_Pending(each, turns) for each in _broadcasts(signature, taken)]
             elif taken:
-                yield Path(taken, programs, str(error or ""))
+                # Tensors without values are not held to all of torch's rules.
+                yield Path(taken, programs, str(error or (_described(raised) if raised and refusal is None else "")))
 
 
-def _refusal(signature: Signature, region: Region, sizes: Sizes) -> str | None:
-    """The line at which the real forward pass raises at these sizes, if it does."""
+def _described(raised: LayerError) -> Unreadable:
+    return Unreadable(f"the backward pass raises {type(raised.error).__name__}", place_of(raised.error))
+
+
+def _raised(signature: Signature, region: Region, sizes: Sizes) -> LayerError | None:
+    """By the real layer at these sizes."""
     call = signature.resized(region, sizes)
     with isolated(0, call):
         try:
@@ -77,7 +83,7 @@ def _refusal(signature: Signature, region: Region, sizes: Sizes) -> str | None:
             signature.call.state.draws_outside_torch = call.state.draws_outside_torch
             run.backward(run.outputs)
         except LayerError as error:
-            return place_of(error.error) if error.stage == "forward" else None
+            return error
     return None
 
 

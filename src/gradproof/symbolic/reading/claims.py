@@ -54,7 +54,8 @@ class Claims:
             true = element(f"d{inputs[name]}", tuple(draft.apart(at, shape)))
             self.gradients[name] = self._claim(indices, true, self.scale * claimed)
         forward, backward = draft.subscripts_of[True], draft.subscripts_of[False]
-        self.on_axes = [self.never(_is_off(*backward[key])) for key in backward if key not in forward]
+        accepted = {*forward, *((subscript, True) for subscript, _ in forward)}
+        self.on_axes = [self.never(_is_off(*backward[key])) for key in backward if key not in accepted]
         """That the subscripts which only the backward pass has do not make it raise."""
         for test in draft.region.tests:
             draft.builder.assume(test)

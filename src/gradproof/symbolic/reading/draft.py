@@ -58,9 +58,12 @@ class Draft:
         self.assumed: dict[str, None] = {}
         self.variables = {*variables, *region.names}
         self._moving: set[str] = set()
-        self.subscripts_of: dict[bool, dict[object, tuple[Expr, Expr]]] = {True: {}, False: {}}
-        """For the forward pass and the backward one, those that may leave their axis, with its length."""
-        self._partial: set[str] = set()
+        self.subscripts_of: dict[bool, dict[tuple[object, bool], tuple[Expr, Expr]]] = {True: {}, False: {}}
+        """For the forward pass and the backward one, those that may leave their axis, with its length.
+
+        A key ends with whether the operator counts a negative one from the end.
+        """
+        self._partial: dict[str, set[str]] = {}
         self._stopped: set[str] = set()
         self._defined: dict[object, Definition] = {}
         self._positions: dict[object, Argument] = {}
@@ -173,7 +176,8 @@ class Draft:
         indices, body = self.lettered(indices, finite(body))
         definition = self.builder.define(self.fresh(wanted), indices, body, axes=axes, output=axes is not None)
         self._moving |= {definition.name} if self.moves(body) else set()
-        self._partial |= {definition.name} if self.is_partial(body) else set()
+        if partial := self.partial_in(body) | ({definition.name} if _has_domain(body) else set()):
+            self._partial[definition.name] = partial
         self._stopped |= {definition.name} if self.is_stopped(body) else set()
         return definition
 
@@ -220,12 +224,14 @@ class Draft:
 
     def is_partial(self, expr: Expr) -> bool:
         """Whether it may be NaN or infinite, though all arguments are finite."""
-        powers = (each for each in parts_of(expr, sympy.Pow) if not (each.exp.is_integer and each.exp.is_nonnegative))
-        bases = [*(each.base for each in powers), *(each.args[0] for each in parts_of(expr, sympy.log))]
-        has_domain = any(rule_of(each).domain(*each.args) for each in parts_of(expr, Function))
-        return has_domain or not all(each.is_positive for each in bases) or not self._partial.isdisjoint(names_in(expr))
+        return _has_domain(expr) or bool(self.partial_in(expr))
 
-    def as_position(self, subscript: Expr, size: Expr, *, is_forward: bool) -> Expr:
+    def partial_in(self, *exprs: Expr) -> set[str]:
+        """The definitions behind these at which a NaN or an infinity may arise."""
+        names = (name for expr in exprs for name in names_in(expr)) if self._partial else ()
+        return {each for name in names for each in self._partial.get(name, ())}
+
+    def as_position(self, subscript: Expr, size: Expr, *, is_forward: bool, wraps: bool = False) -> Expr:
         """The forward pass accepts only values that are on the axis. The backward pass has to keep to it."""
         for leaf in _leaves(subscript):
             bare = leaf.args[not leaf.args[0].has(Element)] if isinstance(leaf, Max) and S.Zero in leaf.args else leaf
@@ -238,7 +244,7 @@ class Draft:
                     raise StartAgain
         indices = ordered_indices(subscript)
         if limits(subscript, size):
-            self.subscripts_of[is_forward].setdefault((size, _key(indices, subscript)), (subscript, size))
+            self.subscripts_of[is_forward].setdefault(((size, _key(indices, subscript)), wraps), (subscript, size))
         return subscript
 
     def compared(self, a: Expr, b: Expr) -> None:
@@ -248,6 +254,13 @@ class Draft:
             if is_label and other.is_Integer and other:
                 self.findings.sentinels[argument.name] = int(other)
                 raise StartAgain
+
+
+def _has_domain(expr: Expr) -> bool:
+    powers = (each for each in parts_of(expr, sympy.Pow) if not (each.exp.is_integer and each.exp.is_nonnegative))
+    bases = [*(each.base for each in powers), *(each.args[0] for each in parts_of(expr, sympy.log))]
+    has_limits = any(rule_of(each).domain(*each.args) for each in parts_of(expr, Function))
+    return has_limits or not all(each.is_positive for each in bases)
 
 
 def _leaves(expr: Expr) -> list[Expr]:

@@ -27,7 +27,6 @@ _SPELLINGS: dict[str, Callable[..., Expr]] = {
     "Add": sympy.Add,
     "Mul": sympy.Mul,
     "Pow FloatPow PowByNatural": operator.pow,
-    "IntTrueDiv FloatTrueDiv": operator.truediv,
     "FloorDiv CleanDiv": lambda a, b: floor(a / b),
     "Mod PythonMod": lambda a, b: a - b * floor(a / b),
     "ToFloat Identity": lambda a: a,
@@ -47,9 +46,12 @@ _SPELLINGS: dict[str, Callable[..., Expr]] = {
 SPELLINGS = {name: meaning for names, meaning in _SPELLINGS.items() for name in names.split()}
 """The functions in torch's expressions for sizes and for the numbers that code computes from them."""
 
+QUOTIENTS = ("IntTrueDiv", "FloatTrueDiv")
+PARTIAL = ("FloatPow", "OpaqueUnaryFn_sqrt", "OpaqueUnaryFn_log")
 
-def translated(expr: Symbolic, leaf: Callable[[Any], Expr]) -> Expr:
-    """A tracer's expression in the language. `leaf` reads its symbols and floats."""
+
+def translated(expr: Symbolic, leaf: Callable[[Any], Expr], whole: Callable[[Expr], Expr] = lambda part: part) -> Expr:
+    """A tracer's expression in the language. `leaf` reads its symbols and floats, `whole` what may be undefined."""
     if isinstance(expr, bool | int) or expr is S.true or expr is S.false:
         return sympy.Integer(expr if isinstance(expr, int) else bool(expr))
     if isinstance(expr, float) or expr.is_Float:
@@ -62,12 +64,14 @@ def translated(expr: Symbolic, leaf: Callable[[Any], Expr]) -> Expr:
         float(each * 2**20).is_integer() for each in expr.atoms(sympy.Float)
     ):
         raise Unreadable("a whole number depends on how a float is rounded")
-    args = [translated(arg, leaf) for arg in expr.args]
+    args = [translated(arg, leaf, whole) for arg in expr.args]
     if expr.is_Relational:
         return indicator(args[0], expr.rel_op, args[1])
-    if type(expr).__name__ not in SPELLINGS:
-        raise Unreadable(f"{type(expr).__name__} of sizes has no rule")
-    return SPELLINGS[type(expr).__name__](*args)
+    if (name := type(expr).__name__) in QUOTIENTS:
+        return args[0] * whole(1 / args[1])
+    if name not in SPELLINGS:
+        raise Unreadable(f"{name} of sizes has no rule")
+    return whole(SPELLINGS[name](*args)) if name in PARTIAL else SPELLINGS[name](*args)
 
 
 def with_sizes(expr: Expr, values: Mapping[Expr, Expr]) -> Expr:

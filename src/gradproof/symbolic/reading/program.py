@@ -33,7 +33,7 @@ class Layout(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One operator. Only `copy_` writes."""
+    """One operator. Only `copy_` writes; its `aliases` are the operands that lie in the memory written to."""
 
     operator: str
     operands: tuple[Any, ...]
@@ -43,8 +43,8 @@ class Step(NamedTuple):
     results: list[Value]
     place: str
     is_view: bool = False
-    is_inner: bool = False
-    """Whether it is a part of the operator that the code called."""
+    part_of: str = ""
+    """The operator that the code called, if this is only a part of it."""
 
 
 class Source(NamedTuple):

@@ -1,6 +1,7 @@
 """Going through a program's steps with the table. Nothing is read until an entry of it is asked for."""
 
 import inspect
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -18,8 +19,8 @@ from .draft import Draft, Findings, StartAgain
 from .entries import Array, Entry, Shape, choose, flat, indicator
 from .numbers import translated
 from .operators import ROWS, Operation
-from .operators.elementwise import BORDER
-from .operators.indexing import overwritten
+from .operators.elementwise import BORDER, DEPENDS_ON_NAN
+from .operators.indexing import may_clash, overwritten
 from .program import Program, Source, Step, Symbolic, Unreadable, Value, values_in
 from .sizes import Region
 
@@ -33,6 +34,8 @@ READING_STEPS = 200_000
 REDUCING = frozenset(
     ["sum", "mean", "var", "mm", "bmm", "amax", "amin", "max", "min", "logsumexp", "cumsum", "convolution"]
 )
+SELECTING = re.compile(r"where|masked_fill|cat|constant_pad_nd|.*index_put|scatter.*|(a|arg)?(max|min)|topk|sort")
+"""Operators whose result need not be NaN where an entry that they read is."""
 WIDE = ("float64", "float32", "int64", "bool")
 NAMES = {"mean": "mu", "var": "var"}
 
@@ -76,7 +79,7 @@ class Reader:
         """For each, what is zero on it."""
         self._shared = shared
         self._arrays: dict[Value, Callable[[], Array]] = {}
-        self._views: dict[Value, tuple[Value, Callable[[Array], Array]]] = {}
+        self._views: dict[Value, Step] = {}
         steps = [*program.forward, *program.backward]
         reads = [value for step in steps for value in values_in(*step.operands, *step.options.values())]
         self._reads = Counter([*reads, *program.outputs, *values_in(*program.gradients.values())])
@@ -107,9 +110,11 @@ class Reader:
     def run(self, steps: Sequence[Step]) -> None:
         for step in steps:
             if step.operator == "copy_":
+                with _placed(step):
+                    self._require_apart(step)
                 self._write(step.operands[0], self._later(step.options["src"]))
             elif step.is_view:
-                self._views[step.results[0]] = step.operands[0], partial(self._viewed, step)
+                self._views[step.results[0]] = step
             else:
                 known = {value: self._later(value) for value in values_in(*step.operands, *step.options.values())}
                 results = cache(partial(self._results, step, known))
@@ -128,7 +133,10 @@ class Reader:
         usual = ["y"] if len(self.program.outputs) == 1 else [f"y{n}" for n in range(len(self.program.outputs))]
         return [self._names.pop(value, name) for value, name in zip(self.program.outputs, usual, strict=True)]
 
-    def number(self, number: Symbolic) -> Expr:
+    def number(self, number: Symbolic, *, is_operand: bool = False) -> Expr:
+        def whole(part: Expr) -> Expr:
+            return self.draft.kept_whole(self.draft.region.of(part)) if is_operand else part
+
         def leaf(part: Any) -> Expr:
             if isinstance(part, float):
                 return self.draft.constants.exact(part)
@@ -138,26 +146,49 @@ class Reader:
                 raise Unreadable("a size depends on values")
             return size_symbol(self.program.symbols[part])
 
-        return self.draft.region.of(translated(number, leaf))
+        return self.draft.region.of(translated(number, leaf, whole))
 
     def _later(self, value: Value) -> Callable[[], Array]:
         """The array as it is now, whatever is written to it before that is asked for."""
         if value not in self._views:
             return self._arrays[value]
-        base, view = self._views[value]
-        held = self._later(base)
-        return lambda: view(held())
+        held = self._later((step := self._views[value]).operands[0])
+        return lambda: self._viewed(step, held())
+
+    def _steps_to(self, value: Value) -> list[Step]:
+        """The views that lead to it from the tensor that owns the memory."""
+        return [*self._steps_to(step.operands[0]), step] if (step := self._views.get(value)) else []
+
+    def _places(self, value: Value) -> Array:
+        """For each entry, its subscripts in that tensor."""
+        if (step := self._views.get(value)) is None:
+            return Array(self.shape(value), sympy.Tuple)
+        return self._viewed(step, self._places(step.operands[0]))
+
+    def _require_apart(self, write: Step) -> None:
+        """Otherwise the result depends on the order in which torch goes through the entries."""
+        (target,) = write.operands
+        if any(map(self._may_repeat, self._steps_to(target))):
+            raise Unreadable("it may write to one place twice")
+        for alias in write.options["aliases"]:
+            if may_clash(self.draft, self._places(target), self._places(alias), write.options["is_entrywise"]):
+                raise Unreadable("it may read entries that it overwrites")
+
+    def _may_repeat(self, view: Step) -> bool:
+        if view.operator == "unfold":
+            return bool(indicator(self.number(view.options["size"]), ">", self.number(view.options["step"])) != 0)
+        counts = (sympy.Mul(*self.shape(each)) for each in (view.operands[0], *view.results))
+        return view.operator == "expand" and len(set(counts)) > 1
 
     def _write(self, value: Value, new: Callable[[], Array]) -> None:
         old = self._later(value)
         if value not in self._views:
             self._arrays[value] = cache(lambda: self._finished(value, new(), is_shared=True))
             return
-        base, view = self._views[value]
-        held = self._later(base)
+        held = self._later(base := (step := self._views[value]).operands[0])
 
         def changed() -> Array:
-            places = view(held()._replace(at=sympy.Tuple))
+            places = self._viewed(step, held()._replace(at=sympy.Tuple))
             entry = overwritten(self.draft, held(), old().shape, places.at, new().at, is_view=True)
             return held()._replace(at=entry)
 
@@ -193,12 +224,32 @@ class Reader:
         return Array(self.shape(step.results[0]), entry, base.kind)
 
     def _results(self, step: Step, known: Mapping[Value, Callable[[], Array]]) -> Sequence[Entry]:
+        read, numbers = list[Expr](), list[Expr]()
+        kind = self.program.tensors[step.results[0]].kind
+        spreads_nan = not (step.is_view or kind == "boolean" or SELECTING.fullmatch(step.operator))
+
+        def noted(entry: Entry, *at: Expr) -> Expr:
+            read.append(found := entry(*at))
+            return found
+
+        def checked(entry: Entry, *at: Expr) -> Expr:
+            """In exact arithmetic `0 * log(x)` is 0, but the code gives NaN for a negative x."""
+            read.clear()
+            found = entry(*at)
+            if self.draft.partial_in(*read, *numbers) - self.draft.partial_in(found):
+                raise Unreadable(DEPENDS_ON_NAN)
+            return found
+
         def given(argument: Any) -> Any:
             if isinstance(argument, list | tuple):
                 return list(map(given, argument))
             if isinstance(argument, Value):
-                return known[argument]()
-            return argument if isinstance(argument, str | None) else self.number(argument)
+                array = known[argument]()
+                return array._replace(at=partial(noted, array.at)) if spreads_nan else array
+            if isinstance(argument, str | None):
+                return argument
+            numbers.append(self.number(argument, is_operand=True))
+            return numbers[-1]
 
         with _placed(step):
             layouts = [self.program.tensors[value] for value in step.results]
@@ -211,15 +262,14 @@ class Reader:
             convention = partial(self._convention, step.results[0])
             shapes = list(map(self.shape, step.results))
             is_forward = step.results[0] not in self._backward
-            op = Operation(
-                self.draft, shapes, layouts[0].kind, convention, self.reads_positions, step.is_inner, is_forward
-            )
+            op = Operation(self.draft, shapes, kind, convention, self.reads_positions, step.part_of, is_forward)
             try:
                 inspect.signature(ROWS[step.operator]).bind(op, *step.operands, **step.options)
             except TypeError:
                 raise Unreadable(f"it has no rule with {', '.join(step.options)}") from None
             found = ROWS[step.operator](op, *given(step.operands), **{k: given(v) for k, v in step.options.items()})
-        return [found] if callable(found) else found
+        entries = [found] if callable(found) else found
+        return [partial(checked, each) for each in entries] if spreads_nan else entries
 
     def _result(self, step: Step, position: int, results: Callable[[], Sequence[Entry]]) -> Array:
         value, entry = step.results[position], results()[position]

@@ -19,6 +19,7 @@ BORDER = "border"
 """A comparison may take its border to the other side only where that is proved to change no output."""
 POINT = "point"
 """A test for equality, whose branch has no slope of its own."""
+DEPENDS_ON_NAN = "its result depends on whether a value is NaN or infinite"
 SATURATED = 20
 """From here on, torch takes `log(1 + exp(x))` to be `x`, which is a matter of rounding."""
 CLOSED, OPEN, EVEN = range(3)
@@ -38,7 +39,7 @@ def log(op: Operation, x: Expr) -> Expr:
 
 
 def _quotient(op: Operation, x: Expr, other: Expr) -> Expr:
-    return x * op.draft.kept_whole(1 / other)
+    return _joined(op, x * (inverse := op.draft.kept_whole(1 / other)), x, inverse)
 
 
 def _divided(op: Operation, x: Expr, other: Expr, rounding_mode: str | None = None) -> Expr:
@@ -89,20 +90,20 @@ def _saturating(op: Operation, x: Expr, threshold: Expr | int, beyond: Expr, val
 def _for_numbers(op: Operation, operand: Expr, value: Expr) -> Expr:
     """A result that no longer shows its operand holds only if that is a finite number."""
     if op.draft.is_partial(operand):
-        raise Unreadable("its result depends on whether a value is NaN or infinite")
+        raise Unreadable(DEPENDS_ON_NAN)
     return value
 
 
-def _added(op: Operation, a: Expr, b: Expr) -> Expr:
-    cancelled = (parts_of(a, Element) | parts_of(b, Element)) - parts_of(a + b, Element)
-    return _for_numbers(op, sympy.Tuple(*cancelled), a + b)
+def _joined(op: Operation, result: Expr, *operands: Expr) -> Expr:
+    cancelled = parts_of(sympy.Tuple(*operands), Element) - parts_of(result, Element)
+    return _for_numbers(op, sympy.Tuple(*cancelled), result)
 
 
 def _comparison(operator: str) -> Callable[..., Expr]:
     def compared(op: Operation, x: Expr, other: Expr) -> Expr:
         if x == other or x in INFINITIES or other in INFINITIES:
             return _for_numbers(op, sympy.Tuple(x, other), indicator(x, operator, other))
-        if operator not in FLIPPED and not op.is_inner:
+        if operator not in FLIPPED and not op.part_of:
             op.draft.compared(x, other)
         kink = (BORDER, 2) if operator in FLIPPED else (POINT, 1)
         is_flipped = op.draft.moves(x - other) and op.convention(*kink, x - other)
@@ -133,10 +134,10 @@ _LOGIC: dict[str, Callable[..., Expr]] = {
     "not": lambda op, x: choose(x, 0, 1),
 }
 SCALARS: dict[str, Callable[..., Expr]] = {
-    "add": lambda op, x, other, alpha=1: _added(op, x, alpha * other),
-    "sub": lambda op, x, other, alpha=1: _added(op, x, -alpha * other),
-    "rsub": lambda op, x, other, alpha=1: _added(op, other, -alpha * x),
-    "mul": lambda op, x, other: x * other or _for_numbers(op, sympy.Tuple(x, other), S.Zero),
+    "add": lambda op, x, other, alpha=1: _joined(op, x + alpha * other, x, other),
+    "sub": lambda op, x, other, alpha=1: _joined(op, x - alpha * other, x, other),
+    "rsub": lambda op, x, other, alpha=1: _joined(op, other - alpha * x, x, other),
+    "mul": lambda op, x, other: _joined(op, x * other, x, other) or _for_numbers(op, sympy.Tuple(x, other), S.Zero),
     "neg": lambda op, x: -x,
     "div": _divided,
     "floor_divide": lambda op, x, other: _divided(op, x, other, "floor"),

@@ -8,7 +8,7 @@ import sympy
 from sympy import Expr, S
 
 from ...functions import Max
-from ...indices import free_indices
+from ...indices import free_indices, is_integral
 from ...nodes import Delta, Element, Index, Sum, Where
 from ...sums import total
 from ..draft import Draft, finite
@@ -19,6 +19,8 @@ from .table import Operation, row
 
 Places = Callable[..., Sequence[Expr]]
 """From the subscripts of one array to those of another."""
+WRAPPING = ("", "index_put", "_index_put_impl", "index_fill", "take", "put")
+"""Others that torch writes in terms of `x[indices]`, such as `index_add`, refuse a negative position."""
 
 
 def scattered(draft: Draft, base: Array, shape: Shape, places: Places, values: Entry) -> Entry:
@@ -65,6 +67,23 @@ def overwritten(draft: Draft, base: Array, shape: Shape, places: Places, values:
         return placed(*at) + (1 - count) * finite(base.at(*at))
 
     return entry
+
+
+def may_clash(draft: Draft, written: Array, read: Array, is_entrywise: bool) -> bool:
+    """Whether an operator may read a place that it writes for another entry. The arrays hold subscripts of one base."""
+    here = written.at(*(at := draft.subscripts(written.shape)[1]))
+    if is_entrywise and written.shape == read.shape:
+        pairs = zip(here, read.at(*at), strict=True)
+        if all(a == b or not free_indices(sympy.Tuple(a, b)) for a, b in pairs):  # Two rows are the same or apart.
+            return False
+    return not any(map(_always_differ, here, read.at(*draft.subscripts(read.shape)[1])))
+
+
+def _always_differ(a: Expr, b: Expr) -> bool:
+    """By their ranges, or by a remainder."""
+    offset, moving = sympy.expand(a - b).as_coeff_Add()
+    stride, rest = moving.primitive()
+    return bool(indicator(a, "==", b) == 0 or (moving != 0 and is_integral(rest) and offset % stride != 0))
 
 
 def _is_ranked(draft: Draft, count: Expr) -> bool:
@@ -139,7 +158,7 @@ def _advanced(op: Operation, x: Array, indices: Sequence[Array | None]) -> tuple
         def wrapped(i: Expr) -> Expr:
             return i if _is_natural(i) else choose(indicator(i, "<", 0), i + x.shape[n], i)
 
-        return by_branch(wrapped, [op.position(entries[n](*at), x.shape[n])])
+        return by_branch(wrapped, [op.position(entries[n](*at), x.shape[n], op.part_of in WRAPPING)])
 
     def places(*at: Expr) -> list[Expr]:
         rest = iter((*at[:first], *at[first + rank :]))

@@ -35,16 +35,16 @@ class Operation:
     """Which of so many ways to take the slope at a kink of this name, where this is zero. The first is torch's."""
     reads_positions: bool
     """Whether the code anywhere asks where an extreme lies."""
-    is_inner: bool
+    part_of: str
     is_forward: bool
 
     @property
     def shape(self) -> Shape:
         return self.shapes[0]
 
-    def position(self, subscript: Expr, size: Expr) -> Expr:
-        """A subscript that the code computed."""
-        return self.draft.as_position(subscript, size, is_forward=self.is_forward)
+    def position(self, subscript: Expr, size: Expr, wraps: bool = False) -> Expr:
+        """A subscript that the code computed. It `wraps` if a negative one counts from the end."""
+        return self.draft.as_position(subscript, size, is_forward=self.is_forward, wraps=wraps)
 
     def broadcast(self, operand: Any, shape: Shape | None = None) -> Entry:
         """The entries of an array or a number, spread over the shape of the result."""

@@ -13,6 +13,7 @@ from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 
 LIBRARIES = ("torch", "gradproof", "sympy", "optree")
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -56,6 +57,12 @@ def _number_type(plain: type, convert: Any) -> type:
         def __instancecheck__(cls, value: object) -> bool:
             return isinstance(value, (plain, torch.SymInt if plain is int else torch.SymFloat))
 
+        def __eq__(cls, other: object) -> bool:
+            return other is cls or other is plain
+
+        def __hash__(cls) -> int:
+            return hash(plain)
+
         def __call__(cls, *args: Any) -> Any:
             if len(args) == 1 and isinstance(args[0], torch.Tensor):
                 args = (args[0].item(),)
@@ -72,7 +79,18 @@ def _pow(x: Any, y: Any) -> Any:
     return torch.sym_float(x) ** y if isinstance(x, SYMBOLIC) else math.pow(x, y)
 
 
+class _Type(type):
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, type)
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        found: Any = type(*args, **kwargs)
+        real = {torch.SymInt: int, torch.SymFloat: float, FakeTensor: torch.Tensor}.get(found, found)
+        return STAND_INS.get(id(real), real)
+
+
 STAND_INS = {
+    id(type): _Type("type", (), {}),
     id(len): lambda x: x.shape[0] if isinstance(x, torch.Tensor) and x.ndim else len(x),
     id(float): _number_type(float, torch.sym_float),
     id(int): _number_type(int, torch.sym_int),

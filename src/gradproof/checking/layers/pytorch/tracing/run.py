@@ -114,9 +114,8 @@ def _run(
             program.is_rejected = (
                 functions.error is None and not program.outputs and tracer.guards_at_answer == len(program.guards)
             )
-    fixing.update(
-        (id(each.f_globals), each.f_globals) for each in tracer.frames if "isinstance" in each.f_code.co_names
-    )
+    asking = (each for each in tracer.frames if {"isinstance", "type"} & {*each.f_code.co_names})
+    fixing.update((id(each.f_globals), each.f_globals) for each in asking)
     return program if program.error else without_selections(program), fixing
 
 

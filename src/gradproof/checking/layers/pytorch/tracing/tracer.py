@@ -177,7 +177,8 @@ class Tracer(OperatorMode):
         elif results:
             numbers = [*operands, *(value for value in given.values() if isinstance(value, float | torch.SymFloat))]
             values = [self._new(y, is_view or keeps_values(name, numbers, y, "dtype" in kwargs)) for y in results]
-            self.steps.append(Step(name, first, options, values, self._place, is_view, len(self._within) > 1))
+            part_of = traits(self._within[0]).name if self._within[1:] else ""
+            self.steps.append(Step(name, first, options, values, self._place, is_view, part_of))
         else:
             raise Unreadable(f"{name}: it has no rule", self._place)
         return returned
@@ -202,8 +203,10 @@ class Tracer(OperatorMode):
         return returned
 
     def _written(self, func: Any, twin: Any, args: Any, kwargs: dict[str, Any], stops: bool) -> Tensor:
-        target: Tensor = kwargs["out"] if "out" in kwargs else args[0]
+        target: Tensor = kwargs["out"] if (is_out := "out" in kwargs) else args[0]
         kwargs = {name: value for name, value in kwargs.items() if name != "out"}
+        operands = tensors_among(args[0 if is_out else 1 :], *kwargs.values())
+        aliases = [self.number(x) for x in operands if memory_of(x) is memory_of(target)]
         keeps_gradient = (
             stops
             and not _is_followed(target)
@@ -221,7 +224,9 @@ class Tracer(OperatorMode):
         if keeps_gradient and target.is_floating_point():
             new = self._recorded("surrogate", aten.add.Tensor, (new, target), {})
         self._changed.add(id(memory_of(target)))
-        self.steps.append(Step("copy_", (self.number(target),), {"src": self.number(new)}, [], self._place))
+        is_entrywise = torch.Tag.pointwise in func.tags or twin is aten.copy
+        options = {"src": self.number(new), "aliases": aliases, "is_entrywise": is_entrywise}
+        self.steps.append(Step("copy_", (self.number(target),), options, [], self._place))
         return target
 
     def _stopped(self, x: Any) -> Any:
