@@ -70,6 +70,12 @@ def test_a_script_gets_its_arguments_and_is_stopped(project):
     assert project.command("audit", "--run", "missing.py").status == 2
 
 
+def test_a_script_given_as_a_test_file_gets_its_failure_and_the_way_to_run_it(project):
+    project.write("train.py", "from kernels.ops import *\nBad.apply(x)")
+    run = project.command("audit", "train.py")
+    assert run.status == 1 and "E   FAIL Bad" in run.text and "gradproof audit --run train.py" in run.text
+
+
 @pytest.mark.parametrize(
     "test",
     [

@@ -64,6 +64,9 @@ class LooseEnds:
                 (*map(os.path.relpath, self._uncollected()), *self._passed_over()) if self._has_collected else ()
             ):
                 ledger.left_out[f"not run: {place}: pytest did not collect it"] = None
+        if self.config.option.gradproof_audit and self._has_collected and not self._collected:
+            for file in (given for given in self.config.args if given.endswith(".py")):
+                ledger.left_out[f"{file} has no tests; to audit a script, use: gradproof audit --run {file}"] = None
         for source in self.sources:
             source(ledger)
         if (output := getattr(self.config, "workeroutput", None)) is not None:

@@ -15,7 +15,10 @@ _NAMES_SHOWN = 6
 
 
 def lines(ledger: Ledger, settings: Settings, *, gating: bool) -> Iterator[tuple[str, str]]:
-    """Each line with its colour: the layers, what was left out, and the verdict."""
+    """Each line with its colour: what went wrong outside any test, the layers, what was left out, and the verdict."""
+    for entry in _one_per_layer(ledger):
+        if not entry.test:  # No test's report has shown it.
+            yield from ((f"E   {_printable(line)}", "red") for line in str(entry.result).splitlines())
     layers = ledger.layers()
     rows = [_HEADER, *map(_row, layers)] if layers else []
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
