@@ -105,6 +105,17 @@ def test_a_constant_of_zero_takes_every_whole_value():
         derivation.forward(x, P=-1)
 
 
+def test_a_whole_constant_beyond_int64_is_refused_by_name():
+    with pytest.raises(ValueError, match="P to fit in int64"):
+        gp.derive("input x[N]\nconst P = 1\noutput y[i in N] = x[floor(i / P)]").forward(np.ones(3), P=10**20)
+
+
+@pytest.mark.parametrize("test", ["x[i] - x[i] + a > i", "0 * x[i] + x[i + 1] > 0", "x[i in 2] > a"])
+def test_an_assumption_reads_back_with_the_range_of_each_index(test):
+    formula = parse(f"input x[N], a\nassume {test}\noutput y[i] = x[i]")
+    assert parse(show_formula(formula)).assumptions == formula.assumptions
+
+
 def test_a_positive_constant_becomes_zero_only_with_new_proofs():
     derivation, x = gp.derive(f"{PADDED.format(1)}\nclaim {ONLY_IF_PADDED}"), np.array([1.0, 2])
     assert derivation.proofs[0]

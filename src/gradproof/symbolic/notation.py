@@ -13,7 +13,7 @@ from .formula import Argument, Array, Claim, Definition, Formula
 from .functions import RULES, Floor
 from .indices import free_indices, is_integral
 from .junctions import Junction, Test, merged
-from .nodes import BATCH, Compare, Element, Index, Inverse, Node, Reduction, Where, compare
+from .nodes import BATCH, Compare, Delta, Element, Index, Inverse, Node, Reduction, Where, compare
 from .reducers import reducer_of
 from .subscripts import unfloored
 
@@ -77,10 +77,22 @@ def show_formula(formula: Formula) -> str:
     lines += [
         f"{kind} {', '.join(map(declared, run))}" for kind, run in groupby(formula.arguments, lambda each: each.kind)
     ]
-    lines += ["", *map(defined, formula.definitions), *(f"assume {show(test, arrays)}" for test in formula.assumptions)]
+    lines += ["", *map(defined, formula.definitions), *(_assumption(test, arrays) for test in formula.assumptions)]
     lines += [f"let {_statement(each, arrays)}" for each in formula.lets]
     lines += [f"claim {show_claim(formula, each)}" for each in formula.claims]
     return "\n".join(lines) + "\n"
+
+
+def _assumption(test: Compare, arrays: Arrays) -> str:
+    """An index whose subscripts have cancelled out is bound by a term that is zero."""
+    free = sorted(free_indices(test), key=Index.sort_key)
+    lost = [index for index in free if not axes_under(index, test, arrays)]
+    printer = Notation(arrays, False, free, lost)
+    terms = [
+        printer.doprint(test.right),
+        *(f"0 * {printer.doprint(Delta(each, S.Zero, evaluate=False))}" for each in lost),
+    ]
+    return f"assume {printer.doprint(test.left)} {test.operator} {' + '.join(terms)}"
 
 
 def _head(array: Array, words: Iterable[str]) -> str:

@@ -26,7 +26,7 @@ def parse_claim(text: str, formula: Formula) -> Claim:
 
 def read_let(node: Syntax, scope: Scope, builder: Builder) -> Let:
     head, body = subtrees(node)
-    scope = replace(scope, arrays=builder.claimable, in_claim=True)
+    scope = replace(scope, arrays=builder.claimable, in_claim=True, takes_ranges=True)
     sizes = binders(flattened(head.children), scope)
     scope = scope.bind(sizes, [body])
     with scope.source.blaming(head):
@@ -71,4 +71,4 @@ def bind_free_indices(nodes: list[Syntax], scope: Scope) -> Scope:
 
     for node in nodes:
         visit(node, set())
-    return scope.bind(free, nodes)
+    return replace(scope.bind(free, nodes), takes_ranges=True)

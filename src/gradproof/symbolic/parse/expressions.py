@@ -69,7 +69,7 @@ def written(node: Syntax, scope: Scope, *, subscript: bool = False) -> Expr:
             raise scope.source.error(
                 operators[0] if operators else node, "a comparison is not a value", "Write where(a < b, 1, 0)."
             )
-        case "binder" if subscript and scope.in_claim:
+        case "binder" if subscript and scope.takes_ranges:
             return _ranged(node, scope)
     raise scope.source.error(node, "expected an expression here")
 

@@ -34,6 +34,8 @@ class Scope:
     entries: Mapping[str, Expr] = field(default_factory=dict)
     """In an assumption: the entry that the bare name of an array stands for."""
     in_claim: bool = False
+    takes_ranges: bool = False
+    """Whether a subscript may state its range, as in a claim, a let or an assumption."""
 
     def means_a_value(self, name: str) -> bool:
         """Whether the bare name is taken. An index may share the name of an array, which never stands bare."""

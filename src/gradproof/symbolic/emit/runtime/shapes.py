@@ -43,6 +43,8 @@ def _count(name: str, value: Any, least: int = 1) -> int:
     if not isinstance(value, numbers.Integral) or int(value) < least:
         kind = "a positive whole number" if least else "0 or a positive whole number"
         raise ValueError(f"the formula needs {name} to be {kind}, not {value!r}")
+    if int(value) >= 2**63:
+        raise ValueError(f"the formula needs {name} to fit in int64, not {value!r}")
     return int(value)
 
 
