@@ -20,9 +20,9 @@ from examples.sharded.layers import FAMILIES
 from gradproof.cli.status import Status
 
 
-def checked(whole, args, against):
+def checked(whole, args, against, **options):
     try:
-        return gp.check(whole, *args, against=against)
+        return gp.check(whole, *args, against=against, **options)
     except (gp.GradientError, gp.Inconclusive) as error:
         return error.result
 

@@ -53,6 +53,8 @@ TROUBLES = {
     "barrier": dist.barrier,
     "longer": lambda: summed(torch.zeros(2)),
     "receives": lambda: (summed(torch.zeros(())), dist.recv(torch.zeros(1), 0)),
+    "maximum": lambda: summed(torch.zeros(()), dist.ReduceOp.MAX),
+    "sends": lambda: dist.send(torch.zeros(1), 0),
     "sleeps": lambda: time.sleep(600),
 }
 
@@ -69,6 +71,13 @@ TROUBLES = {
             "forward",
             gp.GradientError,
             r"rank 0 calls all_reduce at collectives.py:\d+, where rank 1 calls barrier",
+        ),
+        ("maximum", "forward", gp.GradientError, "where rank 1 calls all_reduce of the max"),
+        (
+            "sends",
+            "backward",
+            gp.GradientError,
+            "each waits for another: rank 0 calls all_reduce .*; rank 1 calls send",
         ),
         ("longer", "backward", gp.GradientError, "with 1 entries of float32, and rank 1 with 2 entries"),
         (
@@ -89,6 +98,12 @@ def test_trouble_on_one_rank_is_named_and_the_next_call_works(trouble, stage, er
         assert torch.autograd.grad(earlier.sum(), x)[0].tolist() == [1] * 4
         second = pids(whole)
     assert not any(map(is_alive, second))
+
+
+def test_ranks_that_name_different_roots():
+    spread = paired(torch.clone, lambda dy: (dist.broadcast(dy.clone(), dist.get_rank()), dy)[1])
+    with gp.sharded(spread, **ROWS) as whole, pytest.raises(gp.GradientError, match="broadcast with the root 1"):
+        gp.check(whole, randn(4))
 
 
 def test_ranks_that_pass_messages_round_a_ring():

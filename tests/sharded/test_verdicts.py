@@ -44,7 +44,9 @@ def test_each_twin_passes_and_each_fault_fails(name, ranks):
         assert gp.check(whole, *args, probes=["grad_output_layout"]).passed
     for bug, layer in family.bugs.items():
         with gp.sharded(layer, **places) as whole:
-            assert checked(whole, args, family.plain).verdict == "fail", bug
+            result = checked(whole, args, family.plain)
+        assert result.verdict == "fail", bug
+        assert bug != "a mean in place of a sum" or "2x too small (there are 2 ranks)" in str(result)
 
 
 def test_the_step_of_make_gpu_on_gloo(tmp_path, monkeypatch):
@@ -228,6 +230,55 @@ PROBED = {
 def test_probes_act_on_the_ranks(probe):
     with gp.sharded(PROBED[probe], **ROWS) as whole:
         assert f"under the {probe} probe" in failure(whole, randn(4, 3), against=torch.clone, probes=[probe])
+
+
+def finish(how, work, dx):
+    if how == "barrier":
+        dist.barrier()
+    elif how == "future":
+        return work.get_future().wait()[0]
+    elif how == "divided early":
+        dx.div_(2), work.wait(), dx.mul_(2)
+    elif how == "read early on one rank" and last():
+        dx = dx.clone()
+    elif how == "polled":
+        while not work.is_completed():
+            pass
+    if how.startswith(("read", "waited")):
+        work.wait()
+    return dx
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [
+        *[(how, "PASS") for how in ("waited", "polled", "barrier", "future")],
+        ("read early on one rank", "on rank 1: when an asynchronous collective delivers only at its wait()"),
+        ("forgotten", "dx is wrong under the async_collectives probe"),
+        ("divided early", "is written to before its wait()"),
+    ],
+)
+def test_an_asynchronous_all_reduce_that_is_always_done_in_time(how, message):
+    def backward(dy):
+        work = dist.all_reduce(dx := dy.clone(memory_format=torch.contiguous_format), async_op=True)
+        getattr(work, "_work", work).wait()  # The race is won, though not by the layer's own doing.
+        return finish(how, work, dx)
+
+    with gp.sharded(partial(column_parallel, enter=paired(torch.clone, backward)), **COLUMNS) as whole:
+        assert message in str(checked(whole, [randn(2, 3), randn(4, 3)], F.linear, probes=["async_collectives"]))
+
+
+def test_a_backward_pass_that_sets_the_grad_of_its_weight():
+    def layer(x, w, adds):
+        def backward(dw):
+            w.grad = summed(dw) + (w.grad if adds and w.grad is not None else 0)
+
+        return x * paired(torch.clone, backward)(w)
+
+    x, w = randn(5, 3), nn.Parameter(randn(3))
+    with gp.sharded(layer, inputs=[Shard(0), Replicate()], outputs=Shard(0)) as whole:
+        assert gp.check(whole, x, w, True, probes=["micro_batches"]).passed
+        assert "under the micro_batches probe" in failure(whole, x, w, False, probes=["micro_batches"])
 
 
 def test_writes_to_an_argument():

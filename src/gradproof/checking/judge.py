@@ -26,10 +26,10 @@ from gradproof.checking.layers.pytorch.state.isolation import isolated
 from gradproof.checking.layers.replicas import Replicas
 from gradproof.checking.numerics.tensors import all_finite, dtype_name, magnitudes, moved
 from gradproof.checking.options import Options
-from gradproof.checking.probes import JAX_PROBES, NAMES, PROBES
-from gradproof.checking.probes.agreement import disagreements
+from gradproof.checking.probes import JAX_PROBES, NAMES, PROBES, SHARDED_PROBES
 from gradproof.checking.probes.base import Baseline, JudgeCall
 from gradproof.checking.probes.batching import batched_gradients
+from gradproof.checking.probes.for_ranks import disagreements
 from gradproof.checking.start import Start, begin, begin_as_needed, reference_truth
 from gradproof.checking.truth.entries import Truth
 from gradproof.checking.verdicts.gradients import Gradients
@@ -40,7 +40,7 @@ from gradproof.errors import UsageError
 from gradproof.results import Result, Verdict
 
 SECOND_ORDER = " (order 2)"
-EARLY = ("first_call", "value_under_vjp")
+EARLY = ("async_collectives", "first_call", "value_under_vjp")
 """These probes run before any truth is sought, since what they find would be taken for another fault."""
 MOVED_VALUES = "moved_values"
 """It is part of the rule for a pass, so it runs whatever the probes. But it can be waived like one."""
@@ -159,7 +159,7 @@ def _judge(report: Report) -> None:
     begun = partial(begin, report.call, options, names, options.runs("backward_twice"), options.runs("mutation"))
     start = report.start = begin_as_needed(report.call, begun)
     plain = Baseline(start, lambda *_: {}, report.not_checked, options.waive)
-    if report.replicas.apart and not report.replicas.shown and (found := disagreements(plain, report.replicas)):
+    if report.replicas.apart and not report.replicas.shown and (found := disagreements(plain)):
         report.replicas.apart.clear()  # These readings name their ranks.
         report.add(found)
         return
@@ -284,7 +284,7 @@ def _away_from_zero(report: Report, start: Start, judge_call: JudgeCall) -> None
 
 
 def _probe(report: Report, baseline: Baseline, names: Sequence[str]) -> None:
-    probes = JAX_PROBES if report.call.bridge else PROBES
+    probes = JAX_PROBES if report.call.bridge else SHARDED_PROBES if report.replicas.ranks else PROBES
     for name in (name for name in probes if name in names and report.options.runs(name)):
         if report.replicas.breakdown:
             return

@@ -85,7 +85,7 @@ class Diagnosis:
             seen = {each.term: each for each in other.causes.get(label, Cause()).scalings} if other else {}
             for each in cause.scalings:
                 second = (seen[each.term], other.sizes) if other and each.term in seen else None
-                lines.append(in_words(label, each, self.sizes, second) + cause.text)
+                lines.append(in_words(label, each, self.sizes, second, self._report.replicas.ranks) + cause.text)
             lines += [cause.text] * (not cause.scalings)
         return [f"likely cause: {line}" for line in lines]
 

@@ -74,9 +74,10 @@ Other = tuple[Scaling, Sizes]
 """The same scaling, fitted at other sizes."""
 
 
-def in_words(label: str, scaling: Scaling, sizes: Sizes, other: Other | None) -> str:
+def in_words(label: str, scaling: Scaling, sizes: Sizes, other: Other | None, ranks: int) -> str:
     factor, term = scaling.factor, scaling.term
-    origin = _origin(scaling, sizes, other)
+    is_ranks = ranks > 1 and (scaling.is_near(ranks) or scaling.is_near(1 / ranks))
+    origin = f" (there are {ranks} ranks)" if is_ranks else _origin(scaling, sizes, other)
     if term:
         if factor == 0:
             return f"{label} lacks the term  {term}"

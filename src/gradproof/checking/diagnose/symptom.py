@@ -50,7 +50,7 @@ class Symptom:
         """The flat positions at which the truth was asked for, if not at all."""
         if self.is_gradient:
             if report.truths[self.index].is_twin:
-                self.entries = _entries(self.subject, finding, self.claimed[0], report.replicas.are_in_use)
+                self.entries = _entries(self.subject, finding, self.claimed[0], bool(report.replicas.ranks))
             self.expected, self.allowance = self.truth_for(self.cotangents, self.index)
         else:
             assert evidence.expected is not None and evidence.allowance is not None

@@ -20,8 +20,10 @@ class Replicas:
     """Where each rank holds the whole of a result, a layer returns the copy of one and notes who has another."""
 
     shown: int = 0
-    are_in_use: bool = False
-    """Whether such a layer has been called."""
+    ranks: int = 0
+    """How many it has, once such a layer has been called."""
+    defers: bool = False
+    """Whether an asynchronous collective is to deliver only when it is waited for."""
     apart: set[int] = field(default_factory=set)
     """The ranks whose copy has differed from that of rank 0, if only in its last bit."""
     breakdown: Breakdown | None = None
@@ -48,7 +50,8 @@ class Replicas:
 class Habits:
     """How the ranks came by their gradients, which the driver's graph does not show. Its node has this as `habits`."""
 
-    has_main_grad: bool = False
+    adds_itself: bool = False
+    """Whether the backward pass has a `main_grad`, or sets a `.grad` itself."""
     reentered: list[object] = field(default_factory=list)
     """The tensors that got theirs from a backward pass inside the backward pass."""
 

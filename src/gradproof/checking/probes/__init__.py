@@ -11,6 +11,7 @@ from gradproof.checking.probes.base import Baseline, Failures
 from gradproof.checking.probes.batching import vmap
 from gradproof.checking.probes.cotangents import grad_output_scale, unused_outputs
 from gradproof.checking.probes.first import first_call
+from gradproof.checking.probes.for_ranks import async_collectives
 from gradproof.checking.probes.graphs import backward_twice, interleaved_calls, micro_batches, partial_grads
 from gradproof.checking.probes.memory import large_offsets, out_of_bounds, unwritten_memory
 from gradproof.checking.probes.strides import grad_output_layout, input_layout
@@ -49,4 +50,5 @@ JAX_PROBES: dict[str, Callable[[Baseline], Failures]] = {
         for_jax.vmap,
     )
 }
-NAMES = list(PROBES | JAX_PROBES)
+SHARDED_PROBES = {async_collectives.__name__: async_collectives} | PROBES
+NAMES = list(PROBES | SHARDED_PROBES | JAX_PROBES)

@@ -47,7 +47,7 @@ def micro_batches(plain: Baseline) -> Failures:
     """A backward pass that adds to `.grad` or `main_grad` itself, but not on top of what is there."""
     call = plain.call
     has_weights = any(slot.captured or isinstance(slot.tensor, torch.nn.Parameter) for slot in call.variables)
-    adds_on_ranks = any(each.has_main_grad for each in habits_of(plain.start.hand_written))
+    adds_on_ranks = any(each.adds_itself for each in habits_of(plain.start.hand_written))
     if not (plain.start.accumulated or adds_on_ranks or (has_weights and plain.start.hand_written)):
         return
     # The two add up to the plain cotangent.

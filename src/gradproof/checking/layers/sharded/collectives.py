@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+import torch.distributed.distributed_c10d as c10d
 
 from gradproof.checking.layers.pytorch.tape.operators import by_name, tensors_among
+from gradproof.checking.layers.sharded.deferred import Deferred, pending
 from gradproof.checking.numerics.tensors import dtype_name
 
 PUBLIC_NAMES = {"allreduce": "all_reduce", "allgather": "all_gather", "alltoall": "all_to_all"}
@@ -39,11 +41,15 @@ class Collective(NamedTuple):
         return f"{self.name} at {self.place}" if self.place else self.name
 
 
+Listener = Callable[[Collective], bool]
+"""It returns when the collective may start, and says whether an asynchronous one is to be `Deferred`."""
+
+
 class CalledOff(Exception):
     """In place of a collective that could not end. It has not started, so the ranks are still in step."""
 
 
-def announce_to(listener: Callable[[Collective], None]) -> torch.library.Library:
+def announce_to(listener: Listener) -> torch.library.Library:
     """For as long as the result is held. Unlike a dispatch mode, this leaves all other operators alone."""
     library = torch.library.Library("c10d", "IMPL")
     for name in torch._C._dispatch_get_all_op_names():
@@ -54,9 +60,24 @@ def announce_to(listener: Callable[[Collective], None]) -> torch.library.Library
     return library
 
 
-def _announced(listener: Callable[[Collective], None], operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
-    listener(_described(operator.overloadpacket.__name__.strip("_"), by_name(operator, args, kwargs)))
-    return operator.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), *args, **kwargs)
+def _announced(listener: Listener, operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    name, given = operator.overloadpacket.__name__.strip("_"), by_name(operator, args, kwargs)
+    start = partial(operator.redispatch, keys.remove(torch._C.DispatchKey.BackendSelect), **kwargs)
+    defers = listener(collective := _described(name, given))
+    if name == "barrier":  # It comes after all collectives, though not after sends and receives.
+        for each in [each for each in pending if each.channel == collective.channel]:
+            each.wait()
+    elif defers and not collective.blocks and name not in UNPAIRED and all(map(_is_plain, tensors_among(args))):
+        # The first argument gets the results, on the ranks that get any.
+        is_root = "root_rank" in given and collective.members[given["root_rank"]] == dist.get_rank()
+        has_results = {"send": False, "broadcast": not is_root, "reduce": is_root}.get(name, True)
+        results = tensors_among(args[0]) if has_results else []
+        return Deferred(str(collective), collective.channel, start, args, results).returned()
+    return start(*args)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.layout == torch.strided
 
 
 def _described(name: str, given: dict[str, Any]) -> Collective:
@@ -76,10 +97,15 @@ def _described(name: str, given: dict[str, Any]) -> Collective:
     load = f"{'+'.join(str(x.numel()) for x in tensors)} entries of " * (is_dense and not is_uneven)
     load = load + dtype_name(tensors[0].dtype) if tensors and "barrier" not in name else ""
     stem = name.removesuffix("_base").removesuffix("_coalesced").removesuffix("_into_tensor").removesuffix("_tensor")
-    blocks = not given.get("async_op", True)
-    return Collective(
-        channel, members, PUBLIC_NAMES.get(stem, stem), load, place_among(traceback.walk_stack(sys._getframe())), blocks
-    )
+    said = PUBLIC_NAMES.get(stem, stem)
+    if "reduce_op" in given and (reduction := dist.ReduceOp.RedOpType(given["reduce_op"].op()).name) != "SUM":
+        said += f" of the {reduction.lower()}"
+    if "root_rank" in given:
+        said += f" with the root {members[given['root_rank']]}"
+    frames = list(traceback.walk_stack(sys._getframe()))
+    is_plain_call = any(frame.f_globals is vars(c10d) and frame.f_code.co_name in PEERS for frame, _ in frames)
+    blocks = is_plain_call if name in PEERS else not given.get("async_op", True)
+    return Collective(channel, members, said, load, place_among(frames), blocks)
 
 
 def _entries(tensors: list[torch.Tensor]) -> tuple[int, int]:
@@ -90,7 +116,10 @@ def place_among(frames: Iterable[tuple[FrameType, int]]) -> str:
     """The first line that is the user's."""
     for frame, line in frames:
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package not in ("torch", "gradproof", *sys.stdlib_module_names) and frame.f_code.co_filename != "<string>":
+        if (
+            package not in ("torch", "gradproof", "cloudpickle", *sys.stdlib_module_names)
+            and frame.f_code.co_filename != "<string>"
+        ):
             return f"{frame.f_code.co_filename.rpartition('/')[2]}:{line}"
     return ""
 
@@ -103,7 +132,7 @@ class Ledger:
         self._last: dict[int, Collective] = {}
         self._early: list[tuple[Hashable, int]] = []
         self.clash = ""
-        """Where two ranks met in different collectives."""
+        """Where ranks met in different collectives."""
         self.misfit = ""
         """Where they met in one, with different sizes or dtypes."""
 
@@ -125,9 +154,18 @@ class Ledger:
 
     def start_early(self, rank: int) -> bool:
         """Let its last collective start before it is due, unless that would block."""
-        if not (last := self._last[rank]).blocks:
+        last = self._last[rank]
+        if may := not last.blocks or (last.name in PEERS and not self._pairs_all):
             self._early.append((last.channel, len(self._calls[last.channel][rank]) - 1))
-        return not last.blocks
+        return may
+
+    def note_deadlock(self, ranks: Iterable[int]) -> None:
+        calls = "; ".join(f"rank {rank} calls {self._last[rank]}" for rank in sorted(ranks))
+        self.clash = f"each waits for another: {calls}"
+
+    @property
+    def _pairs_all(self) -> bool:
+        return not any((name,) in self._calls for name in UNPAIRED)
 
     @property
     def has_stranded(self) -> bool:
@@ -144,10 +182,9 @@ class Ledger:
 
     def missed_by(self, ranks: Collection[int]) -> tuple[int, int, Collective] | None:
         """One of these ranks, another that has announced a collective which the first has not, and that collective."""
-        is_open = not any((name,) in self._calls for name in UNPAIRED)
         for calls in self._calls.values():
             for caller, made in sorted(calls.items()):
-                for rank in made[0].members if made and (is_open or made[0].name not in PEERS) else ():
+                for rank in made[0].members if made and (self._pairs_all or made[0].name not in PEERS) else ():
                     if rank in ranks and len(calls.get(rank, ())) < len(made):
                         return rank, caller, made[len(calls.get(rank, ()))]
         return None

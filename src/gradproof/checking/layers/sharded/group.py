@@ -168,10 +168,13 @@ class _Exchange:
 
     def _release(self, is_quiet: bool) -> None:
         held = {each: self.waiting[each] for each in self._held if each in self.waiting}
-        is_off = self._is_hopeless
+        is_off, are_all_held = self._is_hopeless, len(held) == len(self.waiting)
         free = [each for each, rank in held.items() if is_off or self.ledger.is_due(rank)]
-        if not free and (is_quiet or len(held) == len(self.waiting)):
+        if not free and (is_quiet or are_all_held):
             free = [each for each, rank in held.items() if self.ledger.start_early(rank)]
+        if held and are_all_held and not free:
+            self.ledger.note_deadlock(held.values())
+            free, is_off = list(held), True
         for connection in free:
             _tell(connection, not is_off)
         self._held = [each for each in held if each not in free]

@@ -9,7 +9,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
@@ -52,12 +52,6 @@ def serve(rank: int, connection: Connection) -> None:
                 wire.send(connection, _raised(error))
 
 
-def _announce(connection: Connection, collective: Collective) -> None:
-    wire.send(connection, collective)
-    if not connection.recv():
-        raise CalledOff
-
-
 def _raised(error: Exception) -> wire.Raised:
     return wire.Raised(
         [kind.__name__ for kind in type(error).__mro__],
@@ -84,7 +78,7 @@ class _Formats(Recorder):
 
 @dataclass
 class Graph:
-    formats: _Formats | None
+    formats: _Formats
     leaves: Tensors
     fed: Tensors
     values: Tensors
@@ -97,8 +91,17 @@ class Graph:
 class Worker:
     def __init__(self, rank: int, connection: Connection) -> None:
         self.rank, self.graphs = rank, dict[int, Graph]()
-        self._announcing = announce_to(partial(_announce, connection))
+        self._connection, self._defers = connection, False
+        self._own_grads: set[int] = set()
+        """The positions of the leaves whose `.grad` the last backward pass set itself."""
+        self._announcing = announce_to(self._announce)
         self._versions = itertools.count(1 << 16, 4)  # Parts reuse addresses, and a cache may go by the two.
+
+    def _announce(self, collective: Collective) -> bool:
+        wire.send(self._connection, collective)
+        if not self._connection.recv():
+            raise CalledOff
+        return self._defers
 
     def start(self, request: wire.Start) -> wire.Started:
         os.chdir(request.folder)
@@ -131,6 +134,7 @@ class Worker:
         )
 
     def forward(self, request: wire.Forward) -> wire.Outputs:
+        self._defers = request.setting.defers
         local, values = self.local, list(map(_values, request.parts))
         count = len(values) - len(local.weights)
         pairs = [self._feed(part, x, request.as_leaves) for part, x in zip(request.parts[:count], values, strict=False)]
@@ -141,7 +145,7 @@ class Worker:
         before = [(x.grad_fn, x._version) for x in fed]
         *args, kwargs = wire.put_together(request.frame, fed)
         local.rewind(request.seed, {x.device for x in values if x.is_cuda})
-        formats = _Formats() if request.setting.records else None
+        formats = _Formats()
         with _within(request.setting, formats), torch.set_grad_enabled(request.graph is not None):
             returned = local.layer(*args, **kwargs)
             frame, outputs, _ = wire.take_apart([returned])
@@ -166,40 +170,63 @@ class Worker:
             written,
             declared,
             local.state.is_random,
-            any(MAIN_GRAD in vars(x) for x in fed),
             [list(reached[key].shape) for key in reached.keys() - map(id, leaves)],
             {k for k, leaf in enumerate(leaves) if id(leaf) in reached},
-            [formats.precision(y) for y in outputs] if formats else [],
+            list(map(formats.precision, outputs)),
         )
 
     def backward(self, request: wire.Backward) -> wire.Gradients:
+        self._defers = request.setting.defers
         graph = self.graphs[request.graph] if request.retain else self.graphs.pop(request.graph)
         for restore in graph.restores:
             restore()
         given = {k: _values(part) for k, part in enumerate(request.cotangents) if part}
         sent = {k: part.layout.copy(given[k]) for k, part in enumerate(request.cotangents) if part}
         used = [k for k in sent if graph.outputs[k].requires_grad]
-        for k, (leaf, fed) in enumerate(zip(graph.leaves, graph.fed, strict=True)):
+        pairs, formats = list(zip(graph.leaves, graph.fed, strict=True)), graph.formats
+        for leaf, fed in pairs:
             leaf.grad = None
             training.zero_grad(leaf, fed)
-            if k in request.earlier and MAIN_GRAD in vars(fed):
-                vars(fed)[MAIN_GRAD].copy_(request.earlier[k])
-        formats = (graph.formats or _Formats()) if request.setting.records else None
         if used:
-            with _within(request.setting, formats):
+            with self._accumulating(graph, request.earlier), _within(request.setting, formats):
                 outputs, seeds = [graph.outputs[k] for k in used], [sent[k] for k in used]
                 training.step_backward(outputs, seeds, request.retain, False, graph.leaves)
         gradients, precisions = [], []
-        for k, (leaf, fed) in enumerate(zip(graph.leaves, graph.fed, strict=True)):
-            if k in request.earlier and MAIN_GRAD in vars(fed):
-                vars(fed)[MAIN_GRAD].sub_(request.earlier[k].to(fed.device))
+        for leaf, fed in pairs:
             returned, leaf.grad = leaf.grad, None
-            if formats:
-                sums = tensors_among(returned, vars(fed).get(MAIN_GRAD))
-                precisions.append(coarsest(DOUBLE, *map(formats.precision, sums)))
+            sums = tensors_among(returned, vars(fed).get(MAIN_GRAD))
+            precisions.append(coarsest(DOUBLE, *map(formats.precision, sums)))
             gradients.append(training.accumulated(leaf, fed, returned) if leaf.requires_grad else None)
         written = {k: x for k, x in sent.items() if not identical(x, given[k])}
-        return wire.Gradients(gradients, _changed(graph.fed, graph.values), written, precisions)
+        adds_itself = bool(self._own_grads) or any(MAIN_GRAD in vars(x) for x in graph.fed)
+        return wire.Gradients(gradients, _changed(graph.fed, graph.values), written, adds_itself, precisions)
+
+    @contextmanager
+    def _accumulating(self, graph: Graph, earlier: dict[int, Tensor]) -> Iterator[None]:
+        """Where a backward pass adds up a gradient itself, it finds what earlier micro-batches left. A hook that
+        reduces `.grad` does not, since a trainer runs it for the last micro-batch only."""
+        delivered: set[int] = set()
+
+        def note(k: int, gradient: Tensor | None) -> None:
+            delivered.update([] if gradient is None else [k])
+
+        def sum_of(k: int) -> Tensor | None:
+            return vars(graph.fed[k]).get(MAIN_GRAD, graph.leaves[k].grad)
+
+        kept = {k: x for k, x in earlier.items() if k in self._own_grads or MAIN_GRAD in vars(graph.fed[k])}
+        for k, x in kept.items():
+            if (total := sum_of(k)) is None:
+                total = graph.leaves[k].grad = torch.empty_like(graph.leaves[k])
+            total.copy_(x)
+        with ExitStack() as hooks:
+            for k, leaf in enumerate(graph.leaves):
+                if leaf.requires_grad:
+                    hooks.enter_context(leaf.register_hook(partial(note, k)))
+            yield
+        self._own_grads = {k for k, leaf in enumerate(graph.leaves) if leaf.grad is not None} - delivered
+        for k, x in kept.items():
+            if (total := sum_of(k)) is not None:
+                total.sub_(x.to(total.device))
 
     def _feed(self, part: wire.Part, values: Tensor, as_leaf: bool) -> tuple[Tensor, Tensor]:
         """The leaf, and what the layer is given. Only a copy of a leaf may be worked on in place."""
@@ -214,12 +241,16 @@ class Worker:
 
 
 @contextmanager
-def _within(setting: wire.Setting, formats: _Formats | None) -> Iterator[None]:
+def _within(setting: wire.Setting, formats: _Formats) -> Iterator[None]:
     torch.set_default_dtype(setting.default_dtype)
     if torch.backends.cuda.matmul.fp32_precision != setting.matmul_precision:
         torch.backends.cuda.matmul.fp32_precision = setting.matmul_precision
     with ExitStack() as stack, warnings.catch_warnings(action="ignore"):  # The user did not make these calls.
-        for context in (autocasting(setting.autocast), *(mode() for mode in setting.modes), formats or nullcontext()):
+        for context in (
+            autocasting(setting.autocast),
+            *(mode() for mode in setting.modes),
+            *[formats] * setting.records,
+        ):
             stack.enter_context(context)
         yield
 

@@ -95,20 +95,25 @@ def _require_sendable(name: str, x: Tensor, ranks: int) -> None:
 
 
 @contextmanager
-def _unseen(device: torch.device) -> Iterator[wire.Setting]:
+def _unseen(use: _Use) -> Iterator[wire.Setting]:
     """Cutting and joining are no part of the layer, so what watches its operators is set aside, or sent along."""
     modes = [type(mode) for mode in _get_current_dispatch_mode_stack() if getattr(mode, "acts_on_ranks", False)]
     records = bool(_recorders())
-    kinds = {"cpu", device.type}
+    kinds = {"cpu", use.device.type}
     autocast = {kind: torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in kinds}
     seen = replicas()
-    seen.are_in_use = True
+    seen.ranks = use.group.ranks
     if seen.breakdown:
         raise seen.breakdown.with_traceback(None)
     try:
         with _disable_current_modes():
             yield wire.Setting(
-                autocast, modes, records, torch.get_default_dtype(), torch.backends.cuda.matmul.fp32_precision
+                autocast,
+                modes,
+                seen.defers,
+                records,
+                torch.get_default_dtype(),
+                torch.backends.cuda.matmul.fp32_precision,
             )
     except Breakdown as breakdown:
         seen.breakdown = breakdown
@@ -252,11 +257,11 @@ class _Graph:
             None if v is None else _parts(v, placements.cut_cotangent(v, self.places[k], self.shapes[k]))
             for k, v in enumerate(cotangents)
         ]
-        # The last micro-batch has left its gradient here, and so must have in `main_grad` there.
+        # The last micro-batch has left its gradient here, and so must have there.
         earlier = {
             k: placements.cut(x.grad, _unsummed(use.inputs[k]), group.ranks)
             for k, x in enumerate(self.tensors)
-            if self.habits.has_main_grad and x.is_leaf and x.grad is not None
+            if x.is_leaf and x.grad is not None and x.grad.layout == torch.strided
         }
         retain = torch._C._autograd._get_current_graph_task_keep_graph()
         requests = [
@@ -270,6 +275,7 @@ class _Graph:
             for rank in range(group.ranks)
         ]
         answers: list[wire.Gradients] = group.ask("backward", requests)
+        self.habits.adds_itself = any(answer.adds_itself for answer in answers)
         _mirror(self.tensors, use.inputs, self.parts, [answer.written for answer in answers])
         _mirror(cotangents, list(map(_unsummed, self.places)), sent, [answer.written_cotangents for answer in answers])
         return answers
@@ -292,7 +298,7 @@ class _OnRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, use: _Use, *tensors: Tensor) -> tuple[Tensor, ...]:
         graph = ctx.graph = _Graph(use, list(tensors), next(_graphs) if use.has_graph else None)
-        with _unseen(use.device) as setting:
+        with _unseen(use) as setting:
             answers = graph.forward(setting)
             outputs = graph.outputs(answers)
             _mirror(tensors, use.inputs, graph.parts, [answer.written for answer in answers])
@@ -302,7 +308,6 @@ class _OnRanks(torch.autograd.Function):
         use.returned = answers[0].frame
         _note_formats(outputs, answers, tensors)
         ctx.habits, graph.reached = graph.habits, {k for answer in answers for k in answer.reached}
-        graph.habits.has_main_grad = any(answer.has_main_grad for answer in answers)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(y for k, y in enumerate(outputs) if not any(a.tracked[k] for a in answers)))
         return tuple(outputs)
@@ -314,7 +319,7 @@ class _OnRanks(torch.autograd.Function):
         if any(v is not None and not torch._C._has_storage(v) for v in cotangents):
             raise NotImplementedError("a sharded layer takes one cotangent at a time; leave out batched=True")
         graph: _Graph = ctx.graph
-        with _unseen(graph.use.device) as setting:
+        with _unseen(graph.use) as setting:
             answers = graph.backward(cotangents, setting)
             gradients = [graph.gradient(k, answers) for k in range(len(graph.tensors))]
         _note_formats(gradients, answers, [*cotangents, *graph.tensors])

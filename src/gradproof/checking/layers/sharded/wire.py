@@ -48,6 +48,8 @@ class Setting(NamedTuple):
 
     autocast: Mapping[str, torch.dtype | None]
     modes: Sequence[type]
+    defers: bool
+    """Whether an asynchronous collective delivers only when it is waited for."""
     records: bool
     """Whether the formats on the way to each result are wanted."""
     default_dtype: torch.dtype
@@ -89,7 +91,6 @@ class Outputs(NamedTuple):
     declared: list[int]
     """The positions of those that changed with one."""
     is_random: bool
-    has_main_grad: bool
     strangers: list[list[int]]
     """The shapes of the graph's leaves that are not arguments."""
     reached: set[int]
@@ -103,7 +104,7 @@ class Backward(NamedTuple):
     graph: int
     cotangents: Sequence[Part | None]
     earlier: dict[int, Tensor]
-    """By position, what earlier micro-batches have left in `main_grad`."""
+    """By position, what earlier micro-batches have left."""
     retain: bool
     setting: Setting
 
@@ -112,6 +113,8 @@ class Gradients(NamedTuple):
     tensors: list[Tensor | None]
     written: dict[int, Tensor]
     written_cotangents: dict[int, Tensor]
+    adds_itself: bool
+    """Whether the pass has a `main_grad`, or sets a `.grad` itself."""
     precisions: list[Precision]
 
 

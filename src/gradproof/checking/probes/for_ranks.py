@@ -1,4 +1,4 @@
-"""Ranks that should each hold the whole of a result. It is part of the rule for a pass, so it is not in the table."""
+"""For a layer that spans processes: slow collectives, and ranks that should each hold the whole of a result."""
 
 from dataclasses import replace
 from functools import partial
@@ -7,16 +7,36 @@ from gradproof.checking import messages
 from gradproof.checking.evidence import Reading
 from gradproof.checking.layers.pytorch.adapter import TorchLayer
 from gradproof.checking.layers.pytorch.running.call import Call
-from gradproof.checking.layers.replicas import Replicas
+from gradproof.checking.layers.replicas import replicas
 from gradproof.checking.numerics.tensors import differing
-from gradproof.checking.probes.base import Baseline
+from gradproof.checking.probes.base import Baseline, Failures
 
 
-def disagreements(plain: Baseline, replicas: Replicas) -> list[Reading]:
-    """The outputs, or else the gradients, in which some ranks are further from rank 0 than rounding explains."""
+def async_collectives(plain: Baseline) -> Failures:
+    """A tensor of an asynchronous collective that is used before it is waited for."""
+    if not all(x.is_cpu for x in plain.call.given):
+        plain.not_checked["async_collectives"] = "on a GPU, a layer may wait through its streams"
+        return
+    seen = replicas()
+    try:
+        seen.defers = True
+        run = plain.call.forward()
+        outputs, gradients = [y.clone() for y in run.outputs], [g.clone() for g in run.backward(plain.cotangents)]
+    finally:
+        seen.defers = False
+    when = "when an asynchronous collective delivers only at its wait()"
+    yield from plain.same(when, "forward", outputs, plain.outputs)
+    yield from plain.same_gradients(when, gradients)
+
+
+def disagreements(plain: Baseline) -> list[Reading]:
+    """The outputs, or else the gradients, in which some ranks are further from rank 0 than rounding explains.
+
+    It is part of the rule for a pass, so it is not among the probes.
+    """
     found: dict[str, dict[int, Reading]] = {}
-    for rank in sorted(replicas.apart):
-        theirs = plain.call.within(partial(replicas.showing, rank))
+    for rank in sorted(replicas().apart):
+        theirs = plain.call.within(partial(replicas().showing, rank))
         for name, reading in _differences(plain, theirs, f"on rank {rank}, beside rank 0").items():
             found.setdefault(name, {})[rank] = reading
     return [
