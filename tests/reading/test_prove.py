@@ -97,7 +97,31 @@ def nan_below(x):
     return (x + 90).log()
 
 
+def rescaled(factor):
+    return lambda x: x * factor(x) if x.abs().max() > 1e3 else x.clone()
+
+
+def root_above(x):
+    return torch.where(x > -90, (x + 90).sqrt(), x)
+
+
 WRONG = {
+    "a branch that needs a number": (rescaled(lambda x: math.log(x.abs().max().item())), lambda dy, x: dy, [(3,)], {}),
+    "a branch that needs a size": (rescaled(lambda x: {1: 1}.get(x.shape[0], 2)), lambda dy, x: dy, [(3,)], {}),
+    "beside a root not taken": (
+        root_above,
+        lambda dy, x: torch.where(x > -90, dy / 2 / (x + 90).sqrt(), 0),
+        [(3,)],
+        {},
+    ),
+    "a bound just under one": (lambda x: x.clamp(max=1 - 1e-15), lambda dy, x: dy * (x <= 1), [(3,)], {}),
+    "a bound just over two": (lambda x: x.clamp(max=2 + 1e-7), lambda dy, x: dy * (x <= 2), [(3,)], {}),
+    "dropout that makes no copy": (
+        on_a_copy(lambda y, x: F.dropout(y, training=False).clamp_(max=900)),
+        lambda dy, x: dy,
+        [(3,)],
+        {},
+    ),
     "a NaN that cancels": (torch.clone, lambda dy, x: dy * nan_below(x).exp() * (-nan_below(x)).exp(), [(3,)], {}),
     "a NaN times zeros": (
         torch.clone,
@@ -267,6 +291,12 @@ def test_a_proof_states_what_it_assumes():
     layer = function(lambda x: x.log().erf(), lambda dy, x: dy * 1.1283791671 * (-(x.log() ** 2)).exp() / x)
     (proof,) = proofs_alone(layer, randn(3).detach().exp()).values()
     assert proof.assumes == ["x[i] > 0", "1.1283791671 stands for 2 / sqrt(pi)"]
+
+
+def test_a_branch_not_taken_adds_nothing_to_the_domain():
+    layer = function(root_above, lambda dy, x: torch.where(x > -90, dy / 2 / (x + 90).sqrt(), dy))
+    (proof,) = proofs_alone(layer, randn(3)).values()
+    assert proof and not proof.assumes
 
 
 def test_a_loop_is_inconclusive_and_names_its_line_and_the_sizes_that_hold():

@@ -166,6 +166,8 @@ class Formula:
     """Tests on sizes without which a subscript would leave its axis."""
     claims: tuple[Claim, ...] = ()
     passages: tuple[Passage, ...] = ()
+    contains: bool = False
+    """Whether the gradient in its claims is defined, too, where an entry that no branch taken reads is not."""
 
     @cached_property
     def arrays(self) -> Mapping[str, Array]:

@@ -26,7 +26,7 @@ class Theory:
     def __init__(self, formula: Formula) -> None:
         self.forward = formula
         self.workload = workload(formula)
-        self.gradient = reverse(formula)
+        self.gradient = reverse(formula, contain=formula.contains)
         self.formula = self.gradient.formula
         """The forward definitions, then the gradients."""
         self.noise = frozenset(argument.name for argument in formula.arguments if argument.kind == "noise")

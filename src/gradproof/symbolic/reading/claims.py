@@ -1,6 +1,7 @@
 """A backward pass as claims about the gradient of a forward pass, for one region of sizes."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import sympy
@@ -60,7 +61,7 @@ class Claims:
         for test in draft.region.tests:
             draft.builder.assume(test)
         declare(draft.builder, draft.region.free)
-        self.formula = draft.builder.formula()
+        self.formula = replace(draft.builder.formula(), contains=draft.is_partial(loss))
 
     def never(self, truth: Expr) -> Claim:
         return self._claim(ordered_indices(truth), truth, S.Zero)

@@ -57,14 +57,17 @@ class Constants:
         typed = sympy.Rational(Fraction(text))
         if digits <= TYPED_DIGITS:
             return typed
-        error = max(ARITHMETIC, eps, 2 * 10.0 ** (math.floor(math.log10(number)) + 1 - digits) / number)
+        noise = max(ARITHMETIC, eps)
+        error = max(noise, 2 * 10.0 ** (math.floor(math.log10(number)) + 1 - digits) / number)
         chance, found = CHANCE, typed
         for rank, ((base, value), (simplify, restore)) in enumerate(product(self._bases(), FORMS), 1):
             if rank * error < chance and 0 < (target := simplify(number / value)) < math.inf:
                 odds, ratio = _simplest(target, 4 * error)
                 if rank * odds * error < chance:
                     exact = base * restore(sympy.Rational(ratio))
-                    if exact.is_finite and abs(float(exact) - number) <= error * number:
+                    # Nobody rounds a number that is as short to type, and 1 - 1e-15 is there to avoid 1.
+                    allowed = 0 if exact == 1 else noise if _fits(exact, digits) else error
+                    if exact.is_finite and abs(float(exact) - number) <= allowed * number:
                         chance, found = rank * odds * error, exact
         if not found.is_Rational or abs(float(found) - number) > ARITHMETIC * number:
             self.assumed.append(f"{text} stands for {show(found)}")
@@ -77,6 +80,10 @@ class Constants:
         for base in dict.fromkeys(a * b for a, b in combinations_with_replacement(factors, 2)):
             if 0 < (value := float(base)) < math.inf:
                 yield base, value
+
+
+def _fits(exact: Expr, digits: int) -> bool:
+    return bool(exact.is_Rational and exact == sympy.Rational(f"{float(exact):.{digits}g}"))
 
 
 def _shortest(number: float, error: float) -> tuple[int, str]:

@@ -135,7 +135,8 @@ def _point(claims: Claims, found: Counterexample) -> Point:
     ranges = claims.draft.findings.ranges.items()
     limits = {names[name]: int(size.xreplace(sizes)) for name, size in ranges if name in names and size != ANY_LENGTH}
     own = {name: size for name, size in found.sizes.items() if name != ANY_LENGTH.name}
-    return Point(own, values, limits, replace(found, sizes=own, values=shown, indices={}).point)
+    text = replace(found, sizes=own, values=shown, indices={}).point
+    return Point(own, values, limits, text or "the example's values")
 
 
 def _in_its_own_names(claims: Claims, condition: Condition) -> Condition:

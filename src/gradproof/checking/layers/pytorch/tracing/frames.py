@@ -1,12 +1,13 @@
 """The user's code on the stack: its lines, the names of its variables, and its builtins that would fix a size."""
 
 import builtins
+import dis
 import math
 import os
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from types import FrameType, SimpleNamespace
@@ -44,6 +45,16 @@ def line(file: str, number: int) -> str:
 
 def raised_in(error: BaseException) -> list[FrameType]:
     return users(frame for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def is_raised_by(error: BaseException, frames: Container[FrameType]) -> bool:
+    """Whether it began at a `raise` or an `assert` in one of these."""
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    if last is None or last.tb_frame not in frames or error.__context__:
+        return False
+    return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 
 
 def place_of(error: BaseException) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -81,6 +82,11 @@ def _attention(
     return _matmul(torch.dropout(scores.softmax(-1), dropout_p, True), value)
 
 
+def _dropout(input: Tensor, p: float, train: bool) -> Tensor:
+    """With nothing to drop, the real one returns no copy."""
+    return torch.dropout(input, p, train) if train and p else input
+
+
 OWN: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([torch.chunk, Tensor.chunk], _chunk),
     **dict.fromkeys([torch.matmul, Tensor.matmul, Tensor.__matmul__], _matmul),
@@ -88,6 +94,8 @@ OWN: dict[Any, Callable[..., Any]] = {
     torch._C._nn.one_hot: _one_hot,
     torch._C._nn.scaled_dot_product_attention: _attention,
     torch.einsum: _einsum,
+    torch.dropout: _dropout,
+    F.dropout: lambda input, p, training, inplace: F.dropout(input, p, True, inplace) if training and p else input,
 }
 
 

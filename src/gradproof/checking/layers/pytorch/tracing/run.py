@@ -111,9 +111,9 @@ def _run(
             if isinstance(error, GuardOnDataDependentSymNode):
                 fixing.update((id(each.f_globals), each.f_globals) for each in frames.raised_in(error)[-1:])
             program.error = _unreadable(error, frames.place_of(error))
-            program.is_rejected = (
-                functions.error is None and not program.outputs and tracer.guards_at_answer == len(program.guards)
-            )
+            # Any other error may come only of the tensors having no values, in a branch that real ones go through.
+            is_own = frames.is_raised_by(error, tracer.askers) and functions.error is None
+            program.is_rejected = is_own and not program.outputs and tracer.guards_at_answer == len(program.guards)
     asking = (each for each in tracer.frames if {"isinstance", "type"} & {*each.f_code.co_names})
     fixing.update((id(each.f_globals), each.f_globals) for each in asking)
     return program if program.error else without_selections(program), fixing

@@ -65,6 +65,8 @@ class Tracer(OperatorMode):
         self._stand_ins: dict[object, tuple[Tensor, Tensor]] = {}
         self.guards_at_answer: int | None = None
         """How many guards there were when the last answer was given."""
+        self.askers: list[FrameType] = []
+        """The frames that were waiting for it."""
         self._answers = list(answers)
         self._changed: set[int] = set()
         self._within: list[Any] = []
@@ -240,7 +242,7 @@ class Tracer(OperatorMode):
         if source and source.values and id(memory_of(self._fake(x))) not in self._changed:
             return source.values[0]
         if x.dtype == torch.bool and self._answers:
-            self.guards_at_answer = len(self.program.guards)
+            self.guards_at_answer, self.askers = len(self.program.guards), list(frames.stack(self._entry))
             return self._answers.pop(0)
         if x.dtype == torch.bool:
             self.program.is_asking = True
