@@ -4,7 +4,10 @@ BIN := .venv/bin
 SINGLE := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 WORKERS := -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: verify test lint gpu
+# The tests start many processes, which would each compile the same modules again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: verify test lint fresh gpu
 
 # The main job: regenerate reference/ and reports/, then hold the generated code against its sources of truth.
 verify: .venv/installed
@@ -12,9 +15,12 @@ verify: .venv/installed
 	$(SINGLE) $(BIN)/gradproof check $(WORKERS)
 
 # Everything that CI runs.
-test: lint
-	$(BIN)/gradproof build --check
+test:
+	$(MAKE) --jobs 2 lint fresh
 	$(SINGLE) $(BIN)/pytest -q $(WORKERS)
+
+fresh: .venv/installed
+	$(BIN)/gradproof build --check
 
 lint: .venv/installed
 	$(BIN)/ruff check
@@ -27,6 +33,6 @@ gpu: .venv/installed
 
 .venv/installed: pyproject.toml requirements-dev.lock
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --requirement requirements-dev.lock
+	$(BIN)/pip install --quiet --no-compile --requirement requirements-dev.lock
 	$(BIN)/pip install --quiet --no-deps --editable .
 	touch $@

@@ -18,7 +18,8 @@ def explore(name, **options):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_against_autograd(name, device):
-    explore(name, against=TWICE_DIFFERENTIABLE[name], devices=[device])
+    steps = {"T": range(1, 66)} if formula(name).formula.recurrences else None
+    explore(name, against=TWICE_DIFFERENTIABLE[name], devices=[device], sizes=steps)
 
 
 # With a surrogate, the function to take differences of depends on the point: test_reference.py does that.

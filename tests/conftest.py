@@ -1,8 +1,16 @@
+import gc
+
 import pytest
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "reads_failures: a failing layer's forward pass is read as a formula")
+    # With torch, SymPy and JAX loaded, the collector's usual pace takes a tenth of the run.
+    gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

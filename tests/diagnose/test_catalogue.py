@@ -17,7 +17,11 @@ def points(formula):
 
 @pytest.mark.parametrize("name", catalogue())
 def test_each_term_dropped_doubled_or_negated_fails_and_is_named(name):
-    for mutant in mutants(name):
+    sample = list(mutants(name))
+    if sample[0].formula.formula.recurrences:
+        # Loops are slow, so their terms take the three changes in turn. benchmarks/explore_corpus.py runs all.
+        sample = [sample[first + first // 3 % 3] for first in range(0, len(sample), 3)]
+    for mutant in sample:
         arguments = next((point for point in points(mutant.formula) if mutant.changes(point)), None)
         if arguments is None:
             # Such a term is zero by an identity: the sum of deviations from the mean.

@@ -18,19 +18,20 @@ class SizeTests:
 
     def __init__(self, formula: Formula) -> None:
         defaults = {each.symbol: each.default for each in formula.constants}
-        self._tests = [
+        gaps = [
             (test.operator, (test.left - test.right).xreplace(defaults))
             for test in (*formula.size_tests, *formula.assumptions)
             if not free_indices(test) and not test.has(Element, Reduction)
         ]
+        self._tests = [(operator, gap, gap.free_symbols) for operator, gap in gaps]
         self._fails = cache(_fails)
 
     def failing(self, sizes: Mapping[str, int]) -> list[Expr]:
         """Of the tests that these sizes decide, the difference of the sides of each that fails."""
         return [
             gap
-            for operator, gap in self._tests
-            if self._fails(operator, gap, frozenset((each, sizes.get(each.name)) for each in gap.free_symbols))
+            for operator, gap, symbols in self._tests
+            if self._fails(operator, gap, frozenset((each, sizes.get(each.name)) for each in symbols))
         ]
 
     def fitted(self, sizes: Mapping[str, int], options: Mapping[str, Sequence[int]]) -> Mapping[str, int]:
