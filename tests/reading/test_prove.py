@@ -364,3 +364,15 @@ def test_no_tensor_without_values_stays_behind():
 
     assert is_proved(proofs_alone(layer, randn(3)))
     assert {type(each) for each in [*Notes.log, Notes.peak]} == {torch.Tensor}
+
+
+@pytest.mark.parametrize("wrapped", [1, 0])
+def test_writes_to_slices_that_the_sizes_keep_apart_are_read(wrapped):
+    def backward(dy, x):
+        dx = dy[:, 2:-1].clone()
+        dx[:, -2:] += dy[:, :2]
+        dx[:, :1] += wrapped * dy[:, -1:]
+        return dx
+
+    layer = function(lambda x: F.pad(x, (2, 1), "circular"), backward)
+    assert is_proved(proofs_alone(layer, randn(3, 4))) == bool(wrapped)

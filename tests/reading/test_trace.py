@@ -92,6 +92,35 @@ def test_a_branch_on_a_size_becomes_an_assumption():
     assert traced.admits(np.ones((5, 4))) and not traced.admits(np.ones((2, 6)))
 
 
+def rounded_through_data(x):
+    y = x * x
+    y.data = y.data.round()
+    return y * x
+
+
+AS_AUTOGRAD = {
+    "an output that is only detached": lambda x: (x * 2, x.detach()[0]),
+    "a new leaf": lambda x: x * torch.nn.Parameter(x.detach())[0],
+    "a view without a graph": lambda x: x * torch.no_grad()(lambda: x[0])(),
+    "new data": rounded_through_data,
+}
+
+
+@pytest.mark.parametrize("layer", AS_AUTOGRAD.values(), ids=AS_AUTOGRAD)
+def test_a_traced_formula_has_the_gradient_that_autograd_gives(layer):
+    outputs = layer((x := randn(3, 4)).clone())
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    seeds = [torch.randn_like(y) for y in outputs]
+    (expected,) = torch.autograd.grad(outputs[0], x, seeds[0])
+    found = gp.trace(layer, x).backward(*(each.detach().numpy() for each in (*seeds, x)))
+    np.testing.assert_allclose(np.reshape(found, x.shape), expected)
+
+
+def test_memory_with_two_gradients_is_not_read():
+    with pytest.raises(gp.UsageError, match="detached from another"):
+        gp.trace(lambda x: (y := 2 * x).detach().add_(x * x) + y, randn(3))
+
+
 def test_what_cannot_be_read_is_named():
     with pytest.raises(
         gp.UsageError, match=r"cannot be read as a formula: .*i0: it has no rule at .*test_trace.py:\d+"

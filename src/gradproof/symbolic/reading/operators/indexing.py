@@ -8,8 +8,8 @@ import sympy
 from sympy import Expr, S
 
 from ...functions import Max
-from ...indices import free_indices, is_integral
-from ...nodes import Delta, Element, Index, Sum, Where
+from ...indices import extent, free_indices, is_integral
+from ...nodes import Delta, Element, Index, Sum, Where, compare
 from ...sums import total
 from ..draft import Draft, finite
 from ..entries import Array, Entry, Shape, axis, by_branch, choose, indicator, is_infinite, replaced
@@ -76,14 +76,17 @@ def may_clash(draft: Draft, written: Array, read: Array, is_entrywise: bool) -> 
         pairs = zip(here, read.at(*at), strict=True)
         if all(a == b or not free_indices(sympy.Tuple(a, b)) for a, b in pairs):  # Two rows are the same or apart.
             return False
-    return not any(map(_always_differ, here, read.at(*draft.subscripts(read.shape)[1])))
+    return not any(map(partial(_always_differ, draft), here, read.at(*draft.subscripts(read.shape)[1])))
 
 
-def _always_differ(a: Expr, b: Expr) -> bool:
+def _always_differ(draft: Draft, a: Expr, b: Expr) -> bool:
     """By their ranges, or by a remainder."""
     offset, moving = sympy.expand(a - b).as_coeff_Add()
     stride, rest = moving.primitive()
-    return bool(indicator(a, "==", b) == 0 or (moving != 0 and is_integral(rest) and offset % stride != 0))
+    if indicator(a, "==", b) == 0 or (moving != 0 and is_integral(rest) and offset % stride != 0):
+        return True
+    ends = zip(extent(a - b) or (), "><", strict=False)
+    return any(draft.region.implies(compare(end, operator, 0)) for end, operator in ends)
 
 
 def _is_ranked(draft: Draft, count: Expr) -> bool:

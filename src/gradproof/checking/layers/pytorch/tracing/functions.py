@@ -87,6 +87,14 @@ def _dropout(input: Tensor, p: float, train: bool) -> Tensor:
     return torch.dropout(input, p, train) if train and p else input
 
 
+def _given_data(x: Tensor, data: Tensor) -> None:
+    """`x.data = data` keeps the gradient of `x`, as a write to a copy of it does."""
+    if x.requires_grad:
+        with torch.enable_grad():
+            data = x.to(data.dtype, copy=True).view(data.shape).detach().copy_(data.detach())
+    x.data = data
+
+
 OWN: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([torch.chunk, Tensor.chunk], _chunk),
     **dict.fromkeys([torch.matmul, Tensor.matmul, Tensor.__matmul__], _matmul),
@@ -107,11 +115,15 @@ class Functions(TorchFunctionMode):
     has_hooks = False
     is_running = False
 
+    def __init__(self, as_autograd: bool) -> None:
+        super().__init__()
+        self._own = OWN | ({vars(torch._C.TensorBase)["data"].__set__: _given_data} if as_autograd else {})
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.has_hooks |= func is Tensor.register_hook
         self.is_running = True
         try:
-            return (func if kwargs and "out" in kwargs else OWN.get(func, func))(*args, **kwargs or {})
+            return (func if kwargs and "out" in kwargs else self._own.get(func, func))(*args, **kwargs or {})
         except Exception as error:
             self.error = self.error if isinstance(error, AttributeError) else error
             raise

@@ -86,7 +86,7 @@ def _run(
     call: Call, shapes: Shapes, sizes: Mapping[str, int], order: int, as_autograd: bool, answers: Sequence[bool]
 ) -> tuple[Program, dict[int, dict[str, Any]]]:
     program, fixing = Program(is_second_order=order == 2), dict[int, dict[str, Any]]()
-    tracer, functions, here = Tracer(program, as_autograd, answers), Functions(), sys._getframe()
+    tracer, functions, here = Tracer(program, as_autograd, answers), Functions(as_autograd), sys._getframe()
 
     def guard(expr: Any) -> None:
         program.guards.append(Guard(expr, tracer.place(), functions.is_running and not program.outputs))
@@ -158,6 +158,8 @@ def _passes(
         passed = [x if slot.captured else x.clone() for slot, x in zip(call.slots, fed, strict=True)]
         outputs = [y for y in tensors_in(call.function(passed)) if is_inexact(y)]
         program.has_own_rule |= functions.has_hooks or any(map(training.is_hand_written, training.nodes_of(outputs)))
+        if tracer.as_autograd:  # A copy gives one that was only detached its stop.
+            outputs = [y if tracer.follows(y) else y.clone() for y in outputs]
         if order == 2:
             seeds = _cotangents(tracer, outputs, "input")
             found = _gradients(outputs, seeds, list(leaves.values()), create=True)

@@ -68,6 +68,7 @@ class Tracer(OperatorMode):
         self.askers: list[FrameType] = []
         """The frames that were waiting for it."""
         self._answers = list(answers)
+        self._sources: set[int] = set()
         self._changed: set[int] = set()
         self._within: list[Any] = []
 
@@ -75,6 +76,7 @@ class Tracer(OperatorMode):
         """A tensor that no step makes. `real` is the one that the code holds in its place."""
         if real is not None:
             self._stand_ins[_key(real)] = real, fake
+        self._sources.add(id(fake))
         self.program.sources[value := self._new(fake)] = source
         return value
 
@@ -84,6 +86,14 @@ class Tracer(OperatorMode):
         if (value := self._numbers.get(_key(tensor := self._fake(tensor)))) is None:
             raise Unreadable("a tensor was made outside torch's operators", self.place())
         return value
+
+    def follows(self, x: Tensor) -> bool:
+        """Whether autograd does. A leaf that the code made, or a view taken without a graph, leads to no input."""
+        if not (x.requires_grad and torch.is_grad_enabled()):
+            return False
+        if x.grad_fn is None:
+            return id(self._fake(x)) in self._sources
+        return x._base is None or self.follows(x._base)
 
     def place(self) -> str:
         """The line of the user's code that is running. Its variables give their names."""
@@ -209,11 +219,11 @@ class Tracer(OperatorMode):
         kwargs = {name: value for name, value in kwargs.items() if name != "out"}
         operands = tensors_among(args[0 if is_out else 1 :], *kwargs.values())
         aliases = [self.number(x) for x in operands if memory_of(x) is memory_of(target)]
-        keeps_gradient = (
-            stops
-            and not _is_followed(target)
-            and not (torch.is_grad_enabled() and any(map(_is_followed, tensors_among(args))))
-        )
+        keeps_gradient = stops and not self.follows(target)
+        if keeps_gradient and any(map(self.follows, tensors_among(args))):
+            keeps_gradient = False
+            if any(memory_of(x) is memory_of(target) and self.follows(x) for x, _ in self._held.values()):
+                raise Unreadable("it gives a gradient to memory that is detached from another", self._place)
         if stops:
             args, kwargs = each(self._stopped, args), {name: each(self._stopped, x) for name, x in kwargs.items()}
         with self:
@@ -232,7 +242,7 @@ class Tracer(OperatorMode):
         return target
 
     def _stopped(self, x: Any) -> Any:
-        if not isinstance(x, Tensor) or not x.is_floating_point() or _is_followed(x):
+        if not isinstance(x, Tensor) or not x.is_floating_point() or self.follows(x):
             return x
         return self._recorded("stop", aten.clone.default, (x,), {})
 
@@ -283,7 +293,3 @@ def _key(x: Tensor) -> object:
     layout = (x.storage_offset(), *x.shape, *x.stride()) if x.layout == torch.strided else ()
     # Unlike `expr`, `_expr` does not change as guards are added.
     return id(memory_of(x)), x.dtype, x.is_neg(), *(n if isinstance(n, int) else n.node._expr for n in layout)
-
-
-def _is_followed(x: Tensor) -> bool:
-    return x.requires_grad and torch.is_grad_enabled()
