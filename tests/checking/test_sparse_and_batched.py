@@ -69,6 +69,14 @@ def test_a_sparse_output_gets_its_cotangent_on_its_pattern():
         gp.check(squares(1), sparse(torch.sparse_coo))
 
 
+def test_a_sparse_output_of_dense_arguments_is_judged_beyond_its_pattern():
+    x = randn(4, 4).relu()
+    result = gp.check(custom(torch.Tensor.to_sparse, lambda dy, _: dy.to_dense()), x, batched=True)
+    assert "batched gradients" in result.not_checked and len(result.findings) == 1
+    with pytest.raises(gp.GradientError):
+        gp.check(custom(torch.Tensor.to_sparse, lambda dy, x: dy.to_dense() * (x != 0)), x)
+
+
 def test_a_huge_pattern_is_never_made_dense():
     a = torch.sparse_coo_tensor([[0, 5, 10**6 - 1], [7, 1, 3]], randn(3), (10**6, 10**6), check_invariants=True)
     assert gp.check(lambda a: a.coalesce().values().tanh(), a).truth == "a float64 replay"
@@ -98,8 +106,9 @@ def test_batched_gradients_of_each_order_and_mode():
     assert {"x (batched)", "dy (order 2) (batched)"} <= result.findings.keys() and not result.not_checked
 
 
-def test_a_backward_pass_that_cannot_take_a_batch_fails_only_if_asked():
-    layer = custom(torch.sin, lambda dy, x: torch.empty(x.shape, dtype=x.dtype).copy_(dy * x.cos()))
+@pytest.mark.parametrize("last", [lambda dx: torch.empty(4, dtype=dx.dtype).copy_(dx), lambda dx: dx * bool(dx.any())])
+def test_a_backward_pass_that_cannot_take_a_batch_fails_only_if_asked(last):
+    layer = custom(torch.sin, lambda dy, x: last(dy * x.cos()))
     assert not gp.check(layer, randn(4)).not_checked
     with pytest.raises(gp.GradientError, match="the batched backward pass raises"):
         gp.check(layer, randn(4), batched=True)

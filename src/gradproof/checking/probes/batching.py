@@ -1,5 +1,6 @@
 """The layer under `torch.vmap`, or its backward pass alone. The plain call is then one sample of a batch."""
 
+import re
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -23,6 +24,8 @@ from gradproof.checking.probes.base import Baseline, Failures
 
 RUNS_A_RULE = "custom_function_call_vmap_helper"
 """The function of torch that unwraps the batch and calls a hand-written rule."""
+NO_RULE = re.compile("^(Batching rule not implemented|vmap: )")
+DENSE_ONLY = "batched=True is for PyTorch layers with dense arguments and dense outputs that require grad"
 FACTORS = (2, -1, 1)
 """A batch of seeds is the plain one times these, which round nothing."""
 
@@ -49,7 +52,7 @@ def vmap(plain: Baseline) -> Failures:
             if run and _is_crash(error.error):
                 raise LayerError("backward", error.error) from error.error
             plain.not_checked["vmap"] = f"{when}, the {error}"
-    if not _adds_up_itself(plain):
+    if not _adds_up_itself(plain) and _takes_a_batch(plain):
         yield from _under_functorch(plain, "vmap")
 
 
@@ -58,15 +61,29 @@ def batched_gradients(plain: Baseline, with_tangents: bool) -> list[Reading]:
     if _adds_up_itself(plain):
         plain.not_checked["batched gradients"] = "the backward pass adds to `.grad` or `main_grad` itself"
         return []
-    failures = list(_cotangent_batch(plain, _vmap, "with is_grads_batched=True"))
-    failures = failures or list(_under_functorch(plain, "batched gradients under torch.vmap"))
-    failures = failures or list(_tangent_batch(plain) if with_tangents else ())
+    if plain.call.bridge or not _takes_a_batch(plain):
+        plain.not_checked["batched gradients"] = DENSE_ONLY
+        return []
+    try:
+        failures = list(_cotangent_batch(plain, _vmap, "with is_grads_batched=True"))
+        failures = failures or list(_under_functorch(plain, "batched gradients under torch.vmap"))
+        failures = failures or list(_tangent_batch(plain) if with_tangents else ())
+    except LayerError as error:
+        if NO_RULE.search(str(error.error)):  # torch refuses an operator, but the layer was to take the batch.
+            vars(error.error)["is_refusal"] = False
+        raise
     passes = [Wording(plain.subject, "gradient", k).passed() for k in range(len(plain.gradients))]
     return [*passes, *(replace(each, evidence=None) for each in reversed(failures))]
 
 
 def _adds_up_itself(plain: Baseline) -> bool:
     return plain.call.as_step or bool(plain.start.accumulated)
+
+
+def _takes_a_batch(plain: Baseline) -> bool:
+    run = plain.start.run
+    is_dense = all(x.layout == torch.strided for x in (*run.native, *run.fed))
+    return is_dense and not getattr(plain.call, "sparse", None) and any(y.requires_grad for y in run.native)
 
 
 def _under_functorch(plain: Baseline, key: str) -> Failures:
@@ -88,8 +105,6 @@ def _cotangent_batch(plain: Baseline, mapping: Callable[..., Any], when: str) ->
     def backward(*sent: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return torch.autograd.grad([run.native[k] for k in used], run.leaves, sent, materialize_grads=True)
 
-    if any(x.layout != torch.strided for x in (*run.native, *run.fed)) or not used:
-        return
     for found in _samples(mapping(backward), seeds, "backward"):
         yield from plain.same_gradients(when, found)
 
