@@ -10,8 +10,9 @@ from typing import Any
 from gradproof.checking.evidence import Evidence
 from gradproof.checking.layers.base import Bridge, LayerError, NoForwardMode
 from gradproof.checking.layers.pytorch.running.call import Call
+from gradproof.checking.messages import Wording
 from gradproof.checking.numerics import policy
-from gradproof.checking.numerics.tensors import as_real, is_inexact, peak
+from gradproof.checking.numerics.tensors import as_real, differing, is_inexact, peak
 from gradproof.checking.probes import batching, cotangents, graphs
 from gradproof.checking.probes.base import Baseline, Failures
 from gradproof.checking.verdicts.tangents import judge_tangents
@@ -48,7 +49,11 @@ def _running(call: Call, variant: str) -> Call:
 def value_under_vjp(plain: Baseline, node: Any) -> Failures:
     """A rule has a forward pass of its own, and training sees only that one."""
     values = [as_real(y.detach()) for y in node.values if is_inexact(y)]
-    yield from plain.same("under jax.vjp, beside the plain call", "forward", values, plain.outputs)
+    when, apart = "under jax.vjp, beside the plain call", differing(values, plain.outputs)
+    failures = list(plain.compared(plain.subject, when, "forward", values, plain.outputs, (), apart))
+    if failures and differing(_running(plain.call, "repeated").forward().outputs, plain.outputs):
+        failures = [Wording(plain.subject, "forward", 0).undecided("not repeatable")]
+    yield from failures
 
 
 @_with_node

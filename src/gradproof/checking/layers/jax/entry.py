@@ -1,11 +1,10 @@
-"""Telling a JAX call from a PyTorch one without importing JAX, and putting it in terms of tensors."""
+"""Telling a JAX call from a PyTorch one without importing JAX."""
 
 import sys
 from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -28,23 +27,9 @@ def in_tensors(given: Given, has_reference: bool) -> Given:
     """The call as it is, unless it is of a JAX function."""
     if not isinstance(given.layer, Bridge) and not _is_jax(given):
         return given
-    import jax
+    from gradproof.checking.layers.jax.calls import bridged
 
-    from gradproof.checking.layers.jax.layer import JaxLayer
-    from gradproof.checking.layers.jax.trees import as_tensors
-
-    layer, args, kwargs, wrt = given
-    leaves = jax.tree.leaves((list(args), kwargs))
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-        raise UsageError("a check needs values, so call it outside jit, grad and vmap")
-    if not any(isinstance(leaf, jax.Array | np.ndarray | np.generic) for leaf in leaves):
-        args = [np.asarray(arg) if type(arg) in (float, complex) else arg for arg in args]  # As for jax.grad(f)(1.0).
-    made: dict[int, list[Tensor]] = {}
-    args, kwargs = as_tensors((list(args), dict(kwargs) if isinstance(kwargs, Mapping) else kwargs), made)
-    if wrt is not None:
-        entries = [wrt] if isinstance(wrt, str | int | jax.Array | np.ndarray) else wrt
-        wrt = [each for entry in entries for each in made.get(id(entry), [entry])]
-    return Given(layer if isinstance(layer, Bridge) else JaxLayer(layer, has_reference), args, kwargs, wrt)
+    return Given(*bridged(*given, has_reference))
 
 
 def _is_jax(given: Given) -> bool:

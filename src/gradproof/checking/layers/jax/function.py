@@ -1,5 +1,6 @@
 """A program as a torch function. Each of its derivatives is JAX's own, and is again such a function."""
 
+import re
 from typing import Any
 
 import torch
@@ -7,11 +8,13 @@ from torch import Tensor
 
 from gradproof.checking.layers.base import NoForwardMode
 from gradproof.checking.layers.jax.arrays import jax_dtype
+from gradproof.checking.layers.jax.jaxprs.reading import STOCK
 from gradproof.checking.layers.jax.program import Like, Program
 from gradproof.checking.numerics.tensors import is_inexact
 
 NO_FORWARD_MODE = "forward-mode autodiff (jvp) to a custom_vjp"
 NO_REVERSE_MODE = "Reverse-mode differentiation does not work"
+NO_TRANSPOSE = re.compile(r"Transpose rule .* for '(\w+)' not implemented")
 """What JAX says of them."""
 
 
@@ -44,9 +47,12 @@ class Applied(torch.autograd.Function):
         ctx.pullback = ctx.program.pullback(wanted, tuple(used), ctx.outputs)
         try:
             found = applied(ctx.pullback, *ctx.saved_tensors, *used.values())
-        except ValueError as error:
-            if NO_REVERSE_MODE in str(error):
+        except Exception as error:
+            # What the plain call raises under `jit` too is no fault of a rule: the function cannot be traced.
+            if NO_REVERSE_MODE in str(error) or type(error) is type(ctx.program.untraceable):
                 raise NotImplementedError(str(error)) from error
+            if (match := NO_TRANSPOSE.match(str(error))) and match[1] in STOCK:
+                raise TypeError(f"a custom_jvp rule applies {match[1]} to a tangent, and has no transpose") from error
             raise
         gradients, ctx.values = dict(zip(wanted, found, strict=False)), found[len(wanted) :]
         return None, *map(gradients.get, range(len(ctx.program.like)))

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from types import MethodType
 from typing import Any
 
 import jax
@@ -16,13 +17,12 @@ from gradproof.checking.layers.jax.arrays import as_array, jax_dtype
 from gradproof.checking.layers.jax.function import applied
 from gradproof.checking.layers.jax.jaxprs import reading
 from gradproof.checking.layers.jax.program import Like, Program
-from gradproof.checking.layers.jax.trees import arrays_in, floating_names
+from gradproof.checking.layers.jax.trees import arrays_in
 from gradproof.checking.layers.pytorch.values.arguments import NAMESPACE
 from gradproof.checking.layers.pytorch.values.names import name_of
 from gradproof.checking.layers.pytorch.values.nests import ATOMS
 from gradproof.checking.numerics.tensors import dtype_name, is_inexact
 
-HELD = "the layer holds it; pass the model as an argument: check(lambda model, x: model(x), model, x)"
 MOST_PROGRAMS = 128
 """Of one layer. Each holds compiled code."""
 
@@ -31,7 +31,9 @@ class JaxLayer(Bridge):
     def __init__(self, function: Callable[..., Any], has_reference: bool) -> None:
         """An output under `stop_gradient` is taken for a constant, unless there is a reference to say what it is."""
         self.__wrapped__, self.__name__ = function, name_of(function)
-        self.omitted = dict.fromkeys(floating_names(function, "self"), HELD)
+        self.omitted = {}
+        self.weak: set[int] = set()
+        """Counting the tensors of a call, those that stand for weakly typed arrays. These widen nothing."""
         self.is_shown = jax.default_backend() == "cpu"  # Other devices round products in ways that no jaxpr shows.
         self._has_reference, self._x64 = has_reference, bool(jax.config.jax_enable_x64)  # type: ignore[attr-defined]
         self._programs = OrderedDict[Hashable, Program]()
@@ -39,7 +41,7 @@ class JaxLayer(Bridge):
         self._variant: str | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        leaves, structure = optree.tree_flatten((args, kwargs), none_is_leaf=True, namespace=NAMESPACE)  # type: ignore[arg-type, var-annotated]
+        leaves, structure = flattened(args, kwargs)
         traced = [k for k, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
         program = self._program(structure, leaves, traced)
         # Labels and masks may be wanted as values, as those in `nondiff_argnums` are.
@@ -55,11 +57,13 @@ class JaxLayer(Bridge):
         key = structure, *((*map(int, x.shape), x.dtype) if k in traced else _identity(x) for k, x in enumerate(leaves))
         if key not in self._programs:
             held = [None if k in traced else _constant(x) for k, x in enumerate(leaves)]
+            tensors = [k for k, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+            weak = {k for count, k in enumerate(tensors) if count in self.weak}
 
             def function(*arrays: Any) -> list[Any]:
                 given = dict(enumerate(held)) | dict(zip(traced, arrays, strict=True))
-                args, kwargs = structure.unflatten(given.values())
-                return arrays_in(self.__wrapped__(*args, **kwargs))
+                args, kwargs = structure.unflatten(_weakened(x) if k in weak else x for k, x in given.items())
+                return arrays_in(_copied(self.__wrapped__)(*args, **kwargs))
 
             self._programs[key] = self._build(function, [leaves[k] for k in traced])
             if len(self._programs) > MOST_PROGRAMS:
@@ -117,6 +121,21 @@ class JaxReference(JaxLayer):
         dtypes = [next(theirs, x.dtype) if is_inexact(x) else x.dtype for x in tensors]
         narrow = Program(function, *self._like(tensors, dtypes), "widened")
         return narrow if narrow.traced else wide
+
+
+def flattened(args: Sequence[Any], kwargs: Any) -> tuple[list[Any], Any]:
+    return optree.tree_flatten((args, kwargs), none_is_leaf=True, namespace=NAMESPACE)  # type: ignore[arg-type]
+
+
+def _copied(function: Any) -> Any:
+    """A model that is a pytree may update its own state, and then does so to a copy."""
+    if isinstance(function, MethodType):
+        return MethodType(function.__func__, _copied(function.__self__))
+    return jax.tree.map(lambda leaf: leaf, function)
+
+
+def _weakened(array: Any) -> Any:
+    return jax.lax.convert_element_type_p.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
 
 
 def _identity(leaf: Any) -> object:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 from typing import Any, Literal
 
@@ -55,14 +55,15 @@ class Program:
     @contextmanager
     def _setting(self) -> Iterator[None]:
         # A check steps outside domains on purpose, and judges NaN itself.
-        with jax.enable_x64(self.x64), jax.debug_nans(False), jax.debug_infs(False):
+        with jax.enable_x64(self.x64), jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
             yield
 
     @cached_property
     def traced(self) -> Any:
         """None if it is to run eagerly."""
         try:
-            with self._setting():  # A function of its own, since JAX would remember a trace from before an edit.
+            # A function of its own, since JAX would remember a trace from before an edit.
+            with self._setting(), jax.disable_jit(False):
                 return None if self.eager else jax.jit(lambda *arrays: self.function(*arrays)).trace(*self.like)
         except Exception as error:
             self.untraceable = error
@@ -77,8 +78,8 @@ class Program:
         return lowered.compile()
 
     def run(self, tensors: Sequence[Tensor]) -> Tensors:
-        with self._setting():
-            if self.traced and not self._is_long and (self.reference or is_watched()):
+        with self._setting(), jax.disable_jit(False) if self.traced else nullcontext():
+            if (self.reference or is_watched()) and self._is_readable and not self._is_long:
                 interpreter = Interpreter(self.reference == "widened", as_typed=any(map(is_fake, tensors)))
                 given = [x.to(interpreter.dtype(like)) for x, like in zip(tensors, self.like, strict=True)]
                 with suppress(TooLong):
@@ -89,9 +90,14 @@ class Program:
             return list(map(as_tensor, found))
 
     @cached_property
+    def _is_readable(self) -> bool:
+        return bool(self.traced) and not reading.mutates(self.traced.jaxpr.jaxpr)
+
+    @cached_property
     def tracked(self) -> list[bool] | None:
         """For each output, whether it is meant to have a gradient. None if that cannot be read."""
-        return self.traced and reading.tracked(self.traced.jaxpr.jaxpr, [is_inexact(x.dtype) for x in self.like])
+        floating = [is_inexact(x.dtype) for x in self.like]
+        return reading.tracked(self.traced.jaxpr.jaxpr, floating) if self._is_readable else None
 
     @cached_property
     def _rules(self) -> list[Any]:
@@ -171,6 +177,10 @@ class Program:
 
     def eagerly(self) -> "Program":
         return self._derive("eagerly", self.function, self.like, eager=True)
+
+    def repeated(self) -> "Program":
+        """The second of two calls. It is traced after the first, as the backward pass is."""
+        return self._derive("repeated", lambda *arrays: [self.function(*arrays) for _ in range(2)][1], self.like)
 
     def interleaved(self) -> "Program":
         """With a second call, at other values, between each forward pass and its backward pass."""

@@ -109,7 +109,7 @@ class Interpreter:
             return self.run(expanded, operands)
         dtypes = [self.dtype(each.aval) for each in (*equation.outvars, *equation.invars)]
         if name in PRIMITIVES and not any(dtype is None or dtype in BITS for dtype in dtypes):
-            with suppress(NotImplementedError):
+            with suppress(RuntimeError):
                 found = PRIMITIVES[name](*operands, **given, to=dtypes[0])
                 return [found] if isinstance(found, Tensor) else found
         return _in_jax(equation, operands)
@@ -161,8 +161,19 @@ def _only_draws(equation: Any) -> bool:
 def _in_jax(equation: Any, operands: Values) -> Sequence[Any]:
     pairs = zip(operands, equation.invars, strict=True)
     arrays = [jnp.asarray(as_array(x, name.aval.dtype)) if isinstance(x, Tensor) else x for x, name in pairs]
-    found = equation.primitive.bind(*arrays, **equation.primitive.get_bind_params(equation.params))
-    return found if equation.primitive.multiple_results else [found]
+    found: Values = _jitted(equation.primitive, *equation.params.items())(*arrays)
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def _jitted(primitive: Any, *parameters: tuple[str, Any]) -> Any:
+    """Bound eagerly, some primitives compile at each call."""
+
+    def function(*arrays: Any) -> Values:
+        found = primitive.bind(*arrays, **primitive.get_bind_params(dict(parameters)))
+        return list(found) if primitive.multiple_results else [found]
+
+    return jax.jit(function)
 
 
 @functools.lru_cache(maxsize=256)

@@ -12,7 +12,7 @@ from gradproof.checking.layers.jax.jaxprs.indexing import pad
 
 def _accumulating(a: Tensor, b: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The operands of a product, as wide as the widest of them and its result."""
-    common = max(dtype, a.dtype, b.dtype, key=lambda each: each.itemsize)
+    common = max(dtype, a.dtype, b.dtype, key=lambda each: (each.is_complex, each.is_floating_point, each.itemsize))
     return a.to(common), b.to(common)
 
 

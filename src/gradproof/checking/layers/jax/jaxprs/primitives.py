@@ -1,7 +1,7 @@
 """JAX's primitives in torch operators. A primitive is one row.
 
-A rule takes the operands, the primitive's parameters, and `to`, the dtype of its first result. One that raises
-`NotImplementedError` counts as missing.
+A rule takes the operands, the primitive's parameters, and `to`, the dtype of its first result. One that raises a
+`RuntimeError`, as torch does for what it lacks, counts as missing.
 """
 
 import math
@@ -106,6 +106,13 @@ def _by_truth(reduction: Rule, x: Tensor, axes: Sequence[int]) -> Any:
     return reduction(x, axes)
 
 
+def _across(reduction: Rule, *operands: Tensor, axes: Sequence[int | str], **_: Any) -> list[Tensor]:
+    """A collective over the named axis of a `vmap`, which has become a position."""
+    if not (positions := [axis for axis in axes if isinstance(axis, int)]) or len(positions) < len(axes):
+        raise NotImplementedError
+    return [reduction(x, positions) for x in operands]
+
+
 def _running(function: Rule, x: Tensor, *, axis: int, reverse: bool, **_: Any) -> Any:
     return function(x.flip(axis), axis).flip(axis) if reverse else function(x, axis)
 
@@ -153,6 +160,9 @@ PRIMITIVES: dict[str, Rule] = {
     "cummin": partial(_running, lambda x, axis: x.cummin(axis).values),
     "cumprod": partial(_running, torch.cumprod),
     "cumsum": partial(_running, torch.cumsum),
+    "pmax": partial(_across, torch.amax),
+    "pmin": partial(_across, torch.amin),
+    "psum": partial(_across, torch.sum),
     "reduce_and": partial(_reduce, partial(_by_truth, torch.all)),
     "reduce_max": partial(_reduce, torch.amax),
     "reduce_min": partial(_reduce, torch.amin),

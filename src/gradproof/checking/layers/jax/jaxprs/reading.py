@@ -33,6 +33,15 @@ def draws(jaxpr: Any) -> bool:
     return any(each.primitive.name.startswith(RANDOM) for each in equations(jaxpr))
 
 
+def mutates(jaxpr: Any) -> bool:
+    """Whether it uses a `jax.Ref`, outside a kernel. Values then travel by other ways than results."""
+    return any(
+        any(isinstance(name.aval, jax.ref.AbstractRef) for name in each.invars)
+        or (each.primitive.name != "pallas_call" and any(map(mutates, jaxprs_in_params(each.params))))
+        for each in jaxpr.eqns
+    )
+
+
 def counts(test: Any) -> bool:
     """Whether the test of a loop compares only integers."""
     compared = [name.aval.dtype for each in test.eqns for name in each.invars]
