@@ -9,7 +9,7 @@ from sympy import Expr, S
 
 from .. import steps
 from ..functions import Floor
-from ..indices import extent, free_indices, is_integral, is_never_negative, is_subscript, limits, substitute
+from ..indices import Vacant, extent, free_indices, is_integral, is_never_negative, is_subscript, limits, substitute
 from ..nodes import Element, Index, Node, Where, parts_of
 from ..notation import Arrays
 from ..sums import Guard, is_finite, product
@@ -92,7 +92,7 @@ def filled_in(guards: Iterable[Guard], value: Expr, filler: Expr) -> Expr:
 
 
 def padded(
-    guards: Sequence[Guard], value: Expr, filler: Expr, arrays: Arrays
+    guards: Sequence[Guard], value: Expr, filler: Expr, arrays: Arrays, vacant: Vacant
 ) -> tuple[list[Guard], Expr, dict[Edge, bool]]:
     """Trade the guards that only keep a factor on its array for padding. With a filler of 0, `value` is a product.
 
@@ -103,7 +103,7 @@ def padded(
     own = {factor: _guarded_edges(factor, margins, arrays) for factor in factors}
     edges = {}
     for edge in (edge for each in own.values() for edge in each):
-        others = [factor for factor in factors if edge not in own[factor] and not is_finite(factor, frozenset())]
+        others = [factor for factor in factors if edge not in own[factor] and not is_finite(factor, vacant)]
         is_spanned = any(free_indices(edge.subscript) <= free_indices(factor) for factor in others)
         if not others or (line(edge.subscript) and not is_spanned):
             edges[edge] = bool(others)

@@ -9,7 +9,7 @@ from sympy import Expr, S
 from ..formula import Definition, Formula
 from ..functions import RULES
 from ..indices import free_indices, rebound
-from ..nodes import Chain, Element, Reduction, Stop, Sum, Surrogate, Where, parts_of, rebuilt
+from ..nodes import Chain, Element, Inverse, Reduction, Stop, Sum, Surrogate, Where, parts_of, rebuilt
 from ..notation import Arrays
 from ..numerics.hoisting import shape_of
 from ..sums import guarded, is_scatter, product, total, unguarded
@@ -38,6 +38,8 @@ class Degrees:
             return sympy.Add(*map(self.of, expr.args))
         if expr.is_Pow:
             return self.of(expr.base) * expr.exp if expr.exp.is_Rational else S.Zero
+        if isinstance(expr, Inverse):
+            return -self.of(expr.entry)
         is_linear = isinstance(expr, (sympy.Add, Chain, Reduction, Stop, Surrogate, Where))
         if is_linear or (type(expr) in RULES and RULES[type(expr)].scales):
             return max(map(self.of, expr.args), key=abs)

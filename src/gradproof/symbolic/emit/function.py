@@ -74,8 +74,10 @@ class Function:
         formula, names, inputs = self.formula, interface.names, self.selectable
         local_names = {name: interface.locals[name] for name in LOCALS}
         needed = needs(dict(zip(inputs, map(self._maker, formula.outputs), strict=False)), self._reads)
+        # Lowering may fold away the only read of a step.
+        sections = [each for each in self.sections if not inputs or needed[self.loops.get(each[0], each[2])]]
         schedule = Schedule(
-            self.sections,
+            sections,
             list(self.arrays.values()),
             interface.target,
             lambda op: formula.is_large(op.sizes),

@@ -9,7 +9,7 @@ from sympy import Expr, S
 
 from ..formula import Definition, Formula
 from ..functions import Abs, Floor, Max, Min, in_simpler_terms, rule_of
-from ..indices import Vacant, entry_limits, free_indices, is_integral, is_never_negative, limits, substitute
+from ..indices import Vacant, entry_limits, free_indices, is_integral, is_never_negative, limits, substitute, within
 from ..nodes import (
     Chain,
     Compare,
@@ -249,7 +249,7 @@ class Lowering:
         if filler is None:
             return self._choice(*where.args)
         given, value = unguarded(where) if filler is S.Zero else peeled(where, filler)
-        guards, padded_value, edges = padded(doubtful(given), value, filler, self.formula.arrays)
+        guards, padded_value, edges = padded(doubtful(given), value, filler, self.formula.arrays, self.vacant)
         guards, value = (doubtful(given), value) if any(edges.values()) else (guards, padded_value)
         if filler is S.Zero and guards:
             return self.program.kept(conjunction(self.program, self._masks(guards)), self.real(value))
@@ -286,7 +286,7 @@ class Lowering:
             return program.added(onto, self.real(simpler))
         if prefix := prefix_bound(indices, guards, factors):
             return program.added(onto, running(self, Sum, indices, prefix, guards, value))
-        guards, value, edges = padded(guards, value, S.Zero, self.formula.arrays)
+        guards, value, edges = padded(guards, value, S.Zero, self.formula.arrays, within(self.vacant, indices))
         masks, items, factors = self._masks(guards), self._factors(value), sympy.Mul.make_args(value)
         present = {index for each in (*masks, *(item.value for item in items)) for index in each.axes}
         counts = [Signed(self.real(index.size)) for index in indices if index not in present]

@@ -17,6 +17,8 @@ WITH_TANGENTS = -2
 """The source that they share with their tangents, which may be of their size as well as of size one."""
 WHEN_SMALL = -3
 """The same near zero, where a function such as `tanh` follows its argument."""
+PRODUCTS = -4
+"""The source that products over an axis share, since a gradient divides those of all terms but one by the whole."""
 OF_TANGENTS: tuple[int, ...] = WITH_TANGENTS, WHEN_SMALL
 OF_ARGUMENTS = TOGETHER, *OF_TANGENTS
 MAX_SOURCES = 14
@@ -36,6 +38,10 @@ def magnitude_of(scaling: Scaling, operands: Sequence[Magnitude], own: int) -> M
     match scaling:
         case "own":
             return {own: 1}
+        case "many":
+            return {PRODUCTS: 1}
+        case "reciprocal":
+            return of_product(operands, -1)
         case "odd":
             return {own: 1, WHEN_SMALL: max(operands[0].get(WHEN_SMALL, 0), 0)}
         case "same":

@@ -10,7 +10,7 @@ from ..reducers import REDUCERS
 
 Target = Literal["numpy", "torch", "jax"]
 
-Scaling = Literal["same", "product", "quotient", "root", "odd", "own"]
+Scaling = Literal["same", "product", "quotient", "root", "odd", "own", "reciprocal", "many"]
 """How the magnitude of a result follows from those of the operands."""
 
 # How tightly Python binds each form.
@@ -126,7 +126,7 @@ SPELLINGS: dict[str, Spelling] = {
     ),
     **{
         each.name: Spelling(
-            each.numpy, each.torch, f"{each.name}_{{0}}", needs=(ATOM,), scaling="own" if node is Prod else "same"
+            each.numpy, each.torch, f"{each.name}_{{0}}", needs=(ATOM,), scaling="many" if node is Prod else "same"
         )
         for node, each in REDUCERS.items()
         if each.numpy
@@ -135,9 +135,9 @@ SPELLINGS: dict[str, Spelling] = {
     "running prod": _running("np.multiply", "cumprod", "own"),
     "running amax": _running("np.maximum", "cummax"),
     "running amin": _running("np.minimum", "cummin"),
-    "others": Spelling("_product_of_others({0}, {axes})", noun="others_{0}", scaling="own"),
+    "others": Spelling("_product_of_others({0}, {axes})", noun="others_{0}", scaling="many"),
     "logdet": Spelling("_logdet({0})", noun="logdet_{0}", scaling="own"),
-    "inv": Spelling("_inverse({0})", noun="inv_{0}", scaling="own"),
+    "inv": Spelling("_inverse({0})", noun="inv_{0}", scaling="reciprocal"),
     "sum rows": Spelling("_sum_rows({0})", "{0}.sum(dim=0)", "sum_{0}", needs=(ATOM,), jax="{0}.sum(axis=0)"),
     "@": _contraction("{0} @ {1}", binds=PRODUCT, needs=(UNARY, UNARY)),
     "vecdot": _contraction("np.vecdot({all})", "torch.linalg.vecdot({all})"),
