@@ -18,7 +18,8 @@ def points(formula):
 @pytest.mark.parametrize("name", catalogue())
 def test_each_term_dropped_doubled_or_negated_fails_and_is_named(name):
     sample = list(mutants(name))
-    if sample[0].formula.formula.recurrences:
+    assert bool(sample) == (name != "binary_sign"), "only a gradient of zero has no terms"
+    if sample and sample[0].formula.formula.recurrences:
         # Loops are slow, so their terms take the three changes in turn. benchmarks/explore_corpus.py runs all.
         sample = [sample[first + first // 3 % 3] for first in range(0, len(sample), 3)]
     for mutant in sample:

@@ -7,6 +7,9 @@ from tests.corpus import in_jax
 from tests.corpus.in_jax import planted
 from tests.corpus.verdicts import result_of
 
+# One has a solver's loop and the other calls `eigh`.
+NOT_REPLAYED = {"fixed_point", "eigenvalues"}
+
 
 def result(case):
     np.random.seed(0)
@@ -27,7 +30,8 @@ def test_each_fault_fails_and_its_twin_passes(dtype):
             passed.add(layer)
             found = result(case)
             assert found.passed, f"{case.name}: {found}"
-            assert case.against or found.truth == "a float64 replay", case.name
+            truth = "finite differences in float64" if layer in NOT_REPLAYED else "a float64 replay"
+            assert case.against or found.truth == truth, case.name
 
 
 def test_a_planted_row_or_column_fails_in_bfloat16():

@@ -1,5 +1,7 @@
 """Each row of the table of primitives gives what JAX gives."""
 
+from functools import partial
+
 import jax
 import jax.ad_checkpoint
 import jax.numpy as jnp
@@ -60,6 +62,7 @@ def reductions(x, i):
         [run(x, 1, k % 2 == 0) for k, run in enumerate([lax.cumsum, lax.cumprod, lax.cummax, lax.cummin])],
         [lax.cumlogsumexp(x), lax.reduce_window(x, 0.0, lax.add, *window)],
         [lax.reduce_window(x, -np.inf, lax.max, *window), lax.reduce_window(x, np.inf, lax.min, *window)],
+        [jax.vmap(partial(across, axis_name="rows"), axis_name="rows")(x) for across in (lax.psum, lax.pmax, lax.pmin)],
     ]
 
 
