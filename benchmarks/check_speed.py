@@ -11,7 +11,6 @@ import itertools
 import json
 import math
 import os
-import resource
 import statistics
 import subprocess
 import sys
@@ -114,7 +113,8 @@ def one_cost(name, size, dtype, outcome):
     """Time in steps, and peak memory over the size of the first argument. It needs a process of its own."""
 
     def peak():
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        # `getrusage` would start from the parent's peak.
+        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
 
     def case(size):
         layer, args = work(name, size, getattr(torch, dtype))
