@@ -338,9 +338,6 @@ def _second_order(report: Report, first: Start, truth: Truth | None) -> None:
 
 
 def _batched(report: Report, start: Start, order: str) -> None:
-    if report.call.bridge or report.call.sparse:
-        report.not_checked["batched gradients"] = "batched=True is for PyTorch layers with dense arguments"
-        return
     plain = Baseline(start, lambda *_: {}, report.not_checked, ())
     found = batched_gradients(plain, with_tangents=report.options.jvp and not order)
     report.add([each.renamed(f"{each.key}{order} (batched)", f"batched {each.finding.label}{order}") for each in found])

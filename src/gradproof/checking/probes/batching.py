@@ -83,7 +83,7 @@ def _adds_up_itself(plain: Baseline) -> bool:
 def _takes_a_batch(plain: Baseline) -> bool:
     run = plain.start.run
     is_dense = all(x.layout == torch.strided for x in (*run.native, *run.fed))
-    return is_dense and not getattr(plain.call, "sparse", None) and any(y.requires_grad for y in run.native)
+    return is_dense and not plain.call.sparse and any(y.requires_grad for y in run.native)
 
 
 def _under_functorch(plain: Baseline, key: str) -> Failures:

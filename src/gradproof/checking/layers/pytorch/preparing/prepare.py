@@ -46,7 +46,6 @@ class LayerCall(Call):
         super().__init__(name_of(layer), function, slots, State(reach, (x.tensor.device for x in slots)))
         self.layer, self.arguments, self._found = layer, arguments, found
         self.sparse = sparse
-        """By slot, the sparse variables. The slot has their stored values."""
         self.bridge = layer if isinstance(layer, Bridge) else None
         order = {key: position for position, key in enumerate(found)}
         self.parameters = [order[key] for key in map(id, _parameters(layer).values()) if key in order]

@@ -67,6 +67,8 @@ class Call:
         """Whether a graph is known to give the same gradient twice."""
         self.dtype: torch.dtype | None = None
         """What the buffers of its modules are widened to."""
+        self.sparse: dict[int, Tensor] = {}
+        """By slot, the sparse variables. The slot has their stored values."""
         self.bridge: Bridge | None = None
         """The layer, if it is of another framework."""
         self._graph: tuple[int, Pass] | None = None
