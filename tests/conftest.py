@@ -9,7 +9,9 @@ def pytest_configure(config):
     gc.set_threshold(50_000)
 
 
-def pytest_collection_finish():
+def pytest_runtest_protocol():
+    """What earlier tests left in caches is set aside, so that no collection or search of the heap walks it again."""
+    gc.collect()
     gc.freeze()
 
 
